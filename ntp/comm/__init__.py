@@ -1,0 +1,1 @@
+"""Abortable groups, built among their members alone, on gloo and NCCL."""

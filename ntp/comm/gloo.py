@@ -1,0 +1,57 @@
+"""gloo, made abortable. Its own `abort()` does nothing."""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroupGloo, Store, Work
+
+from ntp.comm.transport import Transport
+
+_SLICE = timedelta(milliseconds=20)
+_UNUSED_TAG = 0x6E7470
+
+
+class GlooTransport(Transport):
+    def connect(self, store: Store, rank: int, size: int) -> None:
+        gloo: Any = ProcessGroupGloo
+        if not self.network.loopback:  # torch picks the interface, by GLOO_SOCKET_IFNAME if set
+            self.backend = gloo(store, rank, size, self.network.backstop)
+            return
+        options = gloo._Options()
+        options._timeout = self.network.backstop
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        self.backend = gloo(store, rank, size, options)
+
+    def wait_slice(self, work: Work) -> bool:
+        # Closing the sockets does not free a half-read message, hence slices.
+        try:
+            work.wait(_SLICE)
+        except RuntimeError:
+            if not work.is_completed():
+                return False
+            work.wait()  # it ended just after the slice, or it raises its real error
+        return True
+
+    def confirm(self, work: Work) -> None:
+        work.wait()
+
+    def failure(self) -> str | None:
+        return None
+
+    @staticmethod
+    def abort(backends: Sequence[Any]) -> None:
+        # A receive that times out closes all of its group's sockets. That is undocumented, and
+        # tests/test_comm.py pins it. A peer that is gone refuses the receive, so try each.
+        for backend in backends:
+            for peer in range(backend.size()):
+                if peer != backend.rank():
+                    with contextlib.suppress(RuntimeError):
+                        work = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                        work.wait(timedelta(milliseconds=1))
+
+    @staticmethod
+    def drain(device: torch.device) -> None:
+        """A stuck operation keeps its tensors alive, and no buffer outlives its generation."""

@@ -1,0 +1,136 @@
+"""A group of workers, and its collectives.
+
+Every member issues a group's collectives in the same order, from its training thread. A collective
+or a wait raises `Interrupted` once the generation is halted; its output is then garbage, and its
+buffers may still be written to, so they are never used again.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+from torch.distributed import Work
+
+from ntp.comm.transport import Transport
+
+
+@dataclass(frozen=True, order=True)
+class GroupKey:
+    """`tensor` carries activations, `side` gradients and state, and `host` CPU tensors."""
+
+    lane: str
+    members: tuple[int, ...]
+
+
+class Halt(Protocol):
+    lock: threading.RLock
+
+    def check(self) -> None: ...
+
+    def fail(self, reason: str) -> NoReturn: ...
+
+
+class Pending:
+    """A collective in flight."""
+
+    def __init__(self, group: "Group", work: Work | None) -> None:
+        self._group = group
+        self._work = work
+
+    def wait(self) -> None:
+        if self._work is not None:
+            self._group.wait(self._work)
+            self._work = None
+
+
+class Group:
+    def __init__(
+        self, key: GroupKey, name: str, worker: int, transport: Transport, halt: Halt
+    ) -> None:
+        self.key = key
+        self.name = name
+        self.members = key.members
+        self.rank = key.members.index(worker)
+        self.size = len(key.members)
+        self.transport = transport
+        self.issued = 0
+        self.broken = False
+        self._halt = halt
+        self._in_flight: deque[tuple[float, Work]] = deque()
+
+    def __str__(self) -> str:
+        return f"the {self.key.lane} group of workers {', '.join(map(str, self.members))}"
+
+    def all_reduce(self, tensor: Tensor) -> Pending:
+        """Sum in place. Every member gets the same bits."""
+        return self._issue(lambda backend: backend.allreduce([tensor]))
+
+    def all_to_all(
+        self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int]
+    ) -> Pending:
+        """Send each member its run of the flat `input`. Runs may differ in length, or be empty."""
+        if self.size == 1:
+            output.copy_(input)
+        return self._issue(lambda b: b.alltoall_base(output, input, output_sizes, input_sizes))
+
+    def broadcast(self, tensor: Tensor, source: int) -> Pending:
+        return self._issue(lambda backend: backend.broadcast(tensor, self.members.index(source)))
+
+    def share_bytes(self, data: bytes, source: int) -> bytes:
+        """`source`'s bytes, in every member of a host group."""
+        size = torch.tensor([len(data)], device="cpu")
+        self.broadcast(size, source).wait()
+        if self.size == 1 or not size.item():
+            return data if self.members[self.rank] == source else b""
+        buffer = bytearray(data if self.members[self.rank] == source else int(size.item()))
+        self.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source).wait()
+        return bytes(buffer)
+
+    def sum_to_first(self, tensor: Tensor) -> None:
+        """Leave the sum in the first member's tensor, with one message from each other member."""
+        parts = torch.empty(self.size, *tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        outputs: Sequence[Tensor] = parts.unbind() if self.rank == 0 else []
+        self._issue(lambda backend: backend.gather(outputs, tensor, 0)).wait()
+        if self.rank == 0 and self.size > 1:
+            torch.sum(parts, dim=0, out=tensor)
+
+    def wait(self, work: Work) -> None:
+        try:
+            while not self.transport.wait_slice(work):
+                self._halt.check()
+        except RuntimeError as error:
+            self._fail(error)
+
+    def busy_since(self) -> float | None:
+        """When the oldest unfinished collective was issued. Call with the halt's lock."""
+        while self._in_flight and self._in_flight[0][1].is_completed():
+            try:
+                self.transport.confirm(self._in_flight.popleft()[1])
+            except RuntimeError:
+                self.broken = True
+        return self._in_flight[0][0] if self._in_flight else None
+
+    def _issue(self, collective: Callable[[Any], Work]) -> Pending:
+        with self._halt.lock:
+            self._halt.check()
+            if self.size == 1:
+                return Pending(self, None)
+            self.busy_since()
+            try:
+                work = collective(self.transport.backend)
+            except torch.distributed.DistError as error:
+                self._fail(error)
+            self.issued += 1
+            self._in_flight.append((time.monotonic(), work))
+        return Pending(self, work)
+
+    def _fail(self, error: RuntimeError) -> NoReturn:
+        if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
+            raise error  # this worker's own trouble, not a peer's
+        self.broken = True
+        self._halt.fail(f"a collective failed in {self}: {str(error).splitlines()[0]}")

@@ -1,0 +1,1 @@
+"""Typed settings and the kinds of error."""

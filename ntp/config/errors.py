@@ -1,0 +1,20 @@
+"""Bad input, a lost peer and a broken invariant are distinct, so recovery never hides a bug."""
+
+
+class UsageError(Exception):
+    """Bad input. The message names the cause and a way out, and is shown with no traceback."""
+
+
+class InvariantError(Exception):
+    """A bug in ntp: the job ends rather than go on with state that may be wrong."""
+
+
+class StateLostError(Exception):
+    """No live worker can carry the training on."""
+
+
+class Interrupted(BaseException):
+    """The generation was halted, usually for a lost peer.
+
+    It travels through the user's code up to `with step:`, so `except Exception` must miss it.
+    """

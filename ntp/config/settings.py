@@ -1,0 +1,182 @@
+"""The runtime's settings. docs/settings.md explains each."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ntp.config.errors import UsageError
+
+MAX_TP = 72
+FAULT_KINDS = ("kill", "device_error")
+STEP_PHASES = ("forward", "backward", "sync", "commit", "vote", "optimizer")
+# These do not occur in every step, so they fire at the first chance from their step on.
+OCCASIONAL_PHASES = ("groups", "transfer", "gather", "evaluate")
+
+
+def require(holds: bool, key: str, value: object, expected: str) -> None:
+    if not holds:
+        raise UsageError(f"{key}={value} is not valid: it must be {expected}.")
+
+
+def require_choice(key: str, value: str, choices: Collection[str]) -> None:
+    require(value in choices, key, value, "one of " + ", ".join(choices))
+
+
+def require_positive(key: str, value: float) -> None:
+    require(0 < value < math.inf, key, value, "above 0")
+
+
+@dataclass
+class LayoutConfig:
+    replicas: int = 2
+    tp: int = 2
+    min_tp: int | None = None
+    memory_gib: float | None = None
+
+    @property
+    def workers(self) -> int:
+        return self.replicas * self.tp
+
+    @property
+    def lowest_degree(self) -> int:
+        return (self.tp + 1) // 2 if self.min_tp is None else self.min_tp
+
+    def validate(self) -> None:
+        require_positive("layout.replicas", self.replicas)
+        require(1 <= self.tp <= MAX_TP, "layout.tp", self.tp, f"from 1 to {MAX_TP}")
+        within = 1 <= self.lowest_degree <= self.tp
+        require(within, "layout.min_tp", self.min_tp, f"from 1 to layout.tp={self.tp}")
+        if self.memory_gib is not None:
+            require_positive("layout.memory_gib", self.memory_gib)
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = None
+    seed: int = 0
+    device: str = "auto"
+    start: str = "auto"
+
+    def validate(self) -> None:
+        require(self.dir != "", "run.dir", "''", "a folder, or null for a new one under runs/")
+        require(0 <= self.seed < 2**63, "run.seed", self.seed, "from 0 to 2**63 - 1")
+        require_choice("run.start", self.start, ("auto", "fork", "exec"))
+
+
+@dataclass
+class BatchConfig:
+    policy: str = "keep"
+
+    def validate(self) -> None:
+        require_choice("batch.policy", self.policy, ("keep", "shrink"))
+
+
+@dataclass
+class LoaderConfig:
+    prefetch: int = 2
+
+    def validate(self) -> None:
+        require(self.prefetch >= 0, "loader.prefetch", self.prefetch, "0 or more")
+
+
+@dataclass
+class SyncConfig:
+    bucket_bytes: int = 25 << 20
+
+    def validate(self) -> None:
+        require_positive("sync.bucket_bytes", self.bucket_bytes)
+
+
+@dataclass
+class ReshardConfig:
+    mode: str = "overlapped"
+    chunk_bytes: int = 32 << 20
+
+    def validate(self) -> None:
+        require_choice("reshard.mode", self.mode, ("overlapped", "blocking"))
+        require_positive("reshard.chunk_bytes", self.chunk_bytes)
+
+
+@dataclass
+class RecoveryConfig:
+    rejoin_after_s: float | None = 5.0
+    hang_timeout_s: float = 600.0
+    start_timeout_s: float = 1800.0
+    probe_timeout_s: float = 60.0
+    max_attempts: int = 4
+
+    def validate(self) -> None:
+        wait = self.rejoin_after_s
+        require(wait is None or wait >= 0, "recovery.rejoin_after_s", wait, "0 or more, or null")
+        for name in ("hang_timeout_s", "start_timeout_s", "probe_timeout_s", "max_attempts"):
+            require_positive(f"recovery.{name}", getattr(self, name))
+
+
+@dataclass
+class PowerConfig:
+    driver: str = "simulated"
+    max_ratio: float = 1.3
+
+    def validate(self) -> None:
+        require_choice("power.driver", self.driver, ("simulated", "none"))
+        require(1 <= self.max_ratio < math.inf, "power.max_ratio", self.max_ratio, "1 or more")
+
+
+@dataclass
+class Fault:
+    kind: str
+    worker: int
+    step: int
+    phase: str = "forward"
+    times: int = 1
+    probe: str = "pass"
+
+    def validate(self, key: str, workers: int) -> None:
+        require_choice(f"{key}.kind", self.kind, FAULT_KINDS)
+        exists = 0 <= self.worker < workers
+        require(exists, f"{key}.worker", self.worker, f"a worker of this job, 0 to {workers - 1}")
+        require(self.step >= 0, f"{key}.step", self.step, "0 or more")
+        require_choice(f"{key}.phase", self.phase, STEP_PHASES + OCCASIONAL_PHASES)
+        require_positive(f"{key}.times", self.times)
+        require_choice(f"{key}.probe", self.probe, ("pass", "fail"))
+
+
+@dataclass
+class FaultsConfig:
+    inject: list[Fault] = field(default_factory=list)
+
+
+@dataclass
+class Config:
+    """All of the runtime's settings, grouped as in the overrides: `config.layout.tp = 8`."""
+
+    layout: LayoutConfig = field(default_factory=LayoutConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    loader: LoaderConfig = field(default_factory=LoaderConfig)
+    sync: SyncConfig = field(default_factory=SyncConfig)
+    reshard: ReshardConfig = field(default_factory=ReshardConfig)
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
+    power: PowerConfig = field(default_factory=PowerConfig)
+    faults: FaultsConfig = field(default_factory=FaultsConfig)
+
+    def validate(self) -> None:
+        self.layout.validate()
+        self.run.validate()
+        self.batch.validate()
+        self.loader.validate()
+        self.sync.validate()
+        self.reshard.validate()
+        self.recovery.validate()
+        self.power.validate()
+        for index, fault in enumerate(self.faults.inject):
+            fault.validate(f"faults.inject[{index}]", self.layout.workers)
+
+
+def check_batch(global_batch: int, micro_batch: int, replicas: int, prefix: str = "") -> None:
+    require_positive(f"{prefix}micro_batch", micro_batch)
+    if global_batch < replicas:
+        raise UsageError(
+            f"{prefix}global_batch={global_batch} cannot be dealt to layout.replicas={replicas}: "
+            f"each needs a sample. Use a global batch of {replicas} or more, or fewer replicas."
+        )

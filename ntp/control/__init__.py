@@ -1,0 +1,1 @@
+"""The controller, its messages and its driver."""

@@ -1,0 +1,27 @@
+"""What the controller asks its driver to do."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ntp.control.messages import Record
+
+
+@dataclass(frozen=True)
+class Publish:
+    record: Record
+
+
+@dataclass(frozen=True)
+class Log:
+    event: str
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Boost:
+    workers: tuple[int, ...]
+    speed: float  # against the usual; 1 withdraws the boost
+    reason: str
+
+
+Action = Publish | Log | Boost

@@ -1,0 +1,40 @@
+"""Only devices are evicted: a step that keeps failing on sound devices is the program's fault."""
+
+from collections.abc import Iterable
+
+Process = tuple[int, int]  # worker and incarnation
+
+
+class Attempts:
+    """The failed attempts at the current step."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._votes = 0
+        self._failures: list[list[Process]] = []
+        self._probes: dict[Process, bool] = {}
+
+    def probed(self, process: Process, passed: bool) -> None:
+        self._probes.setdefault(process, passed)
+
+    def failed(self, votes: int, lost: Iterable[Process]) -> None:
+        """An attempt after `votes` votes failed, with these losses."""
+        if votes != self._votes:
+            for process in (p for failure in self._failures for p in failure):
+                self._probes.pop(process, None)
+            self._votes, self._failures = votes, []
+        self._failures.append(list(lost))
+
+    def unprobed(self) -> list[Process]:
+        """The probes to wait for, because they decide whether the limit is reached."""
+        unexplained = self._unexplained()
+        if len(unexplained) < self._limit:
+            return []
+        return [p for failure in unexplained for p in failure if p not in self._probes]
+
+    @property
+    def exhausted(self) -> bool:
+        return len(self._unexplained()) >= self._limit and not self.unprobed()
+
+    def _unexplained(self) -> list[list[Process]]:
+        return [f for f in self._failures if all(self._probes.get(p, True) for p in f)]

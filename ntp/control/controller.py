@@ -1,0 +1,276 @@
+"""The controller: a pure state machine. Messages and the time go in; actions come out.
+
+start --every worker ready or lost--> RUN
+RUN   --a waiting worker could train--> PAUSE
+RUN, PAUSE --a worker is lost, or a collective fails--> HALT
+PAUSE, HALT --every live member has reported--> RUN, in the next generation
+any   --all have finished; a bug; a last copy is lost--> ended
+"""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from ntp.config.errors import StateLostError, UsageError
+from ntp.config.settings import Config
+from ntp.control import messages as m
+from ntp.control import succession
+from ntp.control.actions import Action, Log, Publish
+from ntp.control.attempts import Attempts
+from ntp.control.boosts import Boosts
+from ntp.control.commits import Commits, witnesses
+from ntp.control.explain import attempts_exhausted, change_reason, disagreement, name_workers
+from ntp.layout.planner import Planner
+from ntp.layout.units import Geometry
+
+
+class Controller:
+    def __init__(self, config: Config, now: float) -> None:
+        self.record = m.Record()
+        self._config = config
+        self._now = now
+        self._deadline: float | None = now + config.recovery.start_timeout_s
+        self._actions: list[Action] = []
+        self._first: m.Ready | None = None
+        self._planner: Planner | None = None
+        self._dead: dict[int, int] = {}  # each worker's latest lost incarnation
+        self._members: dict[int, int] = {}  # the record's, less those lost since
+        self._active: set[int] = set()  # the layout's workers, less those lost since
+        self._waiting: dict[int, m.Ready] = {}
+        self._reports: dict[int, m.Report] = {}
+        self._finished: dict[int, m.Finished] = {}
+        self._losses: list[m.Lost] = []  # that halted this generation
+        self._traceback = ""  # of the latest device error, until a step commits
+        self._unfired = set(range(len(config.faults.inject)))
+        self._attempts = Attempts(config.recovery.max_attempts)
+        self._attempt_counted = False
+        self._commits = Commits()
+        self._boosts = Boosts()
+
+    def handle(self, message: m.Message, now: float) -> list[Action]:
+        if self.record.exit_code is not None:
+            return []
+        self._now, self._actions, before = now, [], self.record
+        try:
+            self._receive(message)
+            if self.record.exit_code is None:
+                self._advance()
+        except UsageError as error:
+            self._end(str(error), 2)
+        except StateLostError as error:
+            causes = change_reason(self._losses, [], [])
+            parts = [f"{causes}. {error}" if causes else str(error), self._traceback]
+            self._end("\n".join(filter(None, parts)), 1)
+        return self._actions + ([Publish(self.record)] if self.record is not before else [])
+
+    def _receive(self, message: m.Message) -> None:
+        match message:
+            case m.Tick():
+                if self._deadline is not None and self._now >= self._deadline:
+                    self._time_out()
+            case m.Failed():
+                self._end(message.reason, message.exit_code)
+            case m.Started():
+                self._log("worker", **asdict(message))
+            case m.Fired():
+                self._unfired.discard(message.fault)
+                fault = asdict(self._config.faults.inject[message.fault])
+                self._log("fault", **{**fault, "step": message.step})
+            case m.Probed():
+                self._attempts.probed((message.worker, message.incarnation), message.passed)
+                self._log("probe", worker=message.worker, passed=message.passed)
+            case m.FromWorker() if message.incarnation <= self._dead.get(message.worker, -1):
+                pass  # what a lost process says is void
+            case m.Lost():
+                self._lose(message)
+            case m.Ready():
+                self._enrol(message)
+            case m.Report() if message.generation == self.record.generation:
+                self._take_report(message)
+            case m.Committed() if message.result.generation == self.record.generation:
+                alone = len(witnesses(self.record.layout)) == 1
+                self._log_steps(self._commits.witnessed(message.worker, message.result, alone))
+            case m.Finished():
+                self._finished[message.worker] = message
+                if message.worker in self._active and self.record.final_votes is None:
+                    self.record = replace(self.record, final_votes=message.votes)
+
+    def _lose(self, loss: m.Lost) -> None:
+        worker = loss.worker
+        self._dead[worker] = loss.incarnation
+        self._traceback = loss.traceback or self._traceback
+        self._log("lost", worker=worker, reason=loss.reason, traceback=loss.traceback or None)
+        was_member = self._members.pop(worker, None) is not None
+        for table in (self._waiting, self._reports, self._finished):
+            table.pop(worker, None)
+        if self.record.generation < 0:
+            self._losses.append(loss)
+        elif worker in self._active or (
+            was_member and any(move.source == worker for move in self.record.moves)
+        ):
+            self._active.discard(worker)
+            self._losses.append(loss)
+            self._halt()
+
+    def _enrol(self, ready: m.Ready) -> None:
+        if self._first is None:
+            layout, self._first = self._config.layout, ready
+            self._planner = Planner(
+                Geometry(ready.shape.spaces, layout.replicas, layout.tp),
+                ready.shape.global_batch,
+                layout.lowest_degree,
+                self._config.batch.policy,
+                ready.memory,
+            )
+        if ready.shape != self._first.shape:
+            raise UsageError(disagreement(self._first, ready))
+        self._waiting[ready.worker] = ready
+        self._pause_if_useful()
+
+    def _take_report(self, report: m.Report) -> None:
+        self._reports[report.worker] = report
+        if report.error is not None:
+            self._halt()
+        elif report.worker in self._active and self._deadline is None:
+            self._deadline = self._now + self._config.recovery.hang_timeout_s
+
+    def _halt(self) -> None:
+        if self.record.state != m.HALT:
+            self.record = replace(self.record, state=m.HALT)
+            self._deadline = self._now + self._config.recovery.hang_timeout_s
+
+    def _pause_if_useful(self) -> None:
+        record = self.record
+        if record.generation < 0 or record.state != m.RUN or record.final_votes is not None:
+            return
+        assert self._planner is not None
+        available = (self._members.keys() | self._waiting.keys()) - self._finished.keys()
+        if available != self._active:
+            held = succession.shares_of(self._planner.geometry, record.layout)
+            if self._planner.layout(available, held).workers != record.layout.workers:
+                self.record = replace(record, state=m.PAUSE)
+
+    def _time_out(self) -> None:
+        recovery = self._config.recovery
+        if self.record.generation < 0:
+            raise StateLostError(
+                f"{name_workers(self._not_started())} did not reach job.steps in "
+                f"recovery.start_timeout_s={recovery.start_timeout_s:g}. Check that every host "
+                "was launched, or raise the setting."
+            )
+        for process in self._attempts.unprobed():
+            self._attempts.probed(process, False)  # its supervisor is gone: a vanished host
+        for worker in sorted(self._members.keys() - self._reports.keys()):
+            process = (worker, self._members[worker])
+            others = tuple(entry for entry in self.record.evicted if entry[0] != worker)
+            self.record = replace(self.record, evicted=(*others, process))
+            self._lose(m.Lost(*process, f"silent for {recovery.hang_timeout_s:g} s"))
+        self._deadline = self._now + recovery.hang_timeout_s
+
+    def _not_started(self) -> list[int]:
+        heard = self._waiting.keys() | self._dead.keys() | self._finished.keys()
+        return [worker for worker in range(self._config.layout.workers) if worker not in heard]
+
+    def _advance(self) -> None:
+        if self.record.generation < 0:
+            heard = len(self._waiting) + len(self._dead) + len(self._finished)
+            if heard >= self._config.layout.workers and not self._not_started():
+                self._start()
+        elif self._active and self._active <= self._finished.keys():
+            self._finish()
+        elif self.record.state != m.RUN and len(self._reports) == len(self._members):
+            self._succeed()
+
+    def _start(self) -> None:
+        if self._finished and self._waiting:
+            raise UsageError(
+                f"{name_workers(self._finished)} returned from train without reaching job.steps, "
+                "which the others did. Every worker must run the same loop."
+            )
+        if self._finished:
+            self._end("finished", 0)
+        elif self._planner is None or self._first is None:
+            raise StateLostError("No worker reached job.steps.")
+        else:
+            self._begin(succession.first_record(self._planner, self._waiting), self._first)
+
+    def _succeed(self) -> None:
+        assert self._planner is not None
+        reports = self._reports.values()
+        progress = succession.verdict(self.record, reports)
+        self._log_steps(self._commits.decided(progress.step, (r.last_step for r in reports)))
+        if self.record.state == m.HALT:
+            if not self._attempt_counted:
+                self._attempt_counted = True
+                lost = ((loss.worker, loss.incarnation) for loss in self._losses)
+                self._attempts.failed(progress.votes, lost)
+            if self._attempts.unprobed():
+                return
+            if self._attempts.exhausted:
+                raise StateLostError(attempts_exhausted(progress.step, self._config, reports))
+        joiners = {worker: ready.incarnation for worker, ready in self._waiting.items()}
+        record = succession.next_record(
+            self._planner, self.record, self._reports, joiners, self._finished
+        )
+        self._begin(record, max(reports, key=lambda r: (r.progress.votes, sum(r.item_bytes))))
+
+    def _begin(self, record: m.Record, sizes: m.Ready | m.Report) -> None:
+        assert self._planner is not None
+        active = {w for w, _ in record.members} & set(record.layout.workers)
+        returned = active - self._active if record.generation else set()
+        if record.final_votes == record.progress.votes:
+            self._warn_of_late_losses()
+        else:
+            geometry = self._planner.geometry
+            votes = [r.progress.votes for w, r in self._reports.items() if w in self._active]
+            self._log(
+                "layout",
+                generation=record.generation,
+                degrees=record.layout.degrees,
+                reason=change_reason(self._losses, returned, self._reports.values())
+                or ("replanned" if record.generation else "start"),
+                moved_bytes=sum(
+                    geometry.item_count(move.space, move.units) * sizes.item_bytes[move.space]
+                    for move in record.moves
+                ),
+                lost_steps=0,
+                step=record.progress.step,
+                rolled_forward=sum(count < record.progress.votes for count in votes),
+                samples=[replica.samples for replica in record.layout.replicas],
+                leader=record.leader,
+            )
+            self._actions += self._boosts.follow(self._planner, record.layout)
+        self.record, self._members, self._active = record, dict(record.members), active
+        self._waiting = {w: ready for w, ready in self._waiting.items() if w not in self._members}
+        self._reports, self._losses = {}, []
+        self._deadline, self._attempt_counted = None, False
+        self._pause_if_useful()
+
+    def _finish(self) -> None:
+        steps = [finished.last_step for finished in self._finished.values()]
+        done = max((result.step + 1 for result in steps if result is not None), default=0)
+        self._log_steps(self._commits.decided(done, steps))
+        self._warn_of_late_losses()
+        for index in sorted(self._unfired):
+            self._log("warning", message=f"faults.inject[{index}] never fired")
+        self._end("finished", 0)
+
+    def _warn_of_late_losses(self) -> None:
+        if self._losses:
+            message = f"{change_reason(self._losses, [], [])} after the last step"
+            self._log("warning", message=f"{message}: anything it had yet to write is missing")
+
+    def _end(self, reason: str, exit_code: int) -> None:
+        self._actions += self._boosts.end()
+        self._log("end", reason=reason, exit_code=exit_code)
+        # Members that remain are let exit by themselves; supervisors kill all the others.
+        members = tuple((w, done.incarnation) for w, done in self._finished.items())
+        self.record = replace(self.record, members=members, exit_code=exit_code)
+
+    def _log_steps(self, results: list[m.StepResult]) -> None:
+        for result in results:
+            self._log("step", **asdict(result))
+            if result.generation == self.record.generation and self.record.state != m.HALT:
+                self._traceback = ""
+
+    def _log(self, event: str, **fields: Any) -> None:
+        self._actions.append(Log(event, fields))

@@ -1,0 +1,86 @@
+"""Feeds the controller from the store, and carries out its actions. A process of its own."""
+
+import contextlib
+import queue
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ntp.config.settings import Config
+from ntp.control.actions import Action, Boost, Log, Publish
+from ntp.control.channel import Channel
+from ntp.control.controller import Controller
+from ntp.control.messages import Message, Tick
+from ntp.goodput.console import Console
+from ntp.goodput.events import FORMAT, EventLog
+from ntp.hardware.power import SimulatedPower
+
+_TICK_S = 0.1
+
+
+class Driver:
+    def __init__(self, config: Config, channel: Channel, run_dir: Path) -> None:
+        self._config = config
+        self._channel = channel
+        self._run_dir = run_dir
+        self._log = EventLog(run_dir)
+        self._log_failed = False
+        self._console = Console()
+        self._generation = -1
+        simulated = config.power.driver == "simulated"
+        self._power = SimulatedPower(config.power.max_ratio) if simulated else None
+
+    def run(self, device: str, launched: float) -> None:
+        settings = asdict(self._config)
+        where = str(self._run_dir)
+        self._emit("start", time=launched, format=FORMAT, dir=where, device=device, config=settings)
+        inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
+        self._channel.listen_for_messages(inbox.put)
+        controller = Controller(self._config, time.monotonic())
+        next_tick = 0.0
+        while controller.record.exit_code is None:
+            message: Message | Exception = Tick()
+            if time.monotonic() < next_tick:
+                with contextlib.suppress(queue.Empty):
+                    message = inbox.get(timeout=_TICK_S)
+            else:
+                next_tick = time.monotonic() + _TICK_S
+            if isinstance(message, Exception):
+                raise message
+            self._perform(controller.handle(message, time.monotonic()))
+
+    def _perform(self, actions: list[Action]) -> None:
+        for action in actions:
+            match action:
+                case Log():
+                    self._emit(action.event, **action.fields)
+                case Publish(record):
+                    self._channel.publish(record)
+                    if record.generation > self._generation:
+                        self._generation = record.generation
+                        self._channel.forget_groups(before=record.generation - 1)
+                case Boost() if self._power is not None:
+                    grants = [self._power.request(w, action.speed) for w in action.workers]
+                    self._emit(
+                        "boost",
+                        workers=action.workers,
+                        reason=action.reason,
+                        requested_speed=action.speed,
+                        **asdict(min(grants, key=lambda grant: grant.speed)),
+                        simulated=True,
+                    )
+
+    def _emit(self, kind: str, /, **fields: Any) -> None:
+        """A full disk or a closed terminal loses lines, and does not stop the training."""
+        event = {"event": kind, "time": time.time(), **fields}
+        lines = list(self._console.lines(event))
+        try:
+            self._log.write(event)
+        except OSError as error:
+            if not self._log_failed:
+                lines.append(f"warning: events are being lost: {error.strerror} in {self._run_dir}")
+            self._log_failed = True
+        with contextlib.suppress(OSError):
+            sys.stderr.write("".join(f"ntp: {line}\n" for line in lines))

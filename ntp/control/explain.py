@@ -1,0 +1,50 @@
+"""The words for the controller's decisions."""
+
+from collections.abc import Collection, Iterable
+
+from ntp.config.settings import Config
+from ntp.control.messages import Lost, Ready, Report
+
+_MOST_NAMED = 8
+
+
+def name_workers(workers: Iterable[int]) -> str:
+    ordered = sorted(workers)
+    names = ", ".join(map(str, ordered[:_MOST_NAMED]))
+    more = f" and {len(ordered) - _MOST_NAMED} more" if len(ordered) > _MOST_NAMED else ""
+    return f"worker{'s' if len(ordered) > 1 else ''} {names}{more}"
+
+
+def change_reason(
+    losses: Collection[Lost], returned: Collection[int], reports: Iterable[Report]
+) -> str:
+    parts = [
+        f"{name_workers(x.worker for x in losses if x.reason == reason)} lost ({reason})"
+        for reason in dict.fromkeys(loss.reason for loss in losses)
+    ]
+    if not losses:  # after a loss, the survivors' errors are only its echo
+        parts += [f"worker {r.worker}: {r.error}" for r in reports if r.error][:1]
+    if returned:
+        parts.append(f"{name_workers(returned)} returned")
+    return ", ".join(parts)
+
+
+def attempts_exhausted(step: int, config: Config, reports: Iterable[Report]) -> str:
+    text = (
+        f"Step {step} failed {config.recovery.max_attempts} times (recovery.max_attempts) on "
+        "devices that passed their probes, so the cause is in the program or its data."
+    )
+    errors = [f" Worker {r.worker}: {r.error}." for r in reports if r.error and "waited" in r.error]
+    return text + "".join(errors[:1])
+
+
+def disagreement(first: Ready, other: Ready) -> str:
+    ours, theirs = vars(first.shape), vars(other.shape)
+    name = next(name for name in ours if ours[name] != theirs[name])
+    what = "built different models"
+    if name != "spaces":
+        what = f"disagree on the {name.replace('_', ' ')}: {ours[name]} and {theirs[name]}"
+    return (
+        f"Workers {first.worker} and {other.worker} {what}. Every worker must build the same "
+        "model and call job.steps alike, with the whole dataset."
+    )

@@ -1,0 +1,198 @@
+"""What workers and supervisors tell the controller, and the record that it publishes.
+
+All of it travels as JSON: only the classes named here are ever built from the store's bytes.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ntp.layout.layout import Layout, Move, Replica
+from ntp.layout.planner import Memory
+from ntp.layout.units import Share, Space
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The result of a vote. Sums are over the whole job, before division by `weight`."""
+
+    squared_norm: float = 0.0
+    loss: float = 0.0
+    weight: float = 0.0
+    tokens: float = 0.0
+    received_bytes: float = 0.0
+    pause: bool = False
+    used: str = ""  # "1" for each parameter that got a gradient anywhere
+
+
+@dataclass(frozen=True)
+class Progress:
+    votes: int = 0  # passed so far: one a step, and one for each other call that all workers make
+    step: int = 0  # the next to train
+    cursor: int = 0  # samples used
+    yields: int = 0  # steps handed to the user's loop, committed or not
+    totals: Totals = Totals()  # of the latest vote
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The fields of a `step` event."""
+
+    step: int
+    time: float
+    generation: int
+    degrees: tuple[int, ...]
+    loss: float
+    grad_norm: float
+    tokens: int
+    samples: int
+    skipped: bool
+    duration_s: float
+    received_bytes: int
+
+
+@dataclass(frozen=True)
+class JobShape:
+    """What all workers must agree on."""
+
+    spaces: tuple[Space, ...]
+    dataset_size: int
+    count: int
+    global_batch: int
+
+
+@dataclass(frozen=True)
+class FromWorker:
+    worker: int
+    incarnation: int  # how many processes this worker has had before
+
+
+@dataclass(frozen=True)
+class Started(FromWorker):
+    pid: int
+
+
+@dataclass(frozen=True)
+class Ready(FromWorker):
+    """The worker has reached `job.steps`."""
+
+    shape: JobShape
+    digests: tuple[tuple[str, int], ...] = ()  # of the weights it built, by what they cover
+    item_bytes: tuple[int, ...] = ()  # for each space: weights and optimizer state
+    memory: Memory | None = None
+
+
+@dataclass(frozen=True)
+class Report(FromWorker):
+    """The worker has left `generation`, and does nothing until there is a later one."""
+
+    generation: int
+    progress: Progress
+    held: Share | None = None  # None for its home share
+    at_boundary: bool = False  # between steps, inside `job.steps`, where a joiner waits too
+    item_bytes: tuple[int, ...] = ()
+    groups: tuple[tuple[str, int, int], ...] = ()  # intact: name, size and collectives issued
+    error: str | None = None
+    last_step: StepResult | None = None
+
+
+@dataclass(frozen=True)
+class Committed(FromWorker):
+    result: StepResult
+
+
+@dataclass(frozen=True)
+class Finished(FromWorker):
+    """`train` returned. The worker goes on answering halts until the job ends."""
+
+    votes: int
+    last_step: StepResult | None = None
+
+
+@dataclass(frozen=True)
+class Lost(FromWorker):
+    reason: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Probed(FromWorker):
+    """The device of that lost process was tested."""
+
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Fired(FromWorker):
+    fault: int  # its place in `faults.inject`
+    step: int
+
+
+@dataclass(frozen=True)
+class Failed:
+    """End the job."""
+
+    reason: str
+    exit_code: int = 1
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed."""
+
+
+Message = FromWorker | Failed | Tick
+
+RUN, PAUSE, HALT = "run", "pause", "halt"
+
+
+@dataclass(frozen=True)
+class Record:
+    """Verdict, members and layout in one value, so that nobody sees one without the others.
+
+    `state` goes from RUN to PAUSE (leave after the next vote) or HALT (leave now). The next
+    generation begins once every live member has reported, so no member ever misses one.
+    """
+
+    generation: int = -1
+    state: str = RUN
+    members: tuple[tuple[int, int], ...] = ()  # worker and incarnation, parked ones too
+    progress: Progress = Progress()  # the verdict: a member one vote behind rolls forward
+    layout: Layout = Layout(())  # noqa: RUF009 (immutable)
+    leader: int = 0
+    moves: tuple[Move, ...] = ()
+    resets: tuple[tuple[int, Share], ...] = ()  # workers that hold less than they believe
+    keep: tuple[str, ...] = ()  # groups that carry over
+    final_votes: int | None = None  # a worker returned from `train` after this many
+    evicted: tuple[tuple[int, int], ...] = ()  # processes that their supervisors must kill
+    exit_code: int | None = None  # set when the job has ended
+
+
+_CLASSES = {
+    cls.__name__: cls
+    for cls in (
+        *(Layout, Memory, Move, Replica, Space),
+        *(JobShape, Progress, Record, StepResult, Totals, Failed),
+        *FromWorker.__subclasses__(),
+    )
+}
+
+
+def encode(value: Message | Record) -> str:
+    def fields(item: Any) -> dict[str, Any]:
+        pairs = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        return {"": type(item).__name__, **pairs}
+
+    return json.dumps(value, default=fields, separators=(",", ":"))
+
+
+def decode(text: bytes | str) -> Any:
+    def frozen(item: Any) -> Any:
+        return tuple(map(frozen, item)) if isinstance(item, list) else item
+
+    def build(fields: dict[str, Any]) -> Any:
+        cls = _CLASSES[fields.pop("")]
+        return cls(**{name: frozen(item) for name, item in fields.items()})
+
+    return json.loads(text, object_hook=build)

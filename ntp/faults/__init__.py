@@ -1,0 +1,1 @@
+"""Fault injection, and telling a device's errors from the program's."""

@@ -1,0 +1,1 @@
+"""Devices and their power limits."""

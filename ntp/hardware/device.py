@@ -1,0 +1,52 @@
+"""Choosing a worker's device, and testing it."""
+
+import torch
+
+from ntp.comm.mesh import TRANSPORTS
+from ntp.config.errors import UsageError
+from ntp.config.settings import require_choice
+
+
+def choose_kind(setting: str, local_workers: int) -> str:
+    """Resolve `run.device`. Counting devices does not start CUDA, so a fork may follow."""
+    require_choice("run.device", setting, ("auto", *TRANSPORTS))
+    if setting not in ("auto", "cuda"):
+        return setting
+    gpus = torch.cuda.device_count()
+    if setting == "auto" and gpus == 0:
+        return "cpu"
+    if gpus < local_workers:
+        raise UsageError(
+            f"This host runs {local_workers} workers but has {gpus} GPUs, and each worker needs "
+            "its own. Lower layout.replicas or layout.tp, or set run.device=cpu."
+        )
+    return "cuda"
+
+
+def open_device(kind: str, local_index: int) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    device = torch.device(kind, local_index if kind == "cuda" else 0)
+    torch.get_device_module(device).set_device(device)
+    return device
+
+
+def memory_bytes(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
+def generator(device: torch.device) -> torch.Generator:
+    """The default random stream of operations on the device."""
+    if device.type == "cuda":
+        torch.cuda.init()
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
+def probe(device: torch.device) -> bool:
+    """Whether the device gets a known matrix product right."""
+    left = torch.arange(64 * 64, dtype=torch.float32).remainder(7).view(64, 64)
+    on_device = left.to(device)
+    return torch.equal((on_device @ on_device.T).cpu(), left @ left.T)

@@ -1,0 +1,130 @@
+"""One try at a step's forward and backward passes, and what must happen at their edges."""
+
+import torch
+from torch import Tensor
+
+from ntp.config.errors import UsageError
+from ntp.hardware.device import generator
+from ntp.job.data import seed_host
+from ntp.job.generation import Generation
+from ntp.job.session import OnPass, Session
+from ntp.layout.samples import derive_seed
+from ntp.parallel.region import Context, Observer
+
+
+class WeightedSum:
+    """Losses that are each a mean over some weight, summed on the device."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._sums = torch.zeros(3, dtype=torch.float64, device=context.device)
+
+    def add(self, mean: Tensor, weight: Tensor | float | None, samples: int) -> Tensor:
+        """Returns the weight that was used, as a tensor."""
+        tokens = self._context.take_tokens(mean)
+        if weight is None:
+            weight = samples if tokens is None else tokens
+        if not isinstance(weight, Tensor):
+            if not weight >= 0:
+                raise UsageError(f"A loss's weight is a count of items, and {weight} is not.")
+            weight = self._sums.new_full((), weight)
+        weight = weight.detach().to(self._sums).reshape(())
+        # A mean over nothing is NaN, and must add nothing.
+        total = (mean.detach().to(self._sums).reshape(()) * weight).masked_fill(weight == 0, 0)
+        self._sums += torch.stack([total, weight, weight if tokens is None else tokens.to(weight)])
+        return weight
+
+    def for_vote(self, tp_rank: int) -> list[Tensor]:
+        """Loss, weight and tokens. A replica's workers have the same, so the first's count."""
+        return list(self._sums.unbind()) if tp_rank == 0 else []
+
+
+def reseed(session: Session, *place: object) -> None:
+    """Alike within a replica, and the same when a step is repeated."""
+    seed = derive_seed(session.config.run.seed, session.progress.step, *place)
+    seed_host(seed)
+    generator(session.mesh.device).manual_seed(seed)
+
+
+class Attempt(Observer):
+    def __init__(self, session: Session, generation: Generation, sizes: list[int]) -> None:
+        self._session, self._generation, self._sizes = session, generation, sizes
+        self._sync = generation.sync
+        model = session.trainer.model
+        self._middle = len(model.regions) // 2
+        self._losses = WeightedSum(model.context)
+        self._done = 0  # backward passes
+        self._in_backward = False
+        # A transfer is spread over the edges before the last backward pass.
+        self._edges, self._paced_edges = 0, len(model.regions) * max(1, 2 * len(sizes) - 1)
+        self._sync.begin()
+        session.trainer.clear_gradients()
+        self._next_micro_batch()
+
+    def before_forward(self, region: int) -> None:
+        if (transfer := self._generation.transfer) is not None:
+            transfer.require(region)
+        if not self._in_backward:
+            self._sync.used(region, +1)
+            self._pace()
+            if region >= self._middle:
+                self._session.injector.reach("forward")
+
+    def after_backward(self, region: int) -> None:
+        if not self._in_backward:
+            raise UsageError("Call step.backward(loss) in place of loss.backward().")
+        self._sync.used(region, -1)
+        if region <= self._middle:
+            self._session.injector.reach("backward")
+        if self._done == len(self._sizes) - 1:
+            self._sync.launch_ready()
+        else:
+            self._pace()
+
+    def backward(self, loss: Tensor, weight: Tensor | float | None) -> None:
+        if self._done == len(self._sizes):
+            raise UsageError(
+                "step.backward was called more often than step.batches has micro-batches. Add up "
+                "each micro-batch's losses, and call it once."
+            )
+        if not (isinstance(loss, Tensor) and loss.numel() == 1):
+            raise UsageError(
+                f"step.backward takes a tensor of one element, not {type(loss).__name__} "
+                f"{getattr(loss, 'shape', '')}. A model returns a loss only if it is given labels."
+            )
+        self._session.injector.reach("forward")
+        self._sync.prepare()
+        weight = self._losses.add(loss, weight, self._sizes[self._done])
+        if self._done == len(self._sizes) - 1:
+            self._issue_transfer()
+        self._in_backward = True
+        try:
+            (loss * weight.to(torch.promote_types(loss.dtype, torch.float32))).sum().backward()
+        finally:
+            self._in_backward = False
+        self._session.injector.reach("backward")
+        self._done += 1
+        if self._done == len(self._sizes):
+            self._sync.launch_ready()
+        self._next_micro_batch()
+
+    def finish(self, on_pass: OnPass) -> None:
+        self._issue_transfer()
+        self._sync.launch_rest()
+        self._session.injector.reach("sync")
+        losses = self._losses.for_vote(self._generation.tensor_group.rank)
+        self._session.vote(on_pass, [self._sync.squared_norm(), *losses], self._sync.touched())
+
+    def _next_micro_batch(self) -> None:
+        reseed(self._session, self._generation.index, self._done)
+        # A cached cast would outlive an update, and would deliver its gradient after the edge.
+        torch.clear_autocast_cache()
+
+    def _pace(self) -> None:
+        self._edges += 1
+        if (transfer := self._generation.transfer) is not None:
+            transfer.pace(self._edges / self._paced_edges)
+
+    def _issue_transfer(self) -> None:
+        if (transfer := self._generation.transfer) is not None:
+            transfer.pace(1)

@@ -1,0 +1,139 @@
+"""Loading batches. A replica's first worker loads, and sends the others the result.
+
+So they all see the same batch whatever the dataset does. The random streams of torch, numpy and
+Python are seeded by a sample's place in the job, so its draws do not depend on who loads it.
+"""
+
+import contextlib
+import multiprocessing
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, default_collate
+
+from ntp.comm.mesh import Mesh
+from ntp.config.errors import UsageError
+from ntp.layout.samples import derive_seed, sample_order
+from ntp.state import codec
+
+Collate = Callable[[list[Any]], Any]
+
+
+def check_dataset(dataset: Any) -> int:
+    sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if isinstance(dataset, IterableDataset | Mapping) or not sized:
+        raise UsageError(
+            f"The dataset is a {type(dataset).__name__}, and ntp needs a map-style one, with "
+            "len(dataset) and dataset[i], to deal its samples anew after a fault. Pass a "
+            "DataLoader's dataset or one split; load a Hugging Face dataset without streaming."
+        )
+    if len(dataset) == 0:
+        raise UsageError("The dataset is empty: give it at least one sample.")
+    return len(dataset)
+
+
+def seed_host(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@dataclass(frozen=True)
+class Samples:
+    dataset: Any
+    collate: Collate | None
+    micro_batch: int
+    seed: int
+    shuffle: bool
+
+    def sizes(self, count: int) -> list[int]:
+        return [min(self.micro_batch, count - at) for at in range(0, count, self.micro_batch)]
+
+    def load(self, start: int, count: int) -> bytes:
+        """The micro-batches at those positions of the job's stream, encoded."""
+        seed = self.seed if self.shuffle else None
+        indices = sample_order(len(self.dataset), start, count, seed=seed)
+        batches = []
+        with _streams_restored():
+            for at in range(0, count, self.micro_batch):
+                samples = []
+                for position, index in enumerate(indices[at : at + self.micro_batch], start + at):
+                    seed_host(derive_seed(self.seed, "sample", position))
+                    samples.append(self.dataset[index])
+                batches.append((self.collate or _collate)(samples))
+        return codec.encode(batches, "step.batches")
+
+
+class Loader:
+    """Loads ahead in a child process, whose random streams are not the model's."""
+
+    def __init__(self, samples: Samples, prefetch: int, mesh: Mesh, timeout_s: float) -> None:
+        self._samples, self._prefetch = samples, prefetch
+        self._mesh, self._timeout_s = mesh, timeout_s
+        self._ahead: dict[tuple[int, int], Future[bytes]] = {}
+        if prefetch:
+            # Every worker may come to be first. The fork is made now, since later the child
+            # would inherit the groups' sockets and keep them from closing.
+            context = multiprocessing.get_context("fork")
+            self._pool = ProcessPoolExecutor(1, context, _install, (samples,))
+            self._pool.submit(int)
+
+    def take(self, start: int, count: int, stride: int, steps_left: int) -> bytes:
+        """Later steps are expected to take `count` samples too, each `stride` further on."""
+        if not self._prefetch:
+            return self._samples.load(start, count)
+        depth = min(1 + self._prefetch, steps_left)
+        wanted = [(start + step * stride, count) for step in range(depth)]
+        for key in self._ahead.keys() - wanted:
+            self._ahead.pop(key).cancel()
+        for key in wanted:
+            if key not in self._ahead:
+                self._ahead[key] = self._pool.submit(_load, *key)
+        future, deadline = self._ahead[start, count], time.monotonic() + self._timeout_s
+        while not wait([future], timeout=0.02).done:
+            self._mesh.check()
+            if time.monotonic() > deadline:
+                self._mesh.fail(f"waited {self._timeout_s:g} s for the dataset")
+        return future.result()
+
+
+_installed: list[Samples] = []  # in the child
+
+
+def _install(samples: Samples) -> None:
+    torch.set_num_threads(1)
+    _installed.append(samples)
+
+
+def _load(start: int, count: int) -> bytes:
+    return _installed[0].load(start, count)
+
+
+def _collate(samples: list[Any]) -> Any:
+    """torch's, except that a list of numbers is a sequence, as in a Hugging Face dataset's rows."""
+
+    def tensors(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: tensors(item) for key, item in value.items()}
+        if isinstance(value, list) and value and isinstance(value[0], int | float):
+            return torch.tensor(value)
+        return value
+
+    return default_collate([tensors(sample) for sample in samples])
+
+
+@contextlib.contextmanager
+def _streams_restored() -> Iterator[None]:
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        np.random.set_state(states[2])

@@ -1,0 +1,73 @@
+"""`job.evaluate`: a pass over a dataset, shared among the replicas."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ntp.config.errors import Interrupted, UsageError
+from ntp.faults.errors import is_device_error
+from ntp.job.attempt import WeightedSum, reseed
+from ntp.job.data import Samples
+from ntp.job.generation import Generation
+from ntp.job.session import OnPass, Session
+from ntp.layout.samples import deal
+from ntp.parallel.region import Observer
+from ntp.state import codec
+
+
+def evaluate(session: Session, fn: Callable[[Any], Any], samples: Samples) -> float:
+    model = session.trainer.model
+    result = math.nan
+
+    def work(generation: Generation, on_pass: OnPass) -> None:
+        degrees, host = session.record.layout.degrees, generation.host_group
+        # Whole micro-batches are dealt, so that each is the same under any layout.
+        sizes = samples.sizes(len(samples.dataset))
+        counts = deal(len(sizes), [1 / degree if degree else None for degree in degrees], "keep")
+        first = sum(counts[: generation.index])
+        total = WeightedSum(model.context)
+        for index in range(first, first + counts[generation.index]):
+            start, size = index * samples.micro_batch, sizes[index]
+            data = samples.load(start, size) if host.rank == 0 else b""
+            (batch,) = codec.decode(host.share_bytes(data, host.members[0]), model.device, True)
+            reseed(session, "evaluate", index)
+            session.injector.reach("evaluate")
+            with model.context.bound(generation.tensor_group, Observer()):
+                try:
+                    value = fn(batch)
+                except Exception as error:
+                    if session.mesh.halted and not is_device_error(error):
+                        raise Interrupted from error  # it may have read an abort's garbage
+                    raise
+                total.add(*_mean_and_weight(value), size)
+        zero = torch.zeros((), device=model.device)
+        session.vote(on_pass, [zero, *total.for_vote(host.rank)])
+
+    def conclude(totals: Any) -> None:
+        nonlocal result
+        result = totals.loss / totals.weight if totals.weight else math.nan
+
+    modes = {module: module.training for module in model.module.modules()}
+    model.module.eval()
+    try:
+        with torch.no_grad():
+            session.call(work, conclude)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    return result
+
+
+def _mean_and_weight(value: Any) -> tuple[Tensor, Any]:
+    mean, weight = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
+    if isinstance(mean, int | float):
+        mean = torch.tensor(mean, dtype=torch.float64)
+    if not (isinstance(mean, Tensor) and mean.numel() == 1):
+        raise UsageError(
+            "The function given to job.evaluate must return a mean over its batch, such as "
+            f"model(**batch).loss, or a pair (mean, weight), and not a {type(mean).__name__}."
+        )
+    return mean, weight

@@ -1,0 +1,220 @@
+"""`Job`: one worker's handle on the training."""
+
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ntp.config.errors import Interrupted, UsageError
+from ntp.config.settings import Config, check_batch, require, require_positive
+from ntp.control.messages import JobShape, Totals
+from ntp.job.data import Collate, Loader, Samples, check_dataset
+from ntp.job.evaluation import evaluate
+from ntp.job.generation import Generation
+from ntp.job.session import OnPass, Session
+from ntp.job.step import Step, Work, check_closed
+from ntp.parallel.filling import Init, source_for
+from ntp.parallel.model import ShardedModel
+from ntp.parallel.plan import Plan
+from ntp.state import codec
+from ntp.state.gather import gather_weights
+from ntp.state.trainer import Trainer
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Job:
+    """`ntp.run` makes one in each worker, and passes it to `train`."""
+
+    def __init__(self, session: Session, run_dir: Path) -> None:
+        self.worker = session.worker
+        self.device = session.mesh.device
+        self.config: Config = session.config
+        self.run_dir = run_dir
+        self._session = session
+        self._degrees = (self.config.layout.tp,) * self.config.layout.replicas
+        self._model: ShardedModel | None = None
+        self._samples: Samples | None = None
+        self._step: Step | None = None
+
+    @property
+    def degrees(self) -> tuple[int, ...]:
+        """Each replica's degree in the step just run; 0 if it is parked."""
+        return self._degrees
+
+    @property
+    def is_leader(self) -> bool:
+        """True in one live worker. It changes only inside ntp's calls."""
+        return self._session.is_leader
+
+    def parallelize(
+        self,
+        model: M,
+        plan: Plan | None = None,
+        *,
+        weights: str | os.PathLike[str] | None = None,
+        init: Init | None = None,
+        gather_logits: bool = False,
+    ) -> M:
+        """Shard `model` in place and move it to the device, without communicating.
+
+        A model on the meta device is filled from `weights`, a folder or hub name with safetensors,
+        or by `init`, which is called with each module as `model.apply` would.
+        """
+        if self._model is not None:
+            raise UsageError(
+                "job.parallelize takes one model a job. Put all the parts that train in one module."
+            )
+        layout = self.config.layout
+        sharded = ShardedModel(
+            model, plan, (layout.replicas, layout.tp), self.device, gather_logits
+        )
+        source = source_for(sharded, weights, init, self.config.run.seed)
+        sharded.shard(sharded.geometry.home_of(self.worker), source)
+        self._model = sharded
+        return model
+
+    def steps(
+        self,
+        dataset: Any,
+        optimizer: torch.optim.Optimizer,
+        *,
+        count: int,
+        global_batch: int,
+        micro_batch: int,
+        scheduler: Any = None,
+        clip: float | None = None,
+        shuffle: bool = True,
+        collate: Collate | None = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> Iterator[Step]:
+        """Yield steps up to index `count - 1`. An index comes again until it has committed.
+
+        Parked and joining workers wait in here; if the job ends meanwhile, they never return.
+        """
+        if self._model is None:
+            raise UsageError("Call job.parallelize(model) before job.steps.")
+        if self._samples is not None:
+            raise UsageError(
+                "job.steps is called once a job, since a replacement must know which loop to "
+                "join. Choose each phase of the training by step.index, inside one loop."
+            )
+        count = _whole("count", count)
+        require(count >= 0, "count", count, "0 or more")
+        global_batch = _whole("global_batch", global_batch)
+        micro_batch = _whole("micro_batch", micro_batch)
+        check_batch(global_batch, micro_batch, self.config.layout.replicas)
+        if clip is not None:
+            require(clip > 0, "clip", clip, "above 0, or None")
+        shape = JobShape(self._model.geometry.spaces, check_dataset(dataset), count, global_batch)
+        trainer = Trainer(self._model, optimizer, scheduler, {} if state is None else state)
+        self._samples = Samples(dataset, collate, micro_batch, self.config.run.seed, shuffle)
+        return self._loop(trainer, shape, self._samples, clip)
+
+    def evaluate(self, fn: Callable[[Any], Any], dataset: Any, *, micro_batch: int) -> float:
+        """The weighted mean of `fn(batch)` over the dataset, in eval mode and without gradients.
+
+        Every worker calls it, between steps or after the loop. `fn` returns a mean, weighted as in
+        `step.backward`, or a pair (mean, weight). A worker that is parked meanwhile gets NaN.
+        """
+        samples = self._between_steps("job.evaluate")
+        check_dataset(dataset)
+        require_positive("micro_batch", _whole("micro_batch", micro_batch))
+        samples = replace(samples, dataset=dataset, micro_batch=micro_batch, shuffle=False)
+        return evaluate(self._session, fn, samples)
+
+    def full_state_dict(self, *, trainable_only: bool = False) -> dict[str, Tensor] | None:
+        """The unsharded weights on the CPU in the leader, and None in the others.
+
+        Every worker calls it, between steps or after the loop.
+        """
+        self._between_steps("job.full_state_dict")
+        session, weights = self._session, None
+
+        def work(generation: Generation, on_pass: OnPass) -> None:
+            nonlocal weights
+            weights, leader = None, session.record.leader
+            corrupt = torch.zeros((), dtype=torch.int64, device=self.device)
+            session.injector.reach("gather")
+            if leader in generation.replica.workers:
+                weights = gather_weights(
+                    session.holdings,
+                    generation.replica,
+                    generation.tensor_group,
+                    leader,
+                    self.config.reshard.chunk_bytes,
+                    corrupt,
+                    lambda tensor: tensor.requires_grad or not trainable_only,
+                )
+            session.vote(on_pass, corrupt=corrupt)
+
+        return weights if session.call(work, _nothing) else None
+
+    def _between_steps(self, what: str) -> Samples:
+        if self._samples is None or self._session.record.generation < 0:
+            raise UsageError(
+                f"{what} needs all workers, and they meet only in job.steps. Call it between "
+                "steps or after the loop; at the top of step 0 it sees the untrained model."
+            )
+        check_closed(self._step, what)
+        return self._samples
+
+    def _loop(
+        self, trainer: Trainer, shape: JobShape, samples: Samples, clip: float | None
+    ) -> Iterator[Step]:
+        session = self._session
+        timeout_s = self.config.recovery.hang_timeout_s
+        loader = Loader(samples, self.config.loader.prefetch, session.mesh, timeout_s)
+        session.join(trainer, shape)
+        while True:
+            session.await_turn(steps_remain=session.progress.step < shape.count)
+            # Others began a try that this worker missed. It gets one too, already failed, so that
+            # the user's code between steps runs equally often in all.
+            work = None
+            if session.progress.yields >= session.record.progress.yields:
+                if session.progress.step >= shape.count:
+                    if session.call(lambda _, on_pass: session.vote(on_pass), _nothing):
+                        session.is_leader = session.record.leader == self.worker
+                        return
+                    continue
+                try:
+                    work = self._prepare(loader, samples, shape.count, clip)
+                except Interrupted:
+                    continue
+            session.progress = replace(session.progress, yields=session.progress.yields + 1)
+            self._degrees = session.record.layout.degrees
+            self._step = Step(session, work)
+            del work
+            yield self._step
+            check_closed(self._step, "job.steps", entered=True)
+
+    def _prepare(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
+        session = self._session
+        generation = session.adopt()
+        layout, host, mine = (
+            session.record.layout,
+            generation.host_group,
+            generation.replica.samples,
+        )
+        data = b""
+        if host.rank == 0:
+            start = session.progress.cursor + layout.first_sample(generation.index)
+            data = loader.take(start, mine, layout.samples, count - session.progress.step)
+        batches = codec.decode(host.share_bytes(data, host.members[0]), self.device, True)
+        return Work(generation, batches, samples.sizes(mine), clip)
+
+
+def _whole(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise UsageError(f"{name}={value!r} is not valid: it must be a whole number.") from None
+
+
+def _nothing(_: Totals) -> None:
+    pass

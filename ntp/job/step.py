@@ -1,0 +1,163 @@
+"""`Step`: what the user's loop gets, and the point where training commits."""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, Self
+
+from torch import Tensor
+
+from ntp.config.errors import Interrupted, UsageError
+from ntp.control.messages import StepResult, Totals
+from ntp.faults.errors import is_device_error
+from ntp.job.attempt import Attempt
+from ntp.job.generation import Generation
+from ntp.job.session import Session
+
+
+@dataclass(frozen=True)
+class Work:
+    generation: Generation
+    batches: list[Any]
+    sizes: list[int]
+    clip: float | None
+
+
+class Step:
+    """One try at a training step.
+
+    Leaving `with step:` reduces the gradients, clips them, and steps the optimizer and the
+    scheduler. A lost peer ends the block early with `committed` false; the same `index` then comes
+    again. A non-finite gradient commits with `skipped` true, and steps neither.
+    """
+
+    def __init__(self, session: Session, work: Work | None) -> None:
+        self.index = session.progress.step
+        self.committed = False
+        self.skipped = False
+        self.loss = math.nan
+        self.grad_norm = math.nan
+        self._session = session
+        self._work = work  # None if the try failed in other workers before this one began it
+        self._batches = [] if work is None else work.batches
+        self._state = "new"
+        self._attempt: Attempt | None = None
+        self._bindings = contextlib.ExitStack()
+        self._error: BaseException | None = None
+
+    @property
+    def batches(self) -> list[Any]:
+        """This replica's micro-batches, collated and on the device. There may be none."""
+        if self._work is None and self._state == "open":
+            raise Interrupted
+        return self._batches
+
+    def backward(self, loss: Tensor, weight: Tensor | float | None = None) -> None:
+        """Call once for each micro-batch. `loss` is a mean over `weight` items.
+
+        The default weight is the number of labelled tokens that the model's loss just used, or else
+        the number of samples.
+        """
+        if self._state != "open":
+            raise UsageError("step.backward works only inside `with step:`.")
+        if self._attempt is None:
+            raise Interrupted
+        self._attempt.backward(loss, weight)
+
+    def __enter__(self) -> Self:
+        if self._state != "new":
+            raise UsageError("Each step from job.steps is entered once: put all its work together.")
+        self._state = "open"
+        session = self._session
+        context = session.trainer.model.context
+        self._began = time.monotonic() - session.recovering_s
+        self._objects = session.trainer.save_objects()
+        if self._work is None:
+            self._bindings.enter_context(context.halted())
+        else:
+            session.injector.step, session.injector.stepping = self.index, True
+            generation = self._work.generation
+            self._attempt = Attempt(session, generation, self._work.sizes)
+            self._bindings.enter_context(context.bound(generation.tensor_group, self._attempt))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        session, attempt = self._session, self._attempt
+        self._state, self._attempt = "closed", None
+        self._bindings.close()
+        if error is not None and not self._is_echo(error):
+            self._error = error
+            return False
+        try:
+            if attempt is not None:
+                if error is not None:
+                    raise Interrupted
+                self._recovering_s = session.recovering_s
+                attempt.finish(self._commit)
+        except Interrupted:
+            session.recover()
+            session.is_leader = session.record.leader == session.worker
+        except BaseException as failure:
+            self._error = failure
+            raise
+        session.injector.stepping = False
+        if not self.committed:
+            session.trainer.clear_gradients()
+            session.trainer.load_objects(self._objects)
+        self._work = None  # a step that the user keeps must not keep a generation's buffers
+        return True
+
+    def _is_echo(self, error: BaseException) -> bool:
+        """After a halt, results may be garbage. A real bug will recur when the step is repeated."""
+        if isinstance(error, Interrupted):
+            return True
+        halted = self._session.mesh.halted
+        return halted and isinstance(error, Exception) and not is_device_error(error)
+
+    def _commit(self, totals: Totals) -> None:
+        session, work = self._session, self._work
+        assert work is not None
+        self.loss = totals.loss / totals.weight if totals.weight else 0.0
+        self.grad_norm = math.sqrt(totals.squared_norm) / totals.weight if totals.weight else 0.0
+        self.skipped = not (totals.weight and math.isfinite(self.grad_norm))
+        session.injector.reach("optimizer")
+        if not self.skipped:
+            clipping = 1.0 if work.clip is None else min(1.0, work.clip / (self.grad_norm + 1e-6))
+            sync = work.generation.sync
+            session.trainer.update(sync.gradients(clipping / totals.weight, totals.used))
+        self.committed = True
+        record = session.record
+        session.committed(
+            StepResult(
+                step=self.index,
+                time=time.time() - (session.recovering_s - self._recovering_s),
+                generation=record.generation,
+                degrees=record.layout.degrees,
+                loss=self.loss,
+                grad_norm=self.grad_norm,
+                tokens=round(totals.tokens) if math.isfinite(totals.tokens) else 0,
+                samples=record.layout.samples,
+                skipped=self.skipped,
+                duration_s=time.monotonic() - session.recovering_s - self._began,
+                received_bytes=round(totals.received_bytes),
+            )
+        )
+
+
+def check_closed(step: Step | None, what: str, entered: bool = False) -> None:
+    """Before `what`, which all workers do together. With `entered`, the step must have run."""
+    if step is None:
+        return
+    if step._error is not None:
+        raise step._error  # the user caught it, but this worker is no longer in step with the rest
+    if step._state == "open":
+        raise UsageError(f"{what} cannot be called inside `with step:`. Call it after the block.")
+    if entered and step._state == "new":
+        raise UsageError(f"Step {step.index} was never entered: put its work inside `with step:`.")

@@ -1,0 +1,31 @@
+"""The vote: the last collective of a step, over all workers, on the host.
+
+    each replica sums to its first worker -> those all-reduce -> each broadcasts to its replica
+
+Nobody can finish before everybody has entered, and a worker enters only with complete gradients
+and transfers. So one finisher is proof that all can roll forward.
+"""
+
+from collections.abc import Callable
+from dataclasses import astuple
+
+import torch
+
+from ntp.comm.group import Group
+from ntp.control.messages import Totals
+
+
+def vote(
+    ballot: Totals, replica: Group, firsts: Group | None, on_cast: Callable[[], None]
+) -> Totals:
+    """`on_cast` runs when this worker's ballot has left, and before it passes the result on."""
+    *numbers, used = astuple(ballot)
+    sums = torch.tensor([*numbers, *map(int, used)], dtype=torch.float64, device="cpu")
+    replica.sum_to_first(sums)
+    if firsts is not None:
+        firsts.all_reduce(sums).wait()
+    on_cast()
+    replica.broadcast(sums, replica.members[0]).wait()
+    squared_norm, loss, weight, tokens, received_bytes, pause, *uses = sums.tolist()
+    used = "".join("1" if count else "0" for count in uses)
+    return Totals(squared_norm, loss, weight, tokens, received_bytes, pause > 0, used)

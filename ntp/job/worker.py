@@ -1,0 +1,116 @@
+"""A worker process, from its start to its exit: runs `train`, and says how that ended."""
+
+import contextlib
+import io
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch.distributed import DistNetworkError
+
+from ntp.config.errors import UsageError
+from ntp.config.loading import resolve
+from ntp.config.settings import Config
+from ntp.control.channel import Channel
+from ntp.control.link import JobEnded, broken_key
+from ntp.control.messages import Failed, Lost, Started
+from ntp.faults.errors import is_device_error
+from ntp.hardware.device import open_device, probe
+from ntp.job.data import seed_host
+from ntp.job.job import Job
+from ntp.job.session import Session
+from ntp.launcher.launch import launch
+from ntp.launcher.spawn import Assignment
+
+Train = Callable[[Job], object]
+
+
+def run(train: Train, config: Config | Sequence[str] = ()) -> None:
+    """Call `train(job)` in each worker, and again from the top in any replacement.
+
+    `config` is a list of Hydra overrides or an `ntp.Config`. Returns when the job has ended, in the
+    launching processes only; if it failed, raises `SystemExit` with a non-zero code.
+    """
+    run_with(train, lambda: resolve(config))
+
+
+def run_with(train: Train, settings: Callable[[], Config]) -> None:
+    """`run`, with settings whose errors are reported once however many processes find them."""
+    if code := launch(settings, lambda config, assignment: _main(train, config, assignment)):
+        raise SystemExit(code)
+
+
+def _main(train: Train, config: Config, assignment: Assignment) -> int:
+    _tune_process(assignment.device_kind)
+    with contextlib.suppress(JobEnded, DistNetworkError):  # the supervisor reports a lost store
+        channel = Channel(assignment.address)
+        if assignment.probe:
+            return _probe(channel, assignment)
+        return _work(train, config, assignment, channel)
+    return 0
+
+
+def _probe(channel: Channel, assignment: Assignment) -> int:
+    if channel.store.check([broken_key(assignment.worker)]):
+        return 1
+    try:
+        return int(not probe(open_device(assignment.device_kind, assignment.local_index)))
+    except RuntimeError:
+        return 1
+
+
+def _work(train: Train, config: Config, assignment: Assignment, channel: Channel) -> int:
+    who, session = (assignment.worker, assignment.incarnation), None
+    channel.send(Started(*who, os.getpid()))
+    try:
+        device = open_device(assignment.device_kind, assignment.local_index)
+        session = Session(config, assignment, channel, device)
+        torch.manual_seed(config.run.seed)
+        seed_host(config.run.seed)
+        try:
+            train(Job(session, Path(assignment.run_dir)))
+        except SystemExit as request:
+            if request.code:
+                raise
+        session.finish()
+    except JobEnded:
+        raise
+    except BaseException as error:
+        where = f"worker {assignment.worker}"
+        if session is not None and session.record.generation >= 0:
+            where += f" at step {session.progress.step}, generation {session.record.generation}"
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        if isinstance(error, UsageError):
+            channel.send(Failed(f"{error}{_call_site(error)}", 2))
+        elif is_device_error(error):
+            channel.send(Lost(*who, "device error", f"In {where}:\n{trace}"))
+            channel.flush()
+            return 1
+        else:
+            channel.send(Failed(f"{where} raised an exception:\n{trace}"))
+        # Until the supervisor kills it, so that its peers do not take this for a lost device.
+        time.sleep(config.recovery.hang_timeout_s)
+    return 1
+
+
+def _call_site(error: BaseException) -> str:
+    """The last line of the user's own code on the way to the error."""
+    libraries = (str(Path(__file__).parents[1]) + os.sep, sys.prefix + os.sep + "lib", "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
+def _tune_process(device_kind: str) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # as torchrun does: the workers share the cores
+    if device_kind == "cpu":
+        # Waking a peer then does not preempt the waker, which makes collectives 4 times faster.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # a worker may be killed at any moment

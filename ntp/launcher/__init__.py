@@ -1,0 +1,1 @@
+"""Supervisors, and the processes that they start."""

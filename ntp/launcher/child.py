@@ -1,0 +1,118 @@
+"""Child processes that cannot outlive their supervisor, and whose own children cannot either.
+
+Each child leads a process group, and holds the reading end of a pipe that only the supervisor can
+write to. However the supervisor ends, the pipe closes and the kernel kills the group.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import fcntl
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import ClassVar, NoReturn
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    _descriptors: ClassVar[set[int]] = set()  # the supervisor's own, which no child may keep
+
+    def __init__(self, main: Callable[[], int]) -> None:
+        """Fork, and exit with what `main` returns. The caller has no other thread."""
+        _flush()
+        supervisor = os.getpid()
+        lifeline, self._anchor = os.pipe()
+        self._descriptors.add(self._anchor)
+        self.pid = os.fork()
+        if self.pid == 0:
+            self._become_child(supervisor, lifeline, main)
+        os.close(lifeline)
+        with contextlib.suppress(OSError):  # the child does the same; either may come first
+            os.setpgid(self.pid, self.pid)
+        self.exit_code: int | None = None  # negative for a signal
+        self.pidfd: int | None = None  # readable at its death; without one, it is found by polling
+        with contextlib.suppress(OSError, AttributeError):
+            self.pidfd = os.pidfd_open(self.pid)
+            self._descriptors.add(self.pidfd)
+
+    def poll(self) -> int | None:
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        if self.exit_code is None and os.waitid(os.P_PID, self.pid, flags) is not None:
+            self.kill()  # until it is reaped, its id cannot be given to another group
+            self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            for descriptor in (self._anchor, self.pidfd):
+                if descriptor is not None:
+                    self._descriptors.remove(descriptor)
+                    os.close(descriptor)
+            self.pidfd = None
+        return self.exit_code
+
+    def kill(self) -> None:
+        if self.exit_code is None:
+            for send in (os.killpg, os.kill):
+                with contextlib.suppress(ProcessLookupError):
+                    send(self.pid, signal.SIGKILL)
+
+    def abandon(self, timeout_s: float = 1.0) -> None:
+        """Kill and reap it. A process stuck in a driver may not die, so the wait is bounded."""
+        self.kill()
+        self.wait(timeout_s)
+
+    def wait(self, timeout_s: float) -> int | None:
+        deadline = time.monotonic() + timeout_s
+        while self.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return self.exit_code
+
+    @property
+    def fate(self) -> str:
+        assert self.exit_code is not None
+        if self.exit_code >= 0:
+            return f"exited with code {self.exit_code}"
+        names = {int(known): known.name for known in signal.Signals}
+        return f"killed by {names.get(-self.exit_code, f'signal {-self.exit_code}')}"
+
+    def _become_child(self, supervisor: int, lifeline: int, main: Callable[[], int]) -> NoReturn:
+        code = 1
+        try:
+            os.setpgid(0, 0)
+            for descriptor in self._descriptors:
+                os.close(descriptor)
+            self._descriptors.clear()
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, signal.SIG_DFL)
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it prints from the background
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+            os.set_inheritable(lifeline, True)
+            # In case the script forked something else that keeps the pipe open.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            atexit._clear()  # the script's handlers are the launching process's to run
+            if os.getppid() == supervisor:
+                code = main()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            leave(code)
+
+
+def leave(code: int) -> NoReturn:
+    """Exit without destructors, which would wait for peers that may be gone."""
+    try:
+        if code == 0:
+            atexit._run_exitfuncs()
+        _flush()
+    finally:
+        os._exit(code)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()

@@ -1,0 +1,81 @@
+"""Starting a worker or a probe: by fork, or by running the script again where a fork won't do."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import torch
+
+from ntp.config.errors import UsageError
+from ntp.control.channel import Address
+from ntp.launcher.child import Child
+
+_VARIABLE = "NTP_ASSIGNMENT"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a child is to be."""
+
+    call: int  # which of the script's calls to `ntp.run`
+    address: Address
+    run_dir: str
+    device_kind: str
+    loopback: bool
+    worker: int = 0
+    local_index: int = 0
+    incarnation: int = 0
+    probe: bool = False
+
+    @staticmethod
+    def inherited() -> "Assignment | None":
+        """The assignment of this process, if it is a script that a supervisor ran again."""
+        fields = json.loads(os.environ.get(_VARIABLE, "{}"))
+        if fields.pop("pid", None) != os.getpid():
+            return None
+        return Assignment(**{**fields, "address": Address(**fields["address"])})
+
+
+Main = Callable[[Assignment], int]
+
+
+class Spawner:
+    def __init__(self, main: Main, setting: str, device_kind: str, timeout_s: float) -> None:
+        self._main = main
+        self._directory = os.getcwd()
+        self._fork = setting == "fork" or (setting == "auto" and _can_fork(device_kind, timeout_s))
+        if not self._fork and sys.argv[0] in ("", "-"):
+            raise UsageError(
+                "Workers cannot be forked from this process, and it has no script to run again. "
+                "Save the program as a file, or call ntp.run before anything touches CUDA."
+            )
+
+    def start(self, assignment: Assignment) -> Child:
+        return Child(lambda: self._main(assignment) if self._fork else self._execute(assignment))
+
+    def _execute(self, assignment: Assignment) -> int:
+        os.environ[_VARIABLE] = json.dumps({**asdict(assignment), "pid": os.getpid()})
+        os.chdir(self._directory)
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _can_fork(device_kind: str, timeout_s: float) -> bool:
+    """Neither CUDA nor an OpenMP pool survives a fork."""
+    if os.environ.get("OMP_NUM_THREADS", "1") != "1" or torch.cuda.is_initialized():
+        return False
+    if device_kind != "cuda":
+        return True
+
+    def try_cuda() -> int:  # even `torch.cuda.is_available()` spoils a fork, and leaves no sign
+        try:
+            torch.cuda.init()
+        except RuntimeError:
+            return 1
+        return 0
+
+    child = Child(try_cuda)
+    works = child.wait(timeout_s) == 0
+    child.abandon()
+    return works

@@ -1,0 +1,55 @@
+"""Layouts and moves: the planner's immutable results."""
+
+from dataclasses import dataclass
+
+from ntp.layout.ranges import Ranges
+from ntp.layout.units import Geometry, Share
+
+
+@dataclass(frozen=True)
+class Replica:
+    workers: tuple[int, ...]  # in TP rank order; none if the replica is parked
+    samples: int
+    shares: tuple[Share, ...] | None = None  # by TP rank; None while each holds its home share
+
+    def share(self, geometry: Geometry, worker: int) -> Share:
+        if self.shares is None:
+            return geometry.home_of(worker)
+        return self.shares[self.workers.index(worker)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    replicas: tuple[Replica, ...]
+
+    @property
+    def degrees(self) -> tuple[int, ...]:
+        return tuple(len(replica.workers) for replica in self.replicas)
+
+    @property
+    def workers(self) -> tuple[int, ...]:
+        return tuple(worker for replica in self.replicas for worker in replica.workers)
+
+    @property
+    def samples(self) -> int:
+        return sum(replica.samples for replica in self.replicas)
+
+    def first_sample(self, replica: int) -> int:
+        """Where that replica's samples start within a step's."""
+        return sum(earlier.samples for earlier in self.replicas[:replica])
+
+    def columns(self, geometry: Geometry) -> list[tuple[int, ...]]:
+        columns: list[list[int]] = [[] for _ in range(geometry.tp)]
+        for worker in self.workers:
+            columns[geometry.column_of(worker)].append(worker)
+        return [tuple(column) for column in columns]
+
+
+@dataclass(frozen=True)
+class Move:
+    """Units that go from one worker to another: their state in a reshard, or their gradients."""
+
+    source: int
+    target: int
+    space: int
+    units: Ranges

@@ -1,0 +1,80 @@
+"""Where gradients go to be reduced.
+
+Each column all-reduces the units that it owns. Any other holder of a unit sends its gradient to a
+proxy in the owning column, which adds it in before the all-reduce and sends the sum back after.
+
+    replica 0   w0 w1 w2 w3        w2 is the proxy for the units of w6,
+    replica 1   w4 w5 -- w7        which w4, w5 and w7 hold for now
+
+The proxy is in the holder's own replica if it can be, as for a shared KV head or a replicated
+parameter. A column with no live member has no all-reduce: the first holder of each unit is
+appointed to add up all the gradients, its own included.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ntp.layout import ranges
+from ntp.layout.layout import Layout, Move, Replica
+from ntp.layout.units import Geometry, without
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The gradients that one replica's workers send to proxies, and all who take part."""
+
+    members: tuple[int, ...]
+    routes: tuple[Move, ...]
+
+
+def exchanges(geometry: Geometry, layout: Layout, worker: int) -> list[Exchange]:
+    """The exchanges that `worker` takes part in, in replica order."""
+    columns = layout.columns(geometry)
+    found = []
+    for index, replica in enumerate(layout.replicas):
+        if not replica.workers:
+            continue
+        present = {geometry.column_of(w) for w in replica.workers}
+        own = worker in replica.workers
+        if not own and geometry.column_of(worker) in present and all(columns):
+            continue
+        routes = tuple(_routes(geometry, layout, columns, index))
+        members = {*replica.workers, *(route.target for route in routes)}
+        if routes and worker in members:
+            found.append(Exchange(tuple(sorted(members)), routes))
+    return found
+
+
+def routed_spaces(geometry: Geometry, layout: Layout) -> set[int]:
+    """The spaces in which any worker of the job may have a gradient to send."""
+    if any(replica.shares is not None for replica in layout.replicas):
+        return set(range(len(geometry.spaces)))
+    strays = map(without, geometry.home, geometry.owned)
+    return {space for share in strays for space, units in enumerate(share) if units}
+
+
+def _routes(
+    geometry: Geometry, layout: Layout, columns: list[tuple[int, ...]], index: int
+) -> Iterator[Move]:
+    replica = layout.replicas[index]
+    neighbours = {geometry.column_of(worker): worker for worker in replica.workers}
+    first = next(r for r in layout.replicas if r.workers)
+    for rank, holder in enumerate(replica.workers):
+        owned = geometry.owned[geometry.column_of(holder)]
+        for space, strays in enumerate(without(replica.share(geometry, holder), owned)):
+            for column, units in geometry.by_owner(space, strays) if strays else ():
+                if column in neighbours:
+                    yield Move(holder, neighbours[column], space, units)
+                elif members := columns[column]:
+                    yield Move(holder, members[(rank + index) % len(members)], space, units)
+                else:
+                    yield from _to_appointed(geometry, first, holder, space, units)
+
+
+def _to_appointed(
+    geometry: Geometry, first: Replica, holder: int, space: int, units: ranges.Ranges
+) -> Iterator[Move]:
+    for proxy in first.workers:
+        if found := ranges.intersect(units, first.share(geometry, proxy)[space]):
+            yield Move(holder, proxy, space, found)
+            units = ranges.subtract(units, found)

@@ -1,0 +1,150 @@
+"""What a model is made of, and who holds it while the job is healthy."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ntp.layout import ranges
+from ntp.layout.ranges import Ranges
+
+# The units that one worker holds of each space, in the order of `Geometry.spaces`.
+Share = tuple[Ranges, ...]
+
+# Space 0 has a single unit, which every worker holds: all that is not sharded.
+REPLICATED = 0
+
+
+@dataclass(frozen=True)
+class Space:
+    """A family of units: one layer's query heads, its KV heads or its channels; the vocabulary."""
+
+    name: str
+    size: int  # items: heads, channels or rows
+    item_params: int  # parameter elements that go with one item
+    block: int = 1  # items in a unit; the last unit may have fewer
+    follows: int | None = None  # KV heads go wherever a query head of this space needs them
+
+    @property
+    def units(self) -> int:
+        return -(-self.size // self.block)
+
+    def items(self, units: Ranges) -> Ranges:
+        if self.block == 1:
+            return units
+        return tuple((a * self.block, min(b * self.block, self.size)) for a, b in units)
+
+
+def block_size(size: int, tp: int) -> int:
+    """The largest block, up to the 64 that suits tensor cores, that still splits evenly enough.
+
+    The largest share may exceed an even one by 1/16 while healthy, and by 1/8 one worker short.
+    """
+
+    def excess(block: int, degree: int) -> float:
+        units = -(-size // block)
+        return min(size, -(-units // degree) * block) / -(-size // degree) - 1
+
+    return next(
+        block
+        for block in (64, 32, 16, 8, 4, 2, 1)
+        if excess(block, tp) <= 1 / 16 and excess(block, max(tp - 1, 1)) <= 1 / 8
+    )
+
+
+class Geometry:
+    """A model's spaces on a job's healthy shape.
+
+    `home[column]` is what that column holds while healthy. `owned[column]` is the part of it whose
+    gradients the column reduces: a unit with several holders is owned by the first.
+    """
+
+    def __init__(self, spaces: Sequence[Space], replicas: int, tp: int) -> None:
+        self.spaces = tuple(spaces)
+        self.replicas = replicas
+        self.tp = tp
+        self.nothing: Share = ((),) * len(self.spaces)
+        weights = {
+            index: float(space.item_params * space.block)
+            for index, space in enumerate(self.spaces)
+            if index != REPLICATED and space.follows is None
+        }
+        for space in self.spaces:
+            if space.follows is not None:
+                group = self.spaces[space.follows].size // space.size
+                weights[space.follows] += space.item_params / group
+        # The spaces that are dealt out, with one unit's weight. Heavy units go first, so that
+        # light ones can even out what they leave.
+        self.dealt = sorted(weights.items(), key=lambda entry: -entry[1])
+        self.home_load = [0.0] * tp
+        self.home = self._deal_home()
+        self.owned = self._first_holders()
+
+    def replica_of(self, worker: int) -> int:
+        return worker // self.tp
+
+    def column_of(self, worker: int) -> int:
+        return worker % self.tp
+
+    def home_of(self, worker: int) -> Share:
+        return self.home[self.column_of(worker)]
+
+    def is_dealt(self, space: int) -> bool:
+        """Whether each unit of the space has just one holder in a replica."""
+        return space != REPLICATED and self.spaces[space].follows is None
+
+    def complete(self, dealt: dict[int, Ranges]) -> Share:
+        """A whole share from its dealt units: add the KV heads they need and what is replicated."""
+        share = []
+        for index, space in enumerate(self.spaces):
+            if index == REPLICATED:
+                share.append(ranges.span(0, 1))
+            elif space.follows is None:
+                share.append(dealt[index])
+            else:
+                group = self.spaces[space.follows].size // space.size
+                heads = dealt[space.follows]
+                share.append(ranges.merge((a // group, -(-b // group)) for a, b in heads))
+        return tuple(share)
+
+    def by_owner(self, space: int, units: Ranges) -> Iterator[tuple[int, Ranges]]:
+        """Split units by their home column."""
+        for column, owned in enumerate(self.owned):
+            if owned[space] and (common := ranges.intersect(units, owned[space])):
+                yield column, common
+
+    def item_count(self, space: int, units: Ranges) -> int:
+        return ranges.count(self.spaces[space].items(units))
+
+    def measure(self, share: Share, per_item: Sequence[int]) -> int:
+        return sum(self.item_count(s, units) * per_item[s] for s, units in enumerate(share))
+
+    def _deal_home(self) -> tuple[Share, ...]:
+        columns: list[dict[int, Ranges]] = [{} for _ in range(self.tp)]
+        for space, weight in self.dealt:
+            base, extra = divmod(self.spaces[space].units, self.tp)
+            lightest = set(sorted(range(self.tp), key=self.home_load.__getitem__)[:extra])
+            start = 0
+            for column, dealt in enumerate(columns):
+                stop = start + base + (column in lightest)
+                dealt[space] = ranges.span(start, stop)
+                self.home_load[column] += (stop - start) * weight
+                start = stop
+        return tuple(map(self.complete, columns))
+
+    def _first_holders(self) -> tuple[Share, ...]:
+        owned, taken = [], self.nothing
+        for share in self.home:
+            owned.append(without(share, taken))
+            taken = combined(taken, share)
+        return tuple(owned)
+
+
+def combined(a: Share, b: Share) -> Share:
+    return tuple(map(ranges.union, a, b))
+
+
+def without(a: Share, b: Share) -> Share:
+    return tuple(map(ranges.subtract, a, b))
+
+
+def common(a: Share, b: Share) -> Share:
+    return tuple(map(ranges.intersect, a, b))

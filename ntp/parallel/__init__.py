@@ -1,0 +1,1 @@
+"""Plans, sharded layers and loss, and gradient sync."""

@@ -1,0 +1,143 @@
+"""A model with a plan applied: its geometry, its tensors and the share that it stores."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ntp.config.errors import UsageError
+from ntp.layout.units import Geometry, Share
+from ntp.parallel import plan as forms
+from ntp.parallel.blocks import ShardedAttention, ShardedExperts, ShardedMLP
+from ntp.parallel.families import plan_for, unwrap
+from ntp.parallel.placement import Cut
+from ntp.parallel.region import Context, refuse_fp16
+from ntp.parallel.survey import Entry, Survey, matching
+from ntp.parallel.vocabulary import ShardedEmbedding, ShardedHead
+
+# Gives a tensor's units. The default cuts them from the tensor that the user built.
+Source = Callable[[Entry, Cut], Tensor]
+
+
+class Sharded(Protocol):
+    def install(self, context: Context) -> None: ...
+
+    def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None: ...
+
+
+class ShardedModel:
+    """Building one checks the plan and changes nothing. `shard` then cuts the model down."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        plan: forms.Plan | None,
+        shape: tuple[int, int],
+        device: torch.device,
+        gather_logits: bool = False,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise UsageError(f"job.parallelize takes an nn.Module, not a {type(module).__name__}.")
+        self.module, self.device = module, device
+        self.root = unwrap(module)
+        self.context = Context(device)
+        survey = Survey(module, shape[1])
+        plan = plan_for(self.root) if plan is None else plan
+        self._blocks = _blocks(survey, self.root, plan, gather_logits)
+        spaces, self.entries = survey.finish()
+        self.parameters = [e for e in self.entries if isinstance(e.tensor, nn.Parameter)]
+        self.regions = survey.regions
+        self.geometry = Geometry(spaces, *shape)
+        self.share = self.geometry.nothing
+        for entry in self.parameters:
+            if entry.tensor.requires_grad:
+                refuse_fp16(entry.tensor.dtype)
+
+    def shard(self, share: Share, source: Source | None = None) -> None:
+        """Keep that share alone, on the device. One whole tensor is freed at a time."""
+        for entry in self.entries:
+            store(entry.tensor, (source or _built)(entry, entry.placement.cut(share)), self.device)
+        for buffer in self.module.buffers():
+            store(buffer, buffer.detach(), self.device)
+        for block in self._blocks:
+            block.install(self.context)
+        if hasattr(self.module, "save_pretrained"):
+            _guard_saving(self.module)
+        self.resized(share)
+
+    def resized(self, share: Share) -> None:
+        """The tensors now store that share."""
+        self.share = share
+        for block in self._blocks:
+            block.resize(self.geometry, share, self.device)
+
+
+def store(tensor: Tensor, values: Tensor, device: torch.device) -> None:
+    """Give a tensor new contents of any shape, and keep its identity.
+
+    Assigning `.data` instead would leave autograd the old shape while any old loss is alive.
+    """
+    values = values.to(device).contiguous()
+    tensor.grad = None
+    if tensor.device == values.device and tensor.dtype == values.dtype:
+        with torch.no_grad():
+            tensor.set_(values)  # type: ignore[call-overload]
+    else:
+        if isinstance(tensor, nn.Parameter):
+            values = nn.Parameter(values, tensor.requires_grad)
+        values.__dict__.update(tensor.__dict__)
+        torch.utils.swap_tensors(tensor, values)
+
+
+def _built(entry: Entry, cut: Cut) -> Tensor:
+    return entry.placement.extract(entry.tensor, entry.placement.whole, cut)
+
+
+def _blocks(survey: Survey, root: nn.Module, plan: forms.Plan, gather: bool) -> list[Sharded]:
+    """In the order of the forward pass, as far as the model's structure shows it."""
+    is_list = isinstance(plan, list | tuple)
+    if not (is_list and plan and all(isinstance(block, forms.Block) for block in plan)):
+        raise UsageError(
+            "A plan is a list of ntp.Attention, ntp.MLP, ntp.Experts and ntp.Vocabulary, with at "
+            f"least one of them, and this is {plan!r}."
+        )
+    vocabularies = [spec for spec in plan if isinstance(spec, forms.Vocabulary)]
+    if len(vocabularies) > 1:
+        raise UsageError("A plan can have one ntp.Vocabulary. Leave other embeddings out of it.")
+    order = {module: place for place, module in enumerate(root.modules())}
+    layers = [
+        (name, module, spec)
+        for spec in plan
+        if not isinstance(spec, forms.Vocabulary)
+        for name, module in matching(root, spec.module)
+    ]
+    kinds: dict[type, Callable[..., Sharded]] = {
+        forms.Attention: ShardedAttention,
+        forms.MLP: ShardedMLP,
+        forms.Experts: ShardedExperts,
+    }
+    embeddings = [ShardedEmbedding(survey, *matching(root, v.embedding)[0]) for v in vocabularies]
+    blocks: list[Sharded] = [*embeddings]
+    for name, module, spec in sorted(layers, key=lambda layer: order[layer[1]]):
+        blocks.append(kinds[type(spec)](survey, name, module, spec))
+    for vocabulary, embedding in zip(vocabularies, embeddings, strict=True):
+        if vocabulary.head is not None:
+            name, module = matching(root, vocabulary.head)[0]
+            blocks.append(ShardedHead(survey, name, module, embedding, root, gather))
+    return blocks
+
+
+def _guard_saving(module: Any) -> None:
+    save = module.save_pretrained
+
+    def save_pretrained(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is None:
+            raise UsageError(
+                "This worker has only its part of the weights. Call weights = "
+                "job.full_state_dict() in every worker, then model.save_pretrained(folder, "
+                "state_dict=weights) in the leader."
+            )
+        return save(*args, **kwargs)
+
+    module.save_pretrained = save_pretrained

@@ -1,0 +1,62 @@
+"""The declarative form that says how a model is split. docs/plans.md is the guide.
+
+A block's `module` is its name in `named_modules()`, where `*` stands for one level. The other names
+are relative to it. The block's output must be a sum over its units.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Split by query heads. A KV head goes to each worker that has one of its query heads."""
+
+    module: str
+    _: KW_ONLY
+    # The query, key and value projections; or one name, if their outputs are concatenated in one.
+    inputs: str | Sequence[str] = ("q_proj", "k_proj", "v_proj")
+    output: str = "o_proj"
+    head_dim: int | str = "head_dim"  # or the attribute that holds it
+    shared: Sequence[str] = ()  # submodules that all heads use, such as per-head norms
+    # Called with (module, heads, kv_heads) whenever a worker's counts change, to set whatever the
+    # forward code reads. Both are 1 or more, and kv_heads divides heads.
+    resize: Callable[[Any, int, int], None] | None = None
+
+
+@dataclass(frozen=True)
+class MLP:
+    """Split by channels. An input projection may concatenate several, as a fused gate and up."""
+
+    module: str
+    _: KW_ONLY
+    inputs: str | Sequence[str] = ("gate_proj", "up_proj")
+    output: str = "down_proj"
+    shared: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Split by experts: the first dimension of each of the module's parameters.
+
+    It is called as `module(hidden, expert_ids, weights)` and returns the weighted sum. The router
+    is outside it. An id equal to the module's count of experts must be skipped.
+    """
+
+    module: str
+    _: KW_ONLY
+    resize: Callable[[Any, int], None] | None = None  # called with (module, experts)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Split by rows: the token embedding and, if there is one, the output head."""
+
+    embedding: str
+    _: KW_ONLY
+    head: str | None = None
+
+
+Block = Attention | MLP | Experts | Vocabulary
+Plan = Sequence[Block]

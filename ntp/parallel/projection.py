@@ -1,0 +1,67 @@
+"""One view of `nn.Linear`, transformers' `Conv1D`, and either inside a LoRA layer."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ntp.config.errors import UsageError
+
+
+def override(module: nn.Module, replacement: Callable[..., Any]) -> None:
+    """Make `replacement(original, ...)` this one module's forward. Its class and hooks stay."""
+    original = module.forward
+
+    @functools.wraps(original)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    module.forward = forward
+
+
+class Projection:
+    def __init__(self, name: str, module: nn.Module) -> None:
+        self.name = name
+        self.module: Any = module
+        self._lora = hasattr(module, "lora_A")
+        self.base: Any = module.base_layer if self._lora else module
+        self._transposed = type(self.base).__name__ == "Conv1D"  # its weight is [in, out]
+        if not (self._transposed or type(self.base).forward is nn.Linear.forward):
+            raise UsageError(
+                f"{name} is a {type(self.base).__name__}, which ntp cannot split. It takes "
+                "nn.Linear, Conv1D, and LoRA layers over either, unquantized."
+            )
+        self._out_dim = int(self._transposed)
+        self.outputs: int = self.base.weight.shape[self._out_dim]
+        self.inputs: int = self.base.weight.shape[1 - self._out_dim]
+
+    def by_output(self) -> Iterator[tuple[Tensor, int | None]]:
+        """Each tensor with its split dimension, or None if all workers use the whole of it."""
+        yield self.base.weight, self._out_dim
+        if self.base.bias is not None:
+            yield self.base.bias, 0
+        yield from self._adapters(None, 0)
+
+    def by_input(self) -> Iterator[tuple[Tensor, int | None]]:
+        """The same, but for the bias, which is added once, after the sum."""
+        yield self.base.weight, 1 - self._out_dim
+        yield from self._adapters(1, None)
+
+    def product(self, x: Tensor) -> Tensor:
+        """The base layer without its bias. Either size may be 0."""
+        weight: Tensor = self.base.weight
+        return F.linear(x, weight.t() if self._transposed else weight)
+
+    def refresh(self) -> None:
+        """Make the layer's stated sizes those of its shard."""
+        shape = self.base.weight.shape
+        names = ("nx", "nf") if self._transposed else ("out_features", "in_features")
+        for name, size in zip(names, shape, strict=True):
+            setattr(self.base, name, size)
+
+    def _adapters(self, a: int | None, b: int | None) -> Iterator[tuple[Tensor, int | None]]:
+        if self._lora:
+            yield from ((layer.weight, a) for layer in self.module.lora_A.values())
+            yield from ((layer.weight, b) for layer in self.module.lora_B.values())

@@ -1,0 +1,169 @@
+"""Gradient sync for one generation: buckets, launched at region edges of the last backward pass.
+
+All workers of the job issue the buckets' stages in one sequence, and a replica's workers do so at
+the same edges, so the collectives of all groups share one order. A bucket with strays takes three
+turns of that sequence, one for each stage, so that a stage rarely has to wait for the one before.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ntp.comm.group import GroupKey
+from ntp.comm.mesh import Mesh
+from ntp.config.errors import UsageError
+from ntp.layout.layout import Layout
+from ntp.layout.routes import exchanges, routed_spaces
+from ntp.parallel.bucket import Bucket, Gradient
+from ntp.parallel.model import ShardedModel
+from ntp.parallel.survey import Entry
+
+
+def gradient_dtype(parameter: Tensor) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32)
+
+
+class GradientSync:
+    def __init__(self, model: ShardedModel, layout: Layout, mesh: Mesh, bucket_bytes: int) -> None:
+        geometry, worker = model.geometry, mesh.worker
+        self._model, self._mesh, self._bucket_bytes = model, mesh, bucket_bytes
+        self._exchanges = exchanges(geometry, layout, worker)
+        self._routed_spaces = routed_spaces(geometry, layout)
+        self._column = GroupKey("side", layout.columns(geometry)[geometry.column_of(worker)])
+        self._first = layout.replicas[geometry.replica_of(worker)].workers[0] == worker
+        self.groups = [self._column, *(GroupKey("side", e.members) for e in self._exchanges)]
+        self._trainable: list[Entry] = []
+        self._buckets: list[Bucket] = []
+        self._regions: list[set[int]] = []
+        self._routed: list[bool] = []
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self.begin()
+
+    def begin(self) -> None:
+        """Start a step."""
+        self._turn = 0
+        self._uses: Counter[int] = Counter()  # forward passes of a region with no backward yet
+        self._prepared = False
+        for bucket in self._buckets:
+            for gradient in bucket.gradients:
+                gradient.touched = False
+
+    def prepare(self) -> None:
+        """Before the step's first backward pass: the user may have frozen or thawed parameters."""
+        if self._prepared:
+            return
+        self._prepared = True
+        trainable = [entry for entry in self._model.parameters if entry.tensor.requires_grad]
+        if trainable != self._trainable:
+            self.close()
+            self._trainable = trainable
+            for entries in self._partition(trainable):
+                self._add_bucket(entries)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._trainable, self._buckets, self._hooks = [], [], []
+        self._regions, self._routed = [], []
+
+    def used(self, region: int, change: int) -> None:
+        self._uses[region] += change
+
+    def launch_ready(self) -> None:
+        """At an edge of the last backward pass."""
+        while self._turn < len(self._buckets):
+            regions = self._regions[self._turn]
+            if not regions or any(self._uses[region] > 0 for region in regions):
+                return
+            self._take_turn()
+
+    def launch_rest(self) -> None:
+        self.prepare()
+        while self._turn < len(self._buckets) + 2:
+            self._take_turn()
+
+    def squared_norm(self) -> Tensor:
+        """Wait for all sums. Returns this worker's part of their squared norm, on the device."""
+        counted = [sums for bucket in self._buckets for sums in bucket.counted()]
+        if not counted:
+            return torch.zeros((), dtype=torch.float64, device=self._model.device)
+        return torch.stack([norm.double() for norm in torch._foreach_norm(counted)]).square().sum()
+
+    def touched(self) -> list[bool]:
+        """For each of the model's parameters, whether this worker computed a gradient."""
+        touched = {id(g.entry) for bucket in self._buckets for g in bucket.gradients if g.touched}
+        return [id(entry) in touched for entry in self._model.parameters]
+
+    def gradients(self, scale: float, used: str) -> Iterator[Gradient]:
+        """The scaled sums of the parameters that any worker used."""
+        if buffers := [flat for bucket in self._buckets for flat in bucket.buffers()]:
+            torch._foreach_mul_(buffers, scale)
+        wanted = {id(e) for e, bit in zip(self._model.parameters, used, strict=True) if bit == "1"}
+        return (g for bucket in self._buckets for g in bucket.gradients if id(g.entry) in wanted)
+
+    def _take_turn(self) -> None:
+        turn, count = self._turn, len(self._buckets)
+        self._turn += 1
+        if turn < count:
+            self._buckets[turn].seal(self._first)
+            if self._routed[turn]:
+                self._buckets[turn].send()
+            else:
+                self._buckets[turn].reduce()
+        if 0 <= turn - 1 < count and self._routed[turn - 1]:
+            self._buckets[turn - 1].reduce()
+        if 0 <= turn - 2 < count and self._routed[turn - 2]:
+            self._buckets[turn - 2].answer()
+
+    def _partition(self, trainable: Sequence[Entry]) -> list[list[Entry]]:
+        """In the order of the backward pass, and alike in every worker whatever its share."""
+        sharded = [entry for entry in trainable if entry.placement.segments]
+        sharded.sort(key=lambda entry: -min(entry.regions))
+        replicated = [entry for entry in trainable if not entry.placement.segments]
+        buckets: list[list[Entry]] = []
+        for entries, split in ((sharded, self._model.geometry.tp), (replicated, 1)):
+            for dtype in dict.fromkeys(gradient_dtype(entry.tensor) for entry in entries):
+                size = self._bucket_bytes
+                for entry in (e for e in entries if gradient_dtype(e.tensor) == dtype):
+                    # The embedding's gradient comes last, and must not hold up the layers'.
+                    late = size and 0 in entry.regions and entries is sharded
+                    if size >= self._bucket_bytes or (late and 0 not in buckets[-1][0].regions):
+                        buckets.append([])
+                        size = 0
+                    buckets[-1].append(entry)
+                    size += torch.Size(entry.placement.shape).numel() * dtype.itemsize // split
+        return buckets
+
+    def _add_bucket(self, entries: list[Entry]) -> None:
+        geometry, mesh = self._model.geometry, self._mesh
+        bucket = Bucket(
+            entries,
+            gradient_dtype(entries[0].tensor),
+            self._model.share,
+            geometry.owned[geometry.column_of(mesh.worker)],
+            mesh[self._column],
+            [(e, mesh[GroupKey("side", e.members)]) for e in self._exchanges],
+        )
+        for gradient in bucket.gradients:
+            hook = functools.partial(self._accumulate, len(self._buckets), gradient)
+            self._hooks.append(gradient.entry.tensor.register_post_accumulate_grad_hook(hook))
+        self._buckets.append(bucket)
+        sharded = [entry for entry in entries if entry.placement.segments]
+        self._regions.append({region for entry in sharded for region in entry.regions})
+        spaces = {space for entry in entries for space in entry.placement.spaces}
+        self._routed.append(not spaces.isdisjoint(self._routed_spaces))
+
+    def _accumulate(self, bucket: int, gradient: Gradient, parameter: Tensor) -> None:
+        if parameter.grad is None:
+            return
+        if bucket < self._turn:
+            raise UsageError(
+                f"{gradient.entry.name} got a gradient after its block's backward pass. A sharded "
+                "parameter can be used only inside its block, and only step.backward may run a "
+                "backward pass."
+            )
+        gradient.accumulate(parameter.grad)
+        parameter.grad = None

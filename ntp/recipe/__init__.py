@@ -1,0 +1,1 @@
+"""The built-in trainer, written on the public API."""

@@ -1,0 +1,1 @@
+"""Training state, and moving it between workers."""

@@ -1,0 +1,143 @@
+"""Python values as bytes, without pickle: decoding builds plain data and imports nothing.
+
+The form is the length of a JSON text in 8 bytes, the text, and then the tensors' bytes.
+"""
+
+import dataclasses
+import json
+import sys
+from collections import Counter, OrderedDict, UserDict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ntp.config.errors import UsageError
+
+_SEQUENCES: dict[str, Any] = {c.__name__: c for c in (list, tuple, set, frozenset)}
+_MAPPINGS: dict[str, Any] = {c.__name__: c for c in (dict, OrderedDict, Counter)}
+_MAX_DEPTH = 64
+
+
+def encode(value: Any, what: str) -> bytes:
+    """`what` names the value in the error for a part that cannot be carried."""
+    blobs: list[bytes] = []
+
+    def blob(data: bytes) -> int:
+        blobs.append(data)
+        return len(data)
+
+    def pack(item: Any, path: str, depth: int) -> Any:
+        def each(pairs: Any) -> list[Any]:
+            return [pack(x, f"{path}[{key!r}]", depth + 1) for key, x in pairs]
+
+        if depth > _MAX_DEPTH:
+            raise UsageError(f"{what} is nested more than {_MAX_DEPTH} deep, or contains itself.")
+        if isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biufcSU":
+            scalar = isinstance(item, np.generic)
+            return ["array", item.dtype.str, item.shape, scalar, blob(item.tobytes())]
+        if item is None or isinstance(item, bool | int | float | str):
+            return item
+        if isinstance(item, Tensor):
+            raw = item.detach().cpu().contiguous().view(-1)
+            data = raw.view(torch.uint8).numpy().tobytes() if raw.numel() else b""
+            return [
+                "tensor",
+                str(item.dtype)[6:],
+                item.shape,
+                item.device.type != "cpu",
+                blob(data),
+            ]
+        if isinstance(item, bytes):
+            return ["bytes", blob(item)]
+        name = [type(item).__module__, type(item).__qualname__]
+        if isinstance(item, Mapping):
+            kind = type(item).__name__ if type(item) in _MAPPINGS.values() else "dict"
+            keys, values = each((key, key) for key in item), each(item.items())
+            return ["mapping", kind, name if isinstance(item, UserDict) else None, keys, values]
+        if isinstance(item, deque):
+            return ["deque", item.maxlen, each(enumerate(item))]
+        if _is_record(type(item)) and _find(*name) is type(item):
+            fields = item._asdict() if isinstance(item, tuple) else _fields(item)
+            return ["record", name, list(fields), each(fields.items())]
+        for kind, cls in _SEQUENCES.items():
+            if isinstance(item, cls) and not hasattr(item, "_fields"):
+                return ["sequence", kind, each(enumerate(item))]
+        raise UsageError(
+            f"{path} is a {type(item).__name__}, which ntp cannot send to another worker. Use "
+            "tensors, arrays, numbers and strings, in dicts, lists, tuples, or dataclasses and "
+            "named tuples defined at the top level of a module."
+        )
+
+    text = json.dumps(pack(value, what, 0)).encode()
+    return b"".join([len(text).to_bytes(8, "little"), text, *blobs])
+
+
+def decode(data: bytes, device: torch.device, all_to_device: bool = False) -> Any:
+    """Tensors that were on a device go to `device`; with `all_to_device`, every tensor does."""
+    view, position = memoryview(data), 8 + int.from_bytes(data[:8], "little")
+
+    def take(size: int) -> bytearray:
+        nonlocal position
+        position += size
+        return bytearray(view[position - size : position])
+
+    def tensor(dtype: torch.dtype, shape: list[int], on_device: bool, size: int) -> Tensor:
+        flat = torch.frombuffer(take(size), dtype=dtype) if size else torch.empty(0, dtype=dtype)
+        if not (on_device or all_to_device):
+            return flat.view(shape)
+        pinned = flat.pin_memory() if device.type == "cuda" else flat
+        return pinned.view(shape).to(device, non_blocking=True)
+
+    def unpack(node: Any) -> Any:
+        match node:
+            case ["tensor", dtype, shape, on_device, size]:
+                return tensor(vars(torch)[dtype], shape, on_device, size)
+            case ["array", dtype, shape, scalar, size]:
+                array = np.frombuffer(take(size), dtype=dtype).reshape(shape)
+                return array[()] if scalar else array
+            case ["bytes", size]:
+                return bytes(take(size))
+            case ["sequence", kind, items]:
+                return _SEQUENCES[kind](map(unpack, items))
+            case ["deque", maxlen, items]:
+                return deque(map(unpack, items), maxlen)
+            case ["mapping", kind, name, keys, values]:
+                pairs = dict(zip([*map(unpack, keys)], [*map(unpack, values)], strict=True))
+                cls = name and _find(*name)
+                return (cls if cls and issubclass(cls, UserDict) else _MAPPINGS[kind])(pairs)
+            case ["record", name, fields, values]:
+                return _record(_find(*name), dict(zip(fields, map(unpack, values), strict=True)))
+        return node
+
+    return unpack(json.loads(data[8:position]))
+
+
+def _find(module: str, name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+def _is_record(cls: Any) -> bool:
+    named_tuple = isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
+    return named_tuple or dataclasses.is_dataclass(cls)
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+
+
+def _record(cls: Any, fields: dict[str, Any]) -> Any:
+    """Built without running any code of the class."""
+    if not _is_record(cls):
+        raise UsageError("A worker sent a dataclass or named tuple that this one has not defined.")
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, fields.values())
+    record = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+    return record

@@ -1,0 +1,156 @@
+"""The units that a worker really holds, while its tensors change size around them.
+
+`held` is what is valid. After `rearrange` the tensors store the new share, with gaps for a transfer
+to fill; held units outside it wait in a stash. Nothing held is freed before `settle`, which follows
+a vote, so a second fault finds every copy that the first one left.
+"""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ntp.layout import ranges
+from ntp.layout.planner import Memory
+from ntp.layout.units import REPLICATED, Share, combined, without
+from ntp.parallel.model import store
+from ntp.parallel.placement import Cut
+from ntp.parallel.survey import Entry
+from ntp.parallel.sync import gradient_dtype
+from ntp.state.trainer import Trainer
+
+WEIGHTS = ""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of the training state: an entry's weights, or a part of its optimizer state."""
+
+    entry: Entry
+    key: str
+
+
+class Holdings:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.model = trainer.model
+        self.held = self.model.share
+        self._stashed = self.model.geometry.nothing
+        self._stash: dict[Slot, Tensor] = {}
+
+    def slots(self) -> Iterator[Slot]:
+        for entry in self.model.entries:
+            yield Slot(entry, WEIGHTS)
+            yield from [Slot(entry, key) for key, _ in self._trainer.states(entry)]
+
+    def tensor(self, slot: Slot) -> Tensor:
+        if slot.key == WEIGHTS:
+            return slot.entry.tensor
+        return dict(self._trainer.states(slot.entry))[slot.key]
+
+    def read(self, slot: Slot, into: Tensor, cut: Cut) -> None:
+        """Copy whichever units of `cut` are held."""
+        placement = slot.entry.placement
+        held = placement.cut(self.held)
+        placement.copy(into, cut, self.tensor(slot), placement.cut(self.model.share), held)
+        if slot in self._stash:
+            placement.copy(into, cut, self._stash[slot], placement.cut(self._stashed), held)
+
+    def write(self, slot: Slot, source: Tensor, cut: Cut) -> None:
+        placement = slot.entry.placement
+        placement.copy(self.tensor(slot), placement.cut(self.model.share), source, cut)
+
+    def rearrange(self, share: Share) -> None:
+        """Resize the tensors for `share`, one at a time."""
+        spare = without(self.held, share)
+        if share == self.model.share and spare == self._stashed:
+            return
+        for slot in self.slots():
+            cut = slot.entry.placement.cut
+            if cut(share) == cut(self.model.share) and cut(spare) == cut(self._stashed):
+                continue
+            resized = self._extract(slot, cut(share))
+            if any(cut(spare)):
+                self._stash[slot] = self._extract(slot, cut(spare))
+            else:
+                self._stash.pop(slot, None)
+            if slot.key == WEIGHTS:
+                store(slot.entry.tensor, resized, self.model.device)
+            else:
+                self._trainer.set_state(slot.entry, slot.key, resized)
+        self._stashed = spare
+        self.model.resized(share)
+
+    def filled(self) -> None:
+        """The transfer has arrived whole."""
+        self.held = combined(self.held, self.model.share)
+
+    def settle(self) -> None:
+        """A vote has passed, so every worker has its share, and the old copies can go."""
+        self.reset(self.model.share)
+
+    def reset(self, held: Share) -> None:
+        self.held, self._stashed = held, self.model.geometry.nothing
+        self._stash.clear()
+
+    def item_bytes(self) -> tuple[int, ...]:
+        """For each space, what one item's weights and present optimizer state weigh."""
+        return self._per_item([(s.entry, self.tensor(s).element_size()) for s in self.slots()])
+
+    def memory(self, limit_bytes: int, chunk_bytes: int) -> Memory:
+        """The budget once there are gradients and optimizer state, which there may not be yet."""
+        sizes, largest = [], 0
+        for entry in self.model.entries:
+            tensor, wide = entry.tensor, gradient_dtype(entry.tensor)
+            copies = 1 + (wide != tensor.dtype) + self._trainer.states_per_element
+            sizes.append(
+                (entry, tensor.element_size() + tensor.requires_grad * copies * wide.itemsize)
+            )
+            largest = max(largest, tensor.numel() * wide.itemsize)
+        item_bytes = self._per_item(sizes)
+        share_bytes = self.model.geometry.measure(self.model.share, item_bytes)
+        return Memory(limit_bytes, item_bytes, 4 * min(chunk_bytes, share_bytes) + 2 * largest)
+
+    def digests(self, column: int) -> tuple[tuple[str, int], ...]:
+        """Checksums of the weights, each named so that all who should match use the same name."""
+        geometry, share = self.model.geometry, self.model.share
+        digests: dict[str, int] = {}
+        for entry in self.model.entries:
+            placement = entry.placement
+            for space in set(placement.spaces):
+                parts = [(f"column {column}", share[space])]
+                if not geometry.is_dealt(space):
+                    units = ranges.members(share[space])
+                    parts = [(f"{space}/{unit}", ranges.span(unit, unit + 1)) for unit in units]
+                for name, part in parts:
+                    cut = placement.only(space, part)
+                    values = placement.extract(entry.tensor, placement.cut(share), cut)
+                    if values.numel():
+                        raw = checksum(values.view(-1).view(torch.uint8)).cpu().numpy().tobytes()
+                        digests[name] = zlib.crc32(raw, digests.get(name, 0))
+        return tuple(digests.items())
+
+    def _extract(self, slot: Slot, cut: Cut) -> Tensor:
+        result = self.tensor(slot).data.new_zeros(slot.entry.placement.shape_of(cut))
+        self.read(slot, result, cut)
+        return result
+
+    def _per_item(self, element_bytes: list[tuple[Entry, int]]) -> tuple[int, ...]:
+        totals = [0] * len(self.model.geometry.spaces)
+        for entry, size in element_bytes:
+            placement = entry.placement
+            whole = torch.Size(placement.shape).numel() * size
+            if not placement.segments:
+                totals[REPLICATED] += whole
+            for segment in placement.segments:
+                totals[segment.index] += whole // placement.shape[placement.dim] * segment.width
+        return tuple(totals)
+
+
+def checksum(data: Tensor) -> Tensor:
+    """One int64 for a tensor of bytes, computed on its device. It is not 0 for zeros."""
+    words = len(data) // 8
+    tail = data[words * 8 :].sum(dtype=torch.int64)
+    return (data[: words * 8].view(torch.int64).sum() + tail + len(data) + 1).view(1)
