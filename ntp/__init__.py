@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ntp.job.step import Step
     from ntp.job.worker import run
     from ntp.layout.samples import sample_order
+    from ntp.parallel.check import check_plan
     from ntp.parallel.loss import causal_lm_loss
     from ntp.parallel.plan import MLP, Attention, Experts, Vocabulary
 
@@ -27,6 +28,7 @@ __all__ = [
     "UsageError",
     "Vocabulary",
     "causal_lm_loss",
+    "check_plan",
     "run",
     "sample_order",
 ]
@@ -38,6 +40,7 @@ _HOMES = {
     "job.step": ["Step"],
     "job.worker": ["run"],
     "layout.samples": ["sample_order"],
+    "parallel.check": ["check_plan"],
     "parallel.loss": ["causal_lm_loss"],
     "parallel.plan": ["MLP", "Attention", "Experts", "Vocabulary"],
 }

@@ -15,6 +15,8 @@ _UNUSED_TAG = 0x6E7470
 
 
 class GlooTransport(Transport):
+    star_bytes = 256 << 10  # its ring takes 2n rounds, however little there is to send
+
     def connect(self, store: Store, rank: int, size: int) -> None:
         gloo: Any = ProcessGroupGloo
         if not self.network.loopback:  # torch picks the interface, by GLOO_SOCKET_IFNAME if set

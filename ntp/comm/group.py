@@ -68,6 +68,10 @@ class Group:
 
     def all_reduce(self, tensor: Tensor) -> Pending:
         """Sum in place. Every member gets the same bits."""
+        small = tensor.nbytes <= self.transport.star_bytes
+        if small and self.size > 2 and self.key.lane != "side":  # whose callers wait much later
+            self.sum_to_first(tensor)
+            return self.broadcast(tensor, self.members[0])
         return self._issue(lambda backend: backend.allreduce([tensor]))
 
     def all_to_all(

@@ -24,6 +24,9 @@ class Network:
 class Transport(ABC):
     """One communicator. Collectives are issued on `backend`, a c10d back end."""
 
+    # Up to this size, a sum is faster through one member than by the back end's all-reduce.
+    star_bytes = -1
+
     def __init__(self, device: torch.device, network: Network) -> None:
         self.device = device
         self.network = network

@@ -19,7 +19,14 @@ from ntp.config.settings import Config
 C = TypeVar("C", bound=Config)
 
 # Hydra's grammar would choke on, or interpolate, characters that are fine in a path.
-_PATH_KEYS = ("run.dir", "data.path")
+_PATH_KEYS = (
+    "run.dir",
+    "data.path",
+    "data.cache_dir",
+    "data.tokenizer",
+    "data.field",
+    "model.name",
+)
 
 
 def config_dir() -> Path:

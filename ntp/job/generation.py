@@ -35,7 +35,7 @@ class Generation:
         firsts = tuple(replica.workers[0] for replica in layout.replicas if replica.workers)
         self._firsts = GroupKey("host", firsts) if worker in firsts else None
 
-        keys = []
+        keys: list[GroupKey | None] = []
         if active:
             self.sync = GradientSync(model, layout, mesh, config.sync.bucket_bytes)
             keys += [GroupKey(lane, self.replica.workers) for lane in ("tensor", "host")]
@@ -86,7 +86,7 @@ class Generation:
 
 
 def _tutoring(record: Record, worker: int) -> tuple[int, GroupKey | None]:
-    """Who sends a worker the replicated tensors also describes the optimizer and scheduler to it."""
+    """Who sends a worker the replicated tensors also describes the optimizer to it."""
     lessons = [move for move in record.moves if move.space == REPLICATED]
     for move in lessons:
         if worker in (move.source, move.target):

@@ -64,7 +64,8 @@ class Job:
         """Shard `model` in place and move it to the device, without communicating.
 
         A model on the meta device is filled from `weights`, a folder or hub name with safetensors,
-        or by `init`, which is called with each module as `model.apply` would.
+        or by `init`, which is called with each module as `model.apply` would; True stands for
+        the model's own initialisation.
         """
         if self._model is not None:
             raise UsageError(
@@ -74,8 +75,8 @@ class Job:
         sharded = ShardedModel(
             model, plan, (layout.replicas, layout.tp), self.device, gather_logits
         )
-        source = source_for(sharded, weights, init, self.config.run.seed)
-        sharded.shard(sharded.geometry.home_of(self.worker), source)
+        share = sharded.geometry.home_of(self.worker)
+        sharded.shard(share, source_for(sharded, share, weights, init, self.config.run.seed))
         self._model = sharded
         return model
 

@@ -123,7 +123,7 @@ class Session:
         used: Sequence[bool] = (),
         corrupt: Tensor | None = None,
     ) -> None:
-        """`sums` are the leading fields of `Totals`. Reading them is a step's one wait for the device."""
+        """`sums` are the leading fields of `Totals`: a step's one read from the device."""
         generation = self._generation
         assert generation is not None
         transfer, received_bytes = generation.transfer, 0

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from torch.distributed import DistError, TCPStore
 
+from ntp.comm.lookups import stop_reverse_lookups
 from ntp.config.errors import UsageError
 from ntp.config.settings import Config, RecoveryConfig
 from ntp.control.channel import Address, Channel
@@ -34,6 +35,7 @@ _FAREWELL_S = 10.0
 def launch(settings: Callable[[], Config], main: Callable[[Config, Assignment], int]) -> int:
     """Run a job to its end, and return its exit code. Each child runs `main`."""
     call, launched = next(_calls), time.time()
+    stop_reverse_lookups()
     if (assignment := Assignment.inherited()) is not None:
         if assignment.call == call:
             leave(main(settings(), assignment))

@@ -143,7 +143,7 @@ class Bucket:
             self._pending.pop().wait()
 
     def counted(self) -> list[Tensor]:
-        """Wait for all stages. Returns the sums that this worker, and no other, counts in the norm."""
+        """Wait for all stages. Returns the sums that only this worker counts in the norm."""
         self.wait()
         if self._reduction is not None:
             self._reduction.wait()

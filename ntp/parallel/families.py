@@ -1,6 +1,7 @@
 """Plans for the transformers architectures that need none from the user."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -45,7 +46,7 @@ def _decoder(model: Any, base: str) -> list[Block]:
     return blocks
 
 
-FAMILIES = {
+FAMILIES: dict[str, Callable[[Any, str], list[Block]]] = {
     **dict.fromkeys(
         ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "mixtral", "glm4_moe"), _decoder
     ),

@@ -21,7 +21,7 @@ class _Withheld:
 
     __getitem__ = __len__ = __iter__ = __float__ = __neg__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
-    __torch_function__ = classmethod(_refuse)
+    __torch_function__: Any = classmethod(_refuse)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -45,7 +45,7 @@ def withhold(output: Any) -> Any:
         output["logits"] = _Withheld()
     if "logits" in getattr(output, "__dict__", ()):
         output.__dict__["logits"] = _Withheld()
-        object.__setattr__(output, "__class__", _guarded(type(output)))
+        object.__setattr__(output, "__class__", _guarded(output.__class__))
     return output
 
 

@@ -68,7 +68,7 @@ def sharded(group: Reducer, local: Tensor) -> SummedLoss:
 
 
 class _Sharded(torch.autograd.Function):
-    """One all-reduce of [degree + 1, tokens]: each worker's log-sum-exp, and the targets' logits."""
+    """One all-reduce of [degree + 1, tokens]: each worker's log-sum-exp, and target logits."""
 
     @staticmethod
     def forward(

@@ -48,6 +48,7 @@ class ShardedModel:
         spaces, self.entries = survey.finish()
         self.parameters = [e for e in self.entries if isinstance(e.tensor, nn.Parameter)]
         self.regions = survey.regions
+        self.heads = [block.module for block in self._blocks if isinstance(block, ShardedHead)]
         self.geometry = Geometry(spaces, *shape)
         self.share = self.geometry.nothing
         for entry in self.parameters:
@@ -57,7 +58,9 @@ class ShardedModel:
     def shard(self, share: Share, source: Source | None = None) -> None:
         """Keep that share alone, on the device. One whole tensor is freed at a time."""
         for entry in self.entries:
-            store(entry.tensor, (source or _built)(entry, entry.placement.cut(share)), self.device)
+            store(
+                entry.tensor, (source or as_built)(entry, entry.placement.cut(share)), self.device
+            )
         for buffer in self.module.buffers():
             store(buffer, buffer.detach(), self.device)
         for block in self._blocks:
@@ -90,7 +93,7 @@ def store(tensor: Tensor, values: Tensor, device: torch.device) -> None:
         torch.utils.swap_tensors(tensor, values)
 
 
-def _built(entry: Entry, cut: Cut) -> Tensor:
+def as_built(entry: Entry, cut: Cut) -> Tensor:
     return entry.placement.extract(entry.tensor, entry.placement.whole, cut)
 
 

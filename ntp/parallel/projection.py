@@ -22,7 +22,7 @@ def override(module: nn.Module, replacement: Callable[..., Any]) -> None:
 
 
 class Projection:
-    def __init__(self, name: str, module: nn.Module) -> None:
+    def __init__(self, name: str, module: Any) -> None:
         self.name = name
         self.module: Any = module
         self._lora = hasattr(module, "lora_A")

@@ -79,6 +79,7 @@ class Survey:
     def finish(self) -> tuple[list[Space], list[Entry]]:
         self._check_claims()
         params = [0] * len(self._spaces)
+        tensor: Tensor
         for tensor in self._model.parameters():
             claim = self._claims.get(id(tensor))
             if claim is None or claim.dim is None:
@@ -92,7 +93,8 @@ class Survey:
         stored = self._model.state_dict(keep_vars=True)
         buffers = [(name, b) for name, b in self._model.named_buffers() if name in stored]
         entries = []
-        for name, tensor in (*self._model.named_parameters(), *buffers):
+        named: list[tuple[str, Tensor]] = [*self._model.named_parameters(), *buffers]
+        for name, tensor in named:
             claim = self._claims.get(id(tensor), _Claim(None, (), []))
             segments = tuple(Segment(i, spaces[i], width) for i, width in claim.segments)
             placement = Placement(tuple(tensor.shape), claim.dim or 0, segments)
@@ -100,7 +102,7 @@ class Survey:
         return spaces, entries
 
     def _check_claims(self) -> None:
-        inside = set()
+        inside: set[nn.Module] = set()
         for name, module in self.regions:
             inside.update(module.modules())
             for part, tensor in module.named_parameters():
@@ -115,7 +117,7 @@ class Survey:
                 if module not in inside and id(tensor) in self._claims:
                     raise UsageError(
                         f"{name}.{part} is tied to {self._names[id(tensor)]}, which the plan "
-                        f"splits. Put {name} in the plan too, as the vocabulary's head, or untie it."
+                        f"splits. Put {name} in the plan as the vocabulary's head, or untie it."
                     )
 
 

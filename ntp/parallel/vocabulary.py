@@ -63,6 +63,7 @@ class ShardedHead:
         model: Any,
         gather: bool,
     ) -> None:
+        self.module = module
         self._projection = Projection(name, module)
         if self._projection.outputs != embedding.size:
             raise UsageError(

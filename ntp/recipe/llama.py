@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import ntp
 
@@ -78,9 +79,9 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, checkpointing: bool) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.checkpointing = shape, checkpointing
         self.embed_tokens = nn.Embedding(shape.vocab, shape.hidden)
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.hidden, eps=1e-6)
@@ -95,15 +96,18 @@ class Decoder(nn.Module):
         angles = torch.outer(torch.arange(x.shape[1], dtype=wide, device=x.device), rates)
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for layer in self.layers:
-            x = layer(x, cos, sin)
+            if self.checkpointing:
+                x = checkpoint(layer, x, cos, sin, use_reentrant=False)
+            else:
+                x = layer(x, cos, sin)
         x = self.norm(x)
         return x
 
 
 class Llama(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, checkpointing: bool = False) -> None:
         super().__init__()
-        self.model = Decoder(shape)
+        self.model = Decoder(shape, checkpointing)
         self.lm_head = nn.Linear(shape.hidden, shape.vocab, bias=False)
         self.loss_function = ntp.causal_lm_loss
         if shape.tied:

@@ -60,7 +60,7 @@ def encode(value: Any, what: str) -> bytes:
         if isinstance(item, deque):
             return ["deque", item.maxlen, each(enumerate(item))]
         if _is_record(type(item)) and _find(*name) is type(item):
-            fields = item._asdict() if isinstance(item, tuple) else _fields(item)
+            fields = _fields(item)
             return ["record", name, list(fields), each(fields.items())]
         for kind, cls in _SEQUENCES.items():
             if isinstance(item, cls) and not hasattr(item, "_fields"):
@@ -128,6 +128,8 @@ def _is_record(cls: Any) -> bool:
 
 
 def _fields(item: Any) -> dict[str, Any]:
+    if hasattr(item, "_asdict"):
+        return dict(item._asdict())
     return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
 
 

@@ -1,4 +1,4 @@
-"""The user's optimizer, scheduler and other objects: stepping them, and describing them to a joiner."""
+"""The user's optimizer, scheduler and other objects: stepped, and described to a joiner."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping

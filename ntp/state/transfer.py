@@ -115,7 +115,7 @@ def pieces_of(
 
 
 def chunked(pieces: Sequence[Piece], chunk_bytes: int) -> list[list[Piece]]:
-    """Deal pieces to chunks so that no worker sends or receives more than a chunk's bytes in one."""
+    """Deal pieces to chunks, in none of which a worker sends or receives over `chunk_bytes`."""
     chunks: list[list[Piece]] = []
     loads: list[Counter[tuple[str, int]]] = []
     open_at: Counter[tuple[str, int]] = Counter()

@@ -1,0 +1,32 @@
+# Each target sets up what it needs in .venv. TORCH picks the build: make demo TORCH=torch==2.14.1
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test bench finetune
+
+demo: .venv/.runtime
+	@PYTHON=$(BIN)/python launch/demo.sh
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/python -m pytest
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks $(ONLY)
+
+finetune: .venv/.dev
+	$(BIN)/python -m benchmarks.finetune
+
+.venv/.runtime: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev: .venv/.runtime
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,183 @@
+"""From `data.path` to files of token ids. Text is tokenized once, into a cache that all share."""
+
+import contextlib
+import fcntl
+import glob
+import hashlib
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from tqdm import tqdm
+
+from ntp import UsageError
+from ntp.recipe.settings import DataConfig
+from ntp.recipe.text import Passage, passages, suffix
+from ntp.recipe.tokens import TokenFile
+
+_CACHE_FORMAT = 1  # in every key, so that a change of the reading rules makes new files
+_BATCH_CHARS = 1 << 20
+
+
+class Tokenizer:
+    """A Hugging Face tokenizer, or with None one token for each byte."""
+
+    def __init__(self, inner: Any = None) -> None:
+        self.inner = inner
+        self.size = 256 if inner is None else len(inner)
+        self.dtype = np.min_scalar_type(self.size - 1)
+        if inner is None:
+            self.identity = "bytes"
+        else:
+            backend = getattr(inner, "backend_tokenizer", None)
+            rules = backend.to_str() if backend else repr(sorted(inner.get_vocab().items()))
+            self.identity = _digest(rules, inner.eos_token_id)
+
+    def encode(self, batch: list[Passage]) -> np.ndarray:
+        """A document ends with the end-of-text token or, in bytes, with a newline."""
+        if self.inner is None:
+            texts = (t + "\n" if ends and not t.endswith("\n") else t for t, ends in batch)
+            return np.frombuffer("".join(texts).encode(), np.uint8)
+        encoded = self.inner([text for text, _ in batch], add_special_tokens=False, verbose=False)
+        end = [] if self.inner.eos_token_id is None else [self.inner.eos_token_id]
+        rows = (ids + end * ends for ids, (_, ends) in zip(encoded.input_ids, batch, strict=True))
+        return np.fromiter(itertools.chain.from_iterable(rows), self.dtype)
+
+
+def prepare(data: DataConfig, tokenizer: Callable[[], Tokenizer], vocab: int) -> list[TokenFile]:
+    """`tokenizer` is called only if there is text."""
+    cache = Path(data.cache_dir).expanduser() if data.cache_dir else _default_cache()
+    if data.path is None:
+        return [_python_manual(cache, tokenizer(), vocab)]
+    paths = _expand(data.path)
+    files = []
+    with _Progress(sum(path.stat().st_size for path in paths)) as progress:
+        for path in paths:
+            stat = path.stat()
+            stamp = (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            if path.suffix.lower() in (".bin", ".npy"):
+                file = TokenFile.open(path, data.token_dtype)
+            else:
+                text = passages(path, data.field, progress.update)
+                key = (stamp, suffix(path), data.field)
+                file = _tokenized(cache, key, text, tokenizer(), str(path))
+            if file.length == 0:
+                raise UsageError(f"{path} is empty. Give data.path files that have text in them.")
+            _check_ids(cache, (stamp, file.path.name), file, vocab, progress.update)
+            files.append(file)
+    return files
+
+
+def _default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ntp")
+
+
+def _expand(setting: str) -> list[Path]:
+    """A file, a folder, a pattern, or a list of those in brackets."""
+    parts = [setting]
+    if setting.startswith("[") and setting.endswith("]") and not os.path.exists(setting):
+        parts = [part.strip().strip("'\"") for part in setting[1:-1].split(",")]
+    paths = []
+    for part in map(os.path.expanduser, parts):
+        if os.path.isdir(part):
+            found = glob.glob(os.path.join(glob.escape(part), "**"), recursive=True)
+        else:
+            found = [part] if os.path.exists(part) else glob.glob(part, recursive=True)
+        if not (files := sorted(Path(name) for name in found if os.path.isfile(name))):
+            raise UsageError(
+                f"data.path: there is no file at {part!r}. Name a file, a folder or a pattern, or "
+                "leave data.path out to train on Python's manual."
+            )
+        paths += files
+    return paths
+
+
+def _python_manual(cache: Path, tokenizer: Tokenizer, vocab: int) -> TokenFile:
+    from pydoc_data.topics import topics
+
+    text = ((topic, True) for topic in topics.values())
+    file = _tokenized(cache, ("pydoc", sys.version), text, tokenizer, "Python's manual")
+    _check_ids(cache, file.path.name, file, vocab, lambda _: None)
+    return file
+
+
+def _tokenized(
+    cache: Path, key: object, text: Iterable[Passage], tokenizer: Tokenizer, name: str
+) -> TokenFile:
+    def write(file: IO[bytes]) -> None:
+        for batch in _batches(text):
+            file.write(tokenizer.encode(batch).tobytes())
+
+    path = _cached(cache / f"{_digest(key, tokenizer.identity)}.bin", write)
+    return TokenFile.open(path, tokenizer.dtype.name, name)
+
+
+def _check_ids(
+    cache: Path, key: object, file: TokenFile, vocab: int, on_read: Callable[[int], None]
+) -> None:
+    marker = cache / f"{_digest(key, file.dtype, vocab)}.checked"
+    _cached(marker, lambda _: file.check_ids(vocab, on_read if file.is_users else lambda _: None))
+
+
+def _batches(text: Iterable[Passage]) -> Iterator[list[Passage]]:
+    batch: list[Passage] = []
+    size = 0
+    for passage in text:
+        batch.append(passage)
+        size += len(passage[0]) + 64
+        if size >= _BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _cached(path: Path, write: Callable[[IO[bytes]], None]) -> Path:
+    """Of all the processes that want the file, one writes it, whole, while the others wait."""
+    if path.exists():
+        return path
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                try:
+                    with partial.open("wb") as file:
+                        write(file)
+                        file.flush()
+                        os.fsync(file.fileno())
+                    partial.rename(path)
+                finally:
+                    partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write tokens to {path.parent}: {error.strerror}. Set data.cache_dir."
+        ) from None
+    return path
+
+
+class _Progress(contextlib.AbstractContextManager["_Progress"]):
+    """A bar that appears with the first work, so that only the process doing it shows one."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._bar: Any = None
+
+    def update(self, count: int) -> None:
+        if self._bar is None:
+            tqdm.monitor_interval = 0  # no thread: this process forks the workers
+            self._bar = tqdm(desc="tokenizing", total=self._total, unit="B", unit_scale=True)
+        self._bar.update(count)
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(repr((_CACHE_FORMAT, parts)).encode(), digest_size=12).hexdigest()

@@ -1,0 +1,124 @@
+"""The two kinds of model that `ntp train` takes: the built-in Llama, and a Hugging Face one."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ntp
+from ntp import UsageError
+from ntp.recipe.corpus import Tokenizer
+from ntp.recipe.llama import Llama, Shape
+from ntp.recipe.settings import TrainConfig
+
+
+class BuiltIn:
+    def __init__(self, config: TrainConfig) -> None:
+        self._settings = config.model
+        name = config.data.tokenizer
+        self.tokenizer = Tokenizer() if name is None else _tokenizer(name, "data.tokenizer")
+        self.vocab = config.model.vocab or self.tokenizer.size
+
+    def build(self) -> Llama:
+        s = self._settings
+        sizes = (self.vocab, s.hidden, s.layers, s.heads, s.kv_heads, s.channels)
+        model = Llama(Shape(*sizes, tied=s.tied, bias=s.bias), s.checkpointing)
+        return model.to(getattr(torch, s.dtype))
+
+    def parallelize(self, job: ntp.Job, whole: bool) -> Llama:
+        """With `whole`, every worker builds the very model that a plain process would."""
+        if whole:
+            return job.parallelize(self.build())
+        with torch.device("meta"):
+            model = self.build()
+        return job.parallelize(model, init=Llama.init_weights)
+
+    def save(self, model: Any, weights: dict[str, Tensor], folder: Path) -> Path:
+        from safetensors.torch import save_file
+
+        if self._settings.tied:
+            weights = {name: value for name, value in weights.items() if name != "lm_head.weight"}
+        folder.mkdir(exist_ok=True)
+        save_file(weights, folder / "model.safetensors")
+        return folder
+
+
+class HuggingFace:
+    """Building this fetches and imports all that the workers will need, once."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self._settings = config.model
+        self._name = os.path.expanduser(config.model.name or "")
+        library = _transformers("model.name")
+        self._config = _load(library.AutoConfig, self._name, "model.name")
+        self._config.use_cache = False
+        self.vocab: int = self._config.get_text_config().vocab_size
+        limit = getattr(self._config, "max_position_embeddings", None)
+        if limit is not None and config.data.seq_len > limit:
+            raise UsageError(
+                f"data.seq_len={config.data.seq_len} is more than the {limit} positions of "
+                f"{self._name}. Lower it."
+            )
+        self._tokenizer_name = config.data.tokenizer or self._name
+        self._tokenizer: Tokenizer | None = None
+        try:
+            self.build()
+        except ValueError:
+            raise UsageError(f"model.name={self._name} is no causal language model.") from None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Loaded on demand, since files of token ids need none."""
+        if self._tokenizer is None:
+            self._tokenizer = _tokenizer(self._tokenizer_name, "data.tokenizer")
+        return self._tokenizer
+
+    def build(self) -> Any:
+        auto = _transformers("model.name").AutoModelForCausalLM
+        with torch.device("meta"):
+            return auto.from_config(self._config, dtype=getattr(torch, self._settings.dtype))
+
+    def parallelize(self, job: ntp.Job, whole: bool) -> Any:
+        model = self.build().train()
+        if self._settings.checkpointing:
+            model.gradient_checkpointing_enable()
+        if self._settings.pretrained:
+            return job.parallelize(model, weights=self._name)
+        return job.parallelize(model, init=True)
+
+    def save(self, model: Any, weights: dict[str, Tensor], folder: Path) -> Path:
+        model.config.use_cache = True
+        model.save_pretrained(folder, state_dict=weights)
+        if self._tokenizer is not None:
+            self._tokenizer.inner.save_pretrained(folder)
+        return folder
+
+
+def _transformers(key: str) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise UsageError(
+            f'{key} needs transformers: run pip install ".[transformers]" in the checkout.'
+        ) from None
+    return transformers
+
+
+def _tokenizer(name: str, key: str) -> Tokenizer:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # the workers never use it
+    inner = _load(_transformers(key).AutoTokenizer, os.path.expanduser(name), key)
+    if len(inner) <= len(inner.all_special_ids):  # what transformers makes of missing files
+        raise UsageError(f"{name} has no tokenizer. Name one in {key}.")
+    return Tokenizer(inner)
+
+
+def _load(auto: Any, name: str, key: str) -> Any:
+    load: Callable[..., Any] = auto.from_pretrained
+    try:
+        return load(name, trust_remote_code=False)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(f"Cannot load {name}: {reason} Check {key}.") from None

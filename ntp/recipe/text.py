@@ -1,0 +1,114 @@
+"""Reading users' text files: plain, or JSON Lines."""
+
+import codecs
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ntp import UsageError
+
+MAX_LINE_CHARS = 64 << 20
+_PASSAGE_CHARS = 64 << 10
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+# A stretch of a document, and whether the document ends with it.
+Passage = tuple[str, bool]
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def passages(path: Path, field: str, on_read: Callable[[int], None]) -> Iterator[Passage]:
+    """A text file is one document, and each line of JSON is one. `on_read` gets bytes consumed."""
+    lines = _lines(path, on_read)
+    if suffix(path) in (".jsonl", ".ndjson", ".json"):
+        for number, line in lines:
+            if text := _field(line, field, f"{path}, line {number}"):
+                yield text, True
+        return
+    block: list[str] = []
+    size = 0
+    for _, line in lines:
+        if size >= _PASSAGE_CHARS:
+            yield "".join(block), False
+            block, size = [], 0
+        block.append(f"{line}\n")
+        size += len(line)
+    if block:
+        yield "".join(block), True
+
+
+def _lines(path: Path, on_read: Callable[[int], None]) -> Iterator[tuple[int, str]]:
+    """Numbered, without their endings, and without the blank ones."""
+    number = position = 0
+    try:
+        with path.open("rb") as raw:
+            stream = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
+            start = stream.peek(4)
+            encoding = next((name for bom, name in _BOMS.items() if start.startswith(bom)), "utf-8")
+            text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+            while line := text.readline(MAX_LINE_CHARS + 1):
+                number += 1
+                if number % 1024 == 0:
+                    on_read(raw.tell() - position)
+                    position = raw.tell()
+                # Files joined by `cat` have a BOM where each began.
+                line = line.removesuffix("\n").lstrip("\ufeff")
+                _check(line, path, number)
+                if line.strip():
+                    yield number, line
+            on_read(raw.tell() - position)
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(f"Cannot read {path}: {reason}. Check data.path.") from None
+
+
+def _check(line: str, path: Path, number: int) -> None:
+    if len(line) > MAX_LINE_CHARS:
+        raise UsageError(
+            f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters. "
+            "Split it into several lines."
+        )
+    if "\0" in line or not _is_unicode(line):
+        raise UsageError(
+            f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8; a file of token ids "
+            "must end in .bin or .npy."
+        )
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _field(line: str, field: str, where: str) -> str:
+    try:
+        record = json.loads(line)
+    except RecursionError:
+        raise UsageError(f"{where}: nested too deeply. Keep only the text's field.") from None
+    except ValueError as error:
+        reason = f"{error.msg}, column {error.colno}" if hasattr(error, "msg") else error  # type: ignore[attr-defined]
+        raise UsageError(
+            f"{where}: not JSON ({reason}). Each line must be one whole object."
+        ) from None
+    if not isinstance(record, dict):
+        raise UsageError(f'{where}: not an object. Each line must be like {{"{field}": "..."}}.')
+    if field not in record:
+        names = ", ".join(map(repr, list(record)[:10])) or "none"
+        raise UsageError(f"{where}: no field {field!r}. Set data.field; its fields are: {names}.")
+    text = record[field]
+    if not (isinstance(text, str) and _is_unicode(text)):
+        raise UsageError(f"{where}: the field {field!r} is not text. Mend or remove the line.")
+    return text

@@ -1,0 +1,118 @@
+"""`ntp train`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import default_collate
+
+import ntp
+from ntp.config.loading import load
+from ntp.recipe import corpus
+from ntp.recipe.models import BuiltIn, HuggingFace
+from ntp.recipe.settings import TrainConfig
+from ntp.recipe.tokens import pack
+
+VERIFY_TOLERANCE = 1e-5
+
+
+class Recipe:
+    def configure(self, overrides: Sequence[str]) -> TrainConfig:
+        """Everything that can be checked or prepared before the workers start."""
+        self.config = config = load(TrainConfig, overrides, "train")
+        self.model = BuiltIn(config) if config.model.name is None else HuggingFace(config)
+        files = corpus.prepare(config.data, lambda: self.model.tokenizer, self.model.vocab)
+        self.training, self.validation = pack(files, config.data.seq_len, config.data.validation)
+        return config
+
+    def train(self, job: ntp.Job) -> None:
+        config, loop = self.config, self.config.train
+        model = self.model.parallelize(job, whole=loop.verify)
+        optimizer, scheduler = self._optimizer(model)
+
+        def loss_of(batch: dict[str, Tensor]) -> Tensor:
+            with torch.autocast(job.device.type, torch.bfloat16, enabled=config.model.autocast):
+                loss: Tensor = model(**batch).loss
+            return loss
+
+        for step in job.steps(
+            self.training,
+            optimizer,
+            scheduler=scheduler,
+            count=loop.steps,
+            global_batch=loop.global_batch,
+            micro_batch=loop.micro_batch,
+            clip=config.optim.clip,
+        ):
+            with step:
+                for batch in step.batches:
+                    step.backward(loss_of(batch))
+            if not step.committed:
+                continue
+            done = step.index + 1
+            if job.is_leader and (step.index % loop.log_every == 0 or done == loop.steps):
+                degrees = ",".join(map(str, job.degrees))
+                _say(f"step {step.index:>4}/{loop.steps}  loss {step.loss:.4f}  degrees {degrees}")
+            if len(self.validation) and (done % loop.eval_every == 0 or done == loop.steps):
+                loss = job.evaluate(loss_of, self.validation, micro_batch=loop.micro_batch)
+                if job.is_leader:
+                    _say(f"step {step.index:>4}/{loop.steps}  validation loss {loss:.4f}")
+
+        weights = job.full_state_dict() if loop.save or loop.verify else None
+        if weights is not None and loop.save:
+            _say(f"saved the weights in {self.model.save(model, weights, job.run_dir / 'model')}")
+        if weights is not None and loop.verify:
+            self._verify(weights)
+
+    def _optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, LambdaLR]:
+        """Weight decay on matrices alone; a linear warm-up, then a cosine."""
+        optim, steps = self.config.optim, self.config.train.steps
+        groups = [
+            {
+                "params": [p for p in model.parameters() if (p.dim() > 1) == decays],
+                "weight_decay": rate,
+            }
+            for decays, rate in ((True, optim.weight_decay), (False, 0.0))
+        ]
+        optimizer: torch.optim.Optimizer
+        if optim.name == "sgd":
+            optimizer = torch.optim.SGD(groups, optim.lr, momentum=optim.beta1)
+        else:
+            optimizer = torch.optim.AdamW(groups, optim.lr, betas=(optim.beta1, optim.beta2))
+
+        def factor(step: int) -> float:
+            if step < optim.warmup_steps:
+                return (step + 1) / optim.warmup_steps
+            progress = (step - optim.warmup_steps) / max(1, steps - optim.warmup_steps)
+            floor = optim.final_lr_ratio
+            return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+        return optimizer, LambdaLR(optimizer, factor)
+
+    def _verify(self, weights: dict[str, Tensor]) -> None:
+        """Train again in this one process, unsharded and with no fault."""
+        config, batch_size = self.config, self.config.train.global_batch
+        torch.manual_seed(config.run.seed)
+        model = self.model.build()
+        optimizer, scheduler = self._optimizer(model)
+        for step in range(config.train.steps):
+            order = ntp.sample_order(
+                len(self.training), step * batch_size, batch_size, seed=config.run.seed
+            )
+            model(**default_collate([self.training[index] for index in order])).loss.backward()
+            if config.optim.clip is not None:
+                nn.utils.clip_grad_norm_(model.parameters(), config.optim.clip)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        gaps = [(weights[name] - value).abs().max() for name, value in model.state_dict().items()]
+        gap = float(torch.stack(gaps).max())
+        _say(f"the weights differ from one plain process's by at most {gap:.1e}")
+        if not gap <= VERIFY_TOLERANCE:
+            raise RuntimeError(f"train.verify allows a difference of {VERIFY_TOLERANCE:g}")
+
+
+def _say(line: str) -> None:
+    print(f"{line}\n", end="", flush=True)  # in one write, among other processes' lines
