@@ -10,19 +10,19 @@ class Attempts:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._votes = 0
+        self._step = 0
         self._failures: list[list[Process]] = []
         self._probes: dict[Process, bool] = {}
 
     def probed(self, process: Process, passed: bool) -> None:
         self._probes.setdefault(process, passed)
 
-    def failed(self, votes: int, lost: Iterable[Process]) -> None:
-        """An attempt after `votes` votes failed, with these losses."""
-        if votes != self._votes:
+    def failed(self, step: int, lost: Iterable[Process]) -> None:
+        """An attempt at that step failed, with these losses."""
+        if step != self._step:
             for process in (p for failure in self._failures for p in failure):
                 self._probes.pop(process, None)
-            self._votes, self._failures = votes, []
+            self._step, self._failures = step, []
         self._failures.append(list(lost))
 
     def unprobed(self) -> list[Process]:

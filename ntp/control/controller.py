@@ -202,7 +202,7 @@ class Controller:
             if not self._attempt_counted:
                 self._attempt_counted = True
                 lost = ((loss.worker, loss.incarnation) for loss in self._losses)
-                self._attempts.failed(progress.votes, lost)
+                self._attempts.failed(progress.step, lost)
             if self._attempts.unprobed():
                 return
             if self._attempts.exhausted:

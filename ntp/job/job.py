@@ -196,7 +196,7 @@ class Job:
 
     def _prepare(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
         session = self._session
-        generation = session.adopt()
+        generation = session.adopt(overlap=self.config.reshard.mode == "overlapped")
         layout, host, mine = (
             session.record.layout,
             generation.host_group,

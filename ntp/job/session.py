@@ -78,20 +78,27 @@ class Session:
             else:
                 return
 
-    def adopt(self) -> Generation:
-        """Take up the present layout, if that is still to do. May raise `Interrupted`."""
+    def adopt(self, overlap: bool = False) -> Generation:
+        """Take up the present layout, if that is still to do. May raise `Interrupted`.
+
+        Without `overlap` the transfer is complete on return, and the old copies are freed.
+        """
         self.mesh.check()
         if self._generation is None:
             self.is_leader = self.record.leader == self.worker
             self._generation = Generation(
                 self.record, self.mesh, self.trainer, self.holdings, self.config, self.injector
             )
-            if self.active and self.record.moves and self.config.reshard.mode == "blocking":
-                self.vote(lambda _: None)  # which lets the old copies go before the step starts
         if self.active:
+            unsettled = self.record.moves and self.progress.votes == self.record.progress.votes
+            if unsettled and not overlap:
+                self.vote(lambda _: None)
             self._call_votes = self.progress.votes
             self._check_company(self._link.record)
         return self._generation
+
+    def runs(self, generation: Generation) -> bool:
+        return generation is self._generation
 
     def call(self, work: Callable[[Generation, OnPass], None], on_pass: OnPass) -> bool:
         """Repeat `work` through faults until its vote passes. False if this worker is parked."""
@@ -107,8 +114,6 @@ class Session:
                 generation = self.adopt()
                 if not self.active:
                     return False
-                if generation.transfer is not None:
-                    generation.transfer.finish()
                 work(generation, note)
             except Interrupted:
                 if not self.active:
@@ -153,6 +158,7 @@ class Session:
         self._last_step = result
         step, cursor = result.step + 1, self.progress.cursor + result.samples
         self.progress = replace(self.progress, step=step, cursor=cursor)
+        self.injector.step, self.injector.stepping = step, False
         if self.worker in witnesses(self.record.layout):
             self._link.channel.send(m.Committed(*self._who, result))
 

@@ -74,10 +74,12 @@ class Step:
         context = session.trainer.model.context
         self._began = time.monotonic() - session.recovering_s
         self._objects = session.trainer.save_objects()
+        if self._work is not None and not session.runs(self._work.generation):
+            self._work = None  # a call since the yield met a fault, and the batches are stale
         if self._work is None:
             self._bindings.enter_context(context.halted())
         else:
-            session.injector.step, session.injector.stepping = self.index, True
+            session.injector.stepping = True
             generation = self._work.generation
             self._attempt = Attempt(session, generation, self._work.sizes)
             self._bindings.enter_context(context.bound(generation.tensor_group, self._attempt))

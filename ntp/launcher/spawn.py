@@ -62,20 +62,21 @@ class Spawner:
 
 
 def _can_fork(device_kind: str, timeout_s: float) -> bool:
-    """Neither CUDA nor an OpenMP pool survives a fork."""
+    """CUDA, autograd's device threads and an OpenMP pool do not survive a fork."""
     if os.environ.get("OMP_NUM_THREADS", "1") != "1" or torch.cuda.is_initialized():
         return False
-    if device_kind != "cuda":
-        return True
 
-    def try_cuda() -> int:  # even `torch.cuda.is_available()` spoils a fork, and leaves no sign
+    def try_it() -> int:  # even `torch.cuda.is_available()` spoils a fork, and leaves no sign
         try:
-            torch.cuda.init()
+            if device_kind == "cuda":
+                torch.cuda.init()
+            with torch.enable_grad():
+                torch.ones((), device="cpu", requires_grad=True).square().backward()
         except RuntimeError:
             return 1
         return 0
 
-    child = Child(try_cuda)
+    child = Child(try_it)
     works = child.wait(timeout_s) == 0
     child.abandon()
     return works

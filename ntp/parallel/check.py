@@ -168,7 +168,7 @@ def _run_together(workers: list[ShardedModel], names: list[str], batch: Any) -> 
 def _differs(got: Tensor, expected: Tensor, floor: float = 1e-12) -> bool:
     scale = float(expected.abs().max()) if expected.numel() else 0.0
     return got.shape != expected.shape or not torch.allclose(
-        got, expected, rtol=0, atol=_TOLERANCE * scale + floor
+        got.double(), expected.double(), rtol=0, atol=_TOLERANCE * scale + floor
     )
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ntp.comm.group import Group, GroupKey, Pending
+from ntp.config.errors import InvariantError
 from ntp.layout import ranges
 from ntp.layout.layout import Move
 from ntp.parallel.placement import Cut
@@ -82,6 +83,9 @@ class Shipment:
         outbox = Parcel(list(sent.values()), device)
         self._inbox = Parcel(list(taken.values()), device)
         for piece, view in outbox.views():
+            held = piece.slot.entry.placement.cut(holdings.held)
+            if any(map(ranges.subtract, piece.cut, held)):
+                raise InvariantError(f"asked for units of {piece.slot.entry.name} that it lacks")
             holdings.read(piece.slot, view, piece.cut)
         for payload, place in outbox.messages():
             place.copy_(checksum(payload))

@@ -1,0 +1,29 @@
+import os
+
+# Jobs are forked from the test process, which must therefore start no OpenMP pool.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["WANDB_MODE"] = "offline"
+
+import pytest
+import torch
+import torch._dynamo  # imported once here, not by each launch
+
+from ntp.comm.lookups import stop_reverse_lookups
+
+pytest.register_assert_rewrite("tests.support")
+stop_reverse_lookups()
+
+
+# Where it sees GPUs, autograd starts threads that no fork survives. Marked tests run commands.
+GPUS, VISIBLE = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True)
+def _isolated(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    if mark := request.node.get_closest_marker("cuda"):
+        if mark.kwargs["gpus"] > GPUS:
+            pytest.skip(f"needs {mark.kwargs['gpus']} CUDA devices, and this machine has {GPUS}")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE or ",".join(map(str, range(GPUS))))

@@ -1,0 +1,60 @@
+"""Tiny stock transformers models, with head and expert counts that small degrees do not divide."""
+
+import torch
+import transformers
+
+from tests.support.parity import randomized
+
+_COMMON = {
+    "vocab_size": 67,
+    "hidden_size": 20,
+    "intermediate_size": 22,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 10,
+    "num_key_value_heads": 2,
+    "head_dim": 4,
+    "pad_token_id": 5,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}  # the others lack float64
+OPTIONS = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 3},
+    "qwen2": {},
+    "qwen3": {"num_attention_heads": 2},
+    "gemma3_text": {
+        "sliding_window": 3,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "final_logit_softcapping": 2.0,
+    },
+    "phi3": {},
+    "gpt2": {"n_inner": 22, "num_attention_heads": 5, "n_positions": 16}
+    | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+    "mixtral": {"num_local_experts": 5, **_EXPERTS},
+    "glm4_moe": {
+        "n_routed_experts": 7,
+        "moe_intermediate_size": 6,
+        "first_k_dense_replace": 1,
+        "use_qk_norm": True,
+        "attention_bias": True,
+        **_EXPERTS,
+    },
+}
+
+
+def config(family, **changes):
+    options = {**_COMMON, **OPTIONS[family], **changes}
+    if family == "gpt2":
+        for name in ("num_key_value_heads", "head_dim", "intermediate_size"):
+            del options[name]
+    return transformers.AutoConfig.for_model(family, **options)
+
+
+def builder(family, dtype=torch.float64, **changes):
+    def build():
+        return randomized(transformers.AutoModelForCausalLM.from_config(settings), dtype)
+
+    settings = config(family, **changes)
+    build()  # imports its code before any fork
+    return build

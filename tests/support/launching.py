@@ -1,0 +1,146 @@
+"""Runs real jobs: forked from the test process, which is quick, or by a command."""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import ntp
+
+ROOT = Path(__file__).resolve().parents[2]
+LOOP = ROOT / "tests/scripts/loop.py"
+TIMEOUT_S = 240
+
+
+@dataclass
+class Run:
+    code: int
+    output: str
+    dir: Path
+
+    def events(self, kind):
+        return read_events(self.dir, kind)
+
+    @property
+    def degrees(self):
+        return [tuple(event["degrees"]) for event in self.events("layout")]
+
+    def succeeded(self, faults=None):
+        """With `faults`, that many must have fired."""
+        assert self.code == 0, self.output
+        assert "never fired" not in self.output
+        assert "Traceback" not in self.output, self.output
+        assert faults is None or len(self.events("fault")) == faults
+        return self
+
+    def refused(self, *words):
+        """One message, no traceback, and the exit code of bad input."""
+        assert self.code == 2, self.output
+        assert self.output.count("ntp: error:") == 1, self.output
+        assert "Traceback" not in self.output, self.output
+        for word in words:
+            assert word in self.output
+
+
+def read_events(folder, kind):
+    path = Path(folder, "events.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+
+def inject(*faults):
+    """Each is (worker, step, phase), a kill, or a dict of all its fields."""
+    keys = ("worker", "step", "phase")
+    full = [f if isinstance(f, dict) else {"kind": "kill", **dict(zip(keys, f))} for f in faults]  # noqa: B905
+    items = ("{" + ", ".join(f"{key}: {value}" for key, value in f.items()) + "}" for f in full)
+    return f"faults.inject=[{', '.join(items)}]"
+
+
+def shape(replicas, tp):
+    return [f"layout.replicas={replicas}", f"layout.tp={tp}"]
+
+
+def launch(train, *overrides, setup=None, name="run"):
+    """`setup` runs in the launching process first."""
+    folder, log = Path(name).resolve(), Path(f"{name}.log")
+
+    def main():
+        descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        for number in (1, 2):
+            os.dup2(descriptor, number)
+        sys.stdout = sys.stderr = os.fdopen(descriptor, "w", buffering=1)
+        if setup is not None:
+            setup()
+        ntp.run(train, [f"run.dir={folder}", "run.device=cpu", *overrides])
+
+    process = multiprocessing.get_context("fork").Process(target=main)
+    process.start()
+    process.join(TIMEOUT_S)
+    hung = process.is_alive()
+    process.kill()
+    assert not hung, log.read_text()
+    return Run(process.exitcode, log.read_text(), folder)
+
+
+def start(*arguments, python=sys.executable):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)} if python == sys.executable else None
+    return subprocess.Popen(
+        [python, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=environment,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def finish(process, folder="run"):
+    try:
+        output, _ = process.communicate(timeout=TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        process.terminate()
+        raise
+    return Run(process.returncode, output, Path(folder).resolve())
+
+
+def command(*arguments, folder="run"):
+    return finish(start(*arguments), folder)
+
+
+def torchrun(workers):
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={workers}", *local]
+
+
+def wait_until(condition, what, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def descendants(pid):
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
+        except OSError:
+            continue
+    found = {pid}
+    while more := {child for child, parent in parents.items() if parent in found} - found:
+        found |= more
+    return found - {pid}

@@ -1,0 +1,262 @@
+"""Trains a case through faults, and holds every worker's state at every step against one process.
+
+The reference is plain PyTorch: one whole model, one batch a step, torch's own clipping.
+"""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch.utils.data import default_collate
+
+import ntp
+from ntp.control.messages import PAUSE, RUN
+from ntp.layout import ranges
+from ntp.recipe.llama import Llama, Shape
+from tests.support.launching import launch, wait_until
+
+TOLERANCE = 1e-5
+
+
+def randomized(model, dtype=torch.float64):
+    """Zero biases and unit norms would hide mistakes."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.05 * torch.randn(parameter.shape, dtype=torch.float32))
+    return model.to(dtype)
+
+
+def llama(heads=4, kv_heads=2, vocab=67, layers=2, head_dim=4, channels=22, **options):
+    dtype = options.pop("dtype", torch.float64)
+    sizes = Shape(vocab, heads * head_dim, layers, heads, kv_heads, channels, True, True)
+    return lambda: randomized(Llama(sizes, **options), dtype)
+
+
+def tokens(count=40, length=8, vocab=67):
+    """Samples with unequal numbers of labelled tokens."""
+    random = torch.Generator().manual_seed(1)
+    samples = []
+    for index, ids in enumerate(torch.randint(vocab, (count, length), generator=random)):
+        labels = ids.clone()
+        labels[: index % (length - 2)] = -100
+        samples.append({"input_ids": ids, "labels": labels})
+    return samples
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-6), None
+
+
+def model_loss(model, batch, step):
+    return model(**batch).loss
+
+
+@dataclass
+class Case:
+    build: Callable = field(default_factory=llama)
+    data: list = field(default_factory=tokens)
+    optimize: Callable = adamw
+    loss: Callable = model_loss
+    steps: int = 6
+    global_batch: int = 6
+    micro_batch: int = 2
+    clip: float | None = 0.5
+    shuffle: bool = False
+    collate: Callable | None = None
+    parallelize: dict = field(default_factory=dict)
+    regrown_by: tuple = ()  # steps that must run with every worker back
+    before_step: Callable = lambda model, index: None
+    before_dump: Callable = lambda job, step: None
+    after_step: Callable = lambda job, step: None
+    weight: Callable = lambda batch: None
+    reference_build: Callable | None = None
+
+    def train(self, job):
+        model = job.parallelize(self.build(), **self.parallelize)
+        optimizer, scheduler = self.optimize(model)
+        for step in job.steps(
+            self.data,
+            optimizer,
+            scheduler=scheduler,
+            count=self.steps,
+            global_batch=self.global_batch,
+            micro_batch=self.micro_batch,
+            clip=self.clip,
+            shuffle=self.shuffle,
+            collate=self.collate,
+        ):
+            self.before_step(model, step.index)
+            with step:
+                for batch in step.batches:
+                    loss = self.loss(model, batch, step.index)  # stays alive across a resize
+                    step.backward(loss, self.weight(batch))
+                if step.index + 1 in self.regrown_by:
+                    await_returns(job)
+            if step.committed:
+                self.before_dump(job, step)
+                _dump(job, step, optimizer)
+            self.after_step(job, step)
+        weights = job.full_state_dict()
+        assert (weights is not None) == job.is_leader
+        if job.is_leader:
+            torch.save(weights, job.run_dir / "weights.pt")
+
+    def run(self, *overrides, setup=None, name="run"):
+        stay_out = not self.regrown_by and not any("rejoin" in key for key in overrides)
+        rejoin = ["recovery.rejoin_after_s=null"] if stay_out else ["recovery.rejoin_after_s=0"]
+        return launch(self.train, *rejoin, *overrides, setup=hold_returns(self, setup), name=name)
+
+    def check(self, *overrides, faults, setup=None, tolerance=TOLERANCE):
+        run = self.run(*overrides, setup=setup).succeeded(faults)
+        self.compare(run, tolerance)
+        return run
+
+    def compare(self, run, tolerance=TOLERANCE):
+        events = run.events("step")
+        assert [event["step"] for event in events] == list(range(self.steps))
+        dumps = defaultdict(list)
+        for path in run.dir.glob("state-*"):
+            dump = pickle.loads(path.read_bytes())
+            dumps[dump["step"]].append(dump)
+        torch.manual_seed(0)
+        model = (self.reference_build or self.build)()
+        optimizer, scheduler = self.optimize(model)
+        cursor = 0
+        for index, event in enumerate(events):
+            seed = 0 if self.shuffle else None
+            order = ntp.sample_order(len(self.data), cursor, event["samples"], seed=seed)
+            cursor += event["samples"]
+            self.before_step(model, index)
+            loss = self.reference_loss(model, [self.data[i] for i in order], index, run)
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), self.clip or torch.inf)
+            assert event["skipped"] == (not norm.isfinite())
+            if norm.isfinite():
+                assert abs(event["loss"] - loss.item()) <= tolerance, f"loss at step {index}"
+                assert abs(event["grad_norm"] - norm.item()) <= tolerance, f"norm at step {index}"
+                optimizer.step()
+                if scheduler is not None:
+                    scheduler.step()
+            optimizer.zero_grad()
+            assert len(dumps[index]) >= max(event["degrees"])
+            _compare_step(dumps[index], event, model, optimizer, tolerance)
+        weights = torch.load(run.dir / "weights.pt")
+        torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=tolerance)
+
+    def reference_loss(self, model, samples, index, run):
+        return self.loss(model, default_collate(samples), index)
+
+
+def await_returns(job):
+    """Hold the step until the controller has asked for the pause that admits the lost workers."""
+    session = job._session
+    if sum(job.degrees) < job.config.layout.workers:
+        (job.run_dir / f"gate-{session.progress.step + 1}").touch()
+        wait_until(lambda: session._link.record.state != RUN, "the lost workers")
+        assert session._link.record.state == PAUSE or session.mesh.halted
+
+
+def hold_returns(case, setup):
+    """Makes returns come at the steps of `regrown_by`, and all at once, whatever the timing."""
+
+    def install():
+        from ntp.control.controller import Controller
+
+        pause = Controller._pause_if_useful
+        advance = Controller._advance
+
+        def gated(self):
+            step = self._commits._next
+            folder = Path(self._config.run.dir)
+            due = any((folder / f"gate-{at}").exists() for at in case.regrown_by if at > step)
+            if due and len(self._members) + len(self._waiting) == self._config.layout.workers:
+                pause(self)
+
+        def ticking(self):
+            gated(self)
+            advance(self)
+
+        if case.regrown_by:
+            Controller._pause_if_useful, Controller._advance = gated, ticking
+        if setup is not None:
+            setup()
+
+    return install
+
+
+def _dump(job, step, optimizer):
+    holdings = job._session.holdings
+    tensors = {
+        (slot.entry.name, slot.key): (
+            slot.entry.placement,
+            slot.entry.placement.cut(holdings.model.share),
+            _portable(holdings.tensor(slot)),
+        )
+        for slot in holdings.slots()
+    }
+    names = {entry.tensor: entry.name for entry in holdings.model.parameters}
+    dump = {
+        "step": step.index,
+        "worker": job.worker,
+        "results": (step.loss, step.grad_norm, step.skipped, job.degrees),
+        "rates": [float(group["lr"]) for group in optimizer.param_groups],
+        "counts": {names[p]: float(s["step"]) for p, s in optimizer.state.items() if "step" in s},
+        "tensors": tensors,
+    }
+    partial = job.run_dir / f"partial-{job.worker}"
+    partial.write_bytes(pickle.dumps(dump))
+    target = job.run_dir / f"state-{step.index}-{job.worker}"
+    assert not target.exists(), "a step was applied twice"
+    partial.rename(target)
+
+
+def _portable(tensor):
+    return tensor.detach().cpu().double().numpy()
+
+
+def _compare_step(dumps, event, model, optimizer, tolerance):
+    expected = {(name, ""): value for name, value in model.state_dict(keep_vars=True).items()}
+    counts = {}
+    for name, parameter in model.named_parameters():
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, torch.Tensor) and value.dim():
+                expected[name, key] = value
+            elif key == "step":
+                counts[name] = float(value)
+    seen = {}
+    for dump in dumps:
+        where = f"step {event['step']}, worker {dump['worker']}"
+        assert repr(dump["results"]) == repr(dumps[0]["results"]), where
+        assert dump["results"][3] == tuple(event["degrees"]), where
+        assert dump["rates"] == [float(group["lr"]) for group in optimizer.param_groups], where
+        assert dump["counts"] == counts, where
+        assert {key for key in expected if key[1]} <= dump["tensors"].keys(), where
+        for key, (placement, cut, values) in dump["tensors"].items():
+            whole, got = expected[key].detach().double(), torch.from_numpy(values)
+            index = _positions(placement, cut)
+            want = whole if index is None else whole.index_select(placement.dim, index)
+            assert got.shape == want.shape, f"{key} at {where}"
+            gap = (got - want).abs().max() if got.numel() else 0
+            assert gap <= tolerance, f"{key} at {where}"
+            # All holders of an element have the same bits.
+            known = seen.setdefault(key, torch.full_like(whole, torch.nan))
+            before = known.clone() if index is None else known.index_select(placement.dim, index)
+            assert torch.equal(before.where(~before.isnan(), got), got), f"copies of {key}, {where}"
+            known.copy_(got) if index is None else known.index_copy_(placement.dim, index, got)
+
+
+def _positions(placement, cut):
+    """Where a shard's rows or columns lie in the whole tensor, worked out apart from the runtime."""
+    if not placement.segments:
+        return None
+    positions, offset = [], 0
+    for segment, units in zip(placement.segments, cut, strict=True):
+        size, block, width = segment.space.size, segment.space.block, segment.width
+        for unit in ranges.members(units):
+            stop = min(size, (unit + 1) * block)
+            positions += range(offset + unit * block * width, offset + stop * width)
+        offset += size * width
+    return torch.tensor(positions, dtype=torch.long)

@@ -1,0 +1,122 @@
+"""Runs the files in scenarios/. A line at the margin is an event; the indented ones are its actions.
+
+    config layout.replicas=2 layout.tp=2     the first line
+    ready 0 1 [weights=7] [count=9]          `all` for every worker
+    report 0 1 [votes=3] [step=3] [boundary] [error] [group=name:size:issued]
+    commit 0 step=2 | lost 3 | probed 3 pass | finished 0 1 votes=5 | wait 10 | bug
+"""
+
+from pathlib import Path
+
+import pytest
+
+from ntp.config.loading import resolve
+from ntp.control import messages as m
+from ntp.control.actions import Boost, Log
+from ntp.control.controller import Controller
+from ntp.control.succession import shares_of
+from ntp.layout.units import Geometry, Space
+
+SPACES = (Space("replicated", 1, 1), Space("heads", 12, 100))
+
+
+class Scenario:
+    def __init__(self, overrides):
+        self.config = resolve(overrides)
+        self.controller = Controller(self.config, 0)
+        self.geometry = Geometry(SPACES, self.config.layout.replicas, self.config.layout.tp)
+        self.now = 0
+        self.lives = dict.fromkeys(range(self.config.layout.workers), 0)
+        self.held = {worker: self.geometry.home_of(worker) for worker in self.lives}
+
+    def play(self, line):
+        verb, *words = line.split()
+        options = dict((word + "=").split("=")[:2] for word in words if not word.isdigit())
+        workers = list(self.lives) if "all" in options else [int(w) for w in words if w.isdigit()]
+        if verb == "wait":
+            self.now += workers[0]
+        simple = {"wait": m.Tick(), "bug": m.Failed("Traceback")}
+        for worker in [None] if verb in simple else workers:
+            message = simple.get(verb) or self.message(verb, worker, options)
+            # As through the store, except that a tick never travels.
+            message = message if verb == "wait" else m.decode(m.encode(message))
+            yield from map(self.show, self.controller.handle(message, self.now))
+
+    def message(self, verb, worker, options):
+        record, who = self.controller.record, (worker, self.lives[worker] - ("stale" in options))
+        votes = int(options.get("votes", record.progress.votes))
+        step = int(options.get("step", votes))
+        if verb == "ready":
+            shape = m.JobShape(SPACES, 100, int(options.get("count", 9)), 12)
+            digests = ((f"column {self.geometry.column_of(worker)}", options.get("weights", 0)),)
+            return m.Ready(*who, shape, digests, (1, 10))
+        if verb == "report":
+            if votes > record.progress.votes:
+                self.held[worker] = shares_of(self.geometry, record.layout)[worker]
+            name, *counts = options.get("group", "").split(":")
+            return m.Report(
+                *who,
+                record.generation,
+                m.Progress(votes, step),
+                self.held[worker],
+                "boundary" in options,
+                (1, 10),
+                ((name, *map(int, counts)),) if name else (),
+                "a collective failed" if "error" in options else None,
+                self.result(step - 1) if step else None,
+            )
+        if verb == "lost":
+            self.lives[worker] += 1
+            return m.Lost(*who, "killed")
+        return {
+            "commit": m.Committed(*who, self.result(step)),
+            "probed": m.Probed(worker, who[1] - 1, "pass" in options),
+            "finished": m.Finished(*who, votes),
+        }[verb]
+
+    def result(self, step):
+        record = self.controller.record
+        return m.StepResult(step, 0, record.generation, (), 0, 0, 0, 0, False, 0, 0)
+
+    def show(self, action):
+        if isinstance(action, Boost):
+            return f"boost {list(action.workers)} to {action.speed:.2f}"
+        if isinstance(action, Log):
+            shown = {
+                "layout": "layout {degrees} at step {step}: {reason}; moved {moved_bytes}; "
+                "{rolled_forward} rolled forward",
+                "step": "log step {step}",
+                "lost": "log worker {worker} {reason}",
+                "probe": "log probe of {worker}",
+                "warning": "warn: {message}",
+                "end": "end {exit_code}: {reason:.70}",
+            }
+            return shown[action.event].format(**action.fields).rstrip()
+        record = m.decode(m.encode(action.record))
+        assert record == action.record
+        self.held.update(record.resets)
+        if record.exit_code is not None:
+            return "publish the end"
+        extras = {"keep": record.keep, "evict": record.evicted, "reset": dict(record.resets)}
+        more = "".join(f"; {key} {list(value)}" for key, value in extras.items() if value)
+        more = more if record.state == m.RUN or record.evicted else ""
+        return f"publish {record.generation} {record.state}, leader {record.leader}{more}"
+
+
+def replay(text):
+    lines = [line for line in text.splitlines() if not line.startswith(" ")]
+    scenario = None
+    for line in lines:
+        yield line
+        if line.startswith("config"):
+            scenario = Scenario(line.split()[1:])
+        elif line and not line.startswith("#"):
+            yield from (f"  {action}" for action in scenario.play(line))
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).with_name("scenarios").glob("*.txt")), ids=lambda path: path.stem
+)
+def test_scenario(path):
+    text = path.read_text()
+    assert list(replay(text)) == text.splitlines()

@@ -1,0 +1,120 @@
+"""The CUDA and NCCL path: on stand-ins everywhere, and on real GPUs where there are some."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import families, nccl_rules, strict_device
+from tests.support.launching import LOOP, command, inject, launch, shape
+from tests.support.parity import Case, llama
+
+STRICT = [f"run.device={strict_device.NAME}", "sync.bucket_bytes=700", "reshard.chunk_bytes=1500"]
+
+
+def test_the_strict_device_is_strict():
+    def train(job):
+        x = torch.ones(3, device=job.device)
+        for mistake in (lambda: x + torch.ones(3), x.numpy, lambda: torch.ones(3).add_(x.sum())):
+            with pytest.raises((RuntimeError, TypeError)):
+                mistake()
+        before = len(strict_device.reads)
+        assert (x.sum().item(), x.tolist(), bool(x.any())) == (3, [1, 1, 1], True)
+        assert len(strict_device.reads) == before + 3
+
+    launch(train, *shape(1, 1), *STRICT, setup=nccl_rules.install).succeeded()
+
+
+def test_shrink_and_grow_with_one_read_from_the_device_a_step():
+    def count_reads(job, step):
+        if step.committed:
+            reads = strict_device.reads
+            (job.run_dir / f"reads-{step.index}-{job.worker}").write_text(json.dumps(reads))
+
+    case = Case(
+        llama(6, 2),
+        steps=7,
+        global_batch=7,
+        regrown_by=(5,),
+        before_step=lambda model, index: strict_device.reads.clear(),
+        before_dump=count_reads,
+    )
+    faults = inject((5, 2, "backward"), (0, 3, "sync"))
+    run = case.check(*shape(2, 4), *STRICT, faults, faults=2, setup=nccl_rules.install)
+    assert run.degrees == [(4, 4), (4, 3), (3, 3), (4, 4)]
+    assert Path("garbage").exists(), "no abort ever left garbage"
+    nccl_rules.assert_one_order()
+    for step in (0, 1, 4, 5, 6):  # healthy, degraded, and with a transfer under way
+        counts = [len(json.loads(path.read_text())) for path in run.dir.glob(f"reads-{step}-*")]
+        assert set(counts) == {1}
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [(4, 1, "forward"), (3, 1, "transfer")],
+        [(4, 1, "vote"), (0, 1, "groups")],
+        [(1, 1, "commit"), (0, 2, "transfer")],
+    ],
+    ids=str,
+)
+def test_second_faults_under_nccl_rules(faults):
+    case = Case(llama(3, 1), steps=5, global_batch=5, regrown_by=(4,))
+    settings = [*shape(2, 3), *STRICT, "layout.min_tp=1", inject(*faults)]
+    case.check(*settings, faults=2, setup=nccl_rules.install)
+    nccl_rules.assert_one_order()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_stock_models_under_nccl_rules(family):
+    case = Case(families.builder(family), steps=3, regrown_by=(2,))
+    case.check(*shape(2, 3), *STRICT, inject((4, 1)), faults=1, setup=nccl_rules.install)
+    nccl_rules.assert_one_order()
+
+
+def test_a_fault_reaches_the_loop_from_autograds_device_thread():
+    settings = ["run.dir=run", *shape(2, 3), *STRICT, "recovery.rejoin_after_s=null"]
+    error = {"kind": "device_error", "worker": 0, "step": 3, "phase": "backward"}
+    run = command(LOOP, "--strict", *settings, inject((4, 1, "backward"), error)).succeeded(2)
+    assert run.degrees == [(3, 3), (3, 2), (2, 2)]
+    assert [event["reason"] for event in run.events("lost")][1] == "device error"
+    nccl_rules.assert_one_order()
+
+
+def test_a_crossed_order_is_noticed():
+    Path("order-1").write_text("a/0\nb/0\n")
+    Path("order-2").write_text("b/0\na/0\n")
+    with pytest.raises(ValueError, match="cycle"):
+        nccl_rules.assert_one_order()
+
+
+def train_on_cuda(*overrides):
+    settings = ["run.dir=run", "run.device=cuda", "model.dtype=float64", "train.verify=true"]
+    return command("-m", "ntp", "train", *settings, "train.steps=60", *overrides)
+
+
+@pytest.mark.cuda(gpus=1)
+def test_cuda_with_one_worker():
+    train_on_cuda(*shape(1, 1)).succeeded()
+
+
+@pytest.mark.cuda(gpus=1)
+def test_cuda_touched_before_the_launch():
+    run = command(LOOP, "--touch-cuda", "run.dir=run", "run.device=cuda", *shape(1, 1))
+    assert len(run.succeeded().events("step")) == 6
+
+
+@pytest.mark.cuda(gpus=2)
+def test_nccl_survives_the_loss_of_a_replica():
+    run = train_on_cuda(*shape(2, 1), inject((0, 5, "sync")), "recovery.rejoin_after_s=0")
+    assert run.succeeded(1).degrees[:2] == [(1, 1), (0, 1)]
+
+
+@pytest.mark.cuda(gpus=4)
+@pytest.mark.parametrize("kind", ["kill", "device_error"])
+def test_nccl_shrinks_and_grows(kind):
+    fault = {"kind": kind, "worker": 3, "step": 5, "phase": "backward"}
+    settings = [*shape(2, 2), "recovery.rejoin_after_s=0", "train.steps=3000", "optim.lr=1e-4"]
+    run = train_on_cuda(*settings, inject(fault))
+    assert run.succeeded(1).degrees == [(2, 2), (2, 1), (2, 2)]

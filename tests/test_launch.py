@@ -1,0 +1,142 @@
+"""The ways to start a job, and the ways that it can be made to stop."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.launching import (
+    LOOP,
+    ROOT,
+    alive,
+    command,
+    descendants,
+    finish,
+    inject,
+    read_events,
+    shape,
+    start,
+    torchrun,
+    wait_until,
+)
+
+KILL = [inject((0, 2, "backward")), "recovery.rejoin_after_s=0", "--regrow"]
+
+
+def test_the_same_script_under_python_and_torchrun():
+    ways = {"python": [LOOP], "torchrun": [*torchrun(4), LOOP], "exec": [LOOP, "run.start=exec"]}
+    plain = command(LOOP, "run.dir=plain", *shape(1, 1), folder="plain").succeeded()
+    for name, way in ways.items():
+        run = command(*way, f"run.dir={name}", *shape(2, 2), *KILL, folder=name).succeeded(1)
+        assert run.degrees == [(2, 2), (1, 2), (2, 2)]
+        started = run.events("worker")
+        assert sorted(event["worker"] for event in started) == [0, 0, 1, 2, 3], "one restart"
+        returned = set(map(int, re.findall(r"returned in (\d+)", run.output)))
+        assert len(returned) == (4 if name == "torchrun" else 1)
+        assert returned.isdisjoint(event["pid"] for event in started)
+        weights = [torch.load(folder / "weights.pt") for folder in (run.dir, plain.dir)]
+        torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
+
+
+def test_torchrun_with_the_wrong_worker_count_says_so_once():
+    run = command(*torchrun(3), "-m", "ntp", "train", "run.dir=run", *shape(2, 2))
+    assert run.code != 0
+    assert run.output.count("needs 4 workers, but torchrun started 3") == 1
+    assert not run.dir.exists()
+
+
+def test_torchrun_without_its_agents_store(monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    run = command(*torchrun(2), "-m", "ntp", "train", "run.dir=run", *shape(1, 2), "train.steps=2")
+    assert len(run.succeeded().events("step")) == 2
+
+
+def running(*arguments):
+    process = start(*arguments, "run.dir=run", *shape(2, 2), "recovery.rejoin_after_s=null")
+    wait_until(lambda: read_events("run", "step") or process.poll() is not None, "a step")
+    return process, descendants(process.pid)
+
+
+def assert_gone(pids):
+    wait_until(lambda: not any(map(alive, pids)), "every process to end", timeout_s=20)
+
+
+@pytest.mark.parametrize("way", [[], torchrun(4)], ids=["python", "torchrun"])
+def test_ctrl_c_leaves_no_process(way):
+    process, family = running(*way, LOOP, "--forever", "--children")
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it
+    run = finish(process)
+    assert run.code == 130 or (way and run.code)
+    assert run.events("end")[0]["reason"] == "stopped by SIGINT"
+    assert way or "Traceback" not in run.output
+    assert_gone(family)
+
+
+def test_killed_processes_take_their_children_with_them():
+    shared_before = set(os.listdir("/dev/shm"))
+    process, family = running(LOOP, "--forever", "--children")
+    victim = read_events("run", "worker")[0]["pid"]
+    children = descendants(victim)
+    assert len(children) == 3  # ntp's loader, the user's, and a command
+    os.kill(victim, signal.SIGKILL)
+    assert_gone(children)
+    wait_until(lambda: sum(read_events("run", "step")[-1]["degrees"]) == 3, "the recovery")
+    process.kill()
+    finish(process)
+    assert_gone(family)
+    assert set(os.listdir("/dev/shm")) <= shared_before
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["store", "controller"])
+def test_the_job_ends_if_a_service_dies(index):
+    process, family = running(LOOP, "--forever")
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    os.kill(int(children[index]), signal.SIGKILL)
+    run = finish(process)
+    assert run.code == 1 and ("store", "controller")[index] in run.output
+    assert_gone(family)
+
+
+def test_importing_and_help_need_no_torch():
+    code = "import sys, ntp, ntp.cli.main; ntp.Config(); assert 'torch' not in sys.modules"
+    assert command("-c", code).code == 0
+    assert "key=value" in command("-m", "ntp", "train", "--help").output
+    settings = json.loads(command("-m", "ntp", "train", "--json", "model=small").output)
+    assert settings["model"]["hidden"] == 512
+
+
+def test_a_wheel_trains_outside_the_checkout():
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target=site"]
+    subprocess.run([*pip, ROOT], check=True, capture_output=True)
+    code = (
+        "import sys; sys.path.insert(0, 'site'); sys.modules['transformers'] = None\n"
+        "import ntp.cli.main, ntp.config.loading as loading\n"
+        "assert loading.config_dir().parent.parent.name == 'site'\n"
+        "ntp.cli.main.main()"
+    )
+    for _ in range(2):
+        command("-c", code, "train", "optim=sgd", "train.steps=2", *shape(1, 2)).succeeded()
+    assert [len(read_events(folder, "step")) for folder in Path("runs").iterdir()] == [2, 2]
+
+
+def test_the_demo(monkeypatch):
+    monkeypatch.setenv("PYTHON", sys.executable)
+    run = finish(start(ROOT / "launch/demo.sh", "run.dir=run", python="bash")).succeeded(1)
+    assert run.degrees == [(8, 8), (8, 7), (8, 8)]
+    steps = run.events("step")
+    assert steps[-1]["loss"] < steps[0]["loss"] - 2
+
+    def pattern(line):
+        return re.sub(r"(\\ )+", r" +", re.sub(r"\d[\d,]*(\\\.\d+)?(e\\-\d+)?", r"\\S+", re.escape(line)))
+
+    shown = (ROOT / "README.md").read_text().split("```text\n")[1].split("```")[0].splitlines()
+    assert any("lost" in line for line in shown) and any("goodput" in line for line in shown)
+    for line in shown:
+        if line != "..." and "runs/" not in line:
+            assert re.search(pattern(line), run.output), f"the README has drifted: {line}"
