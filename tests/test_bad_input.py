@@ -141,7 +141,9 @@ MISTAKES = {
     "inside `with step:`. Call": lambda job: loop(job, lambda *_: job.full_state_dict()),
     "job.evaluate(fn": lambda job: loop(job, after=lambda model: model(torch.ones(1, 2).long())),
     "not under `if job": lambda j: loop(j, after=lambda _: j.is_leader and j.full_state_dict()),
-    "called once a job": lambda j: loop(j, after=lambda m: j.steps([], None, count=1, global_batch=2, micro_batch=1)),
+    "called once a job": lambda j: loop(
+        j, after=lambda m: j.steps([], None, count=1, global_batch=2, micro_batch=1)
+    ),
     "never entered": never_entered,
     "fp16, which needs loss scaling": under_fp16,
     "drop the GradScaler": lambda job: loop(job, state={"scaler": torch.amp.GradScaler("cpu")}),
@@ -168,7 +170,10 @@ def test_a_fault_that_never_fires_is_reported():
     ("error", "expected"),
     [
         (torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered"), True),
-        (RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling cublasGemmEx"), True),
+        (
+            RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling cublasGemmEx"),
+            True,
+        ),
         (torch.distributed.DistBackendError("NCCL error in: ProcessGroupNCCL.cpp"), True),
         (torch.AcceleratorError("CUDA error: out of memory"), False),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), False),

@@ -1,9 +1,9 @@
-"""Runs the files in scenarios/. A line at the margin is an event; the indented ones are its actions.
+"""Runs the files in scenarios/. A line at the margin is an event; indented ones are its actions.
 
-    config layout.replicas=2 layout.tp=2     the first line
-    ready 0 1 [weights=7] [count=9]          `all` for every worker
-    report 0 1 [votes=3] [step=3] [boundary] [error] [group=name:size:issued]
-    commit 0 step=2 | lost 3 | probed 3 pass | finished 0 1 votes=5 | wait 10 | bug
+config layout.replicas=2 layout.tp=2     the first line
+ready 0 1 [weights=7] [count=9]          `all` for every worker
+report 0 1 [votes=3] [step=3] [boundary] [error] [group=name:size:issued]
+commit 0 step=2 | lost 3 | probed 3 pass | finished 0 1 votes=5 | wait 10 | bug
 """
 
 from pathlib import Path

@@ -201,7 +201,9 @@ def test_dropout_masks():
 
     plain, recomputed = observe(False), observe(True)
     for worker, seen in enumerate(plain):
-        torch.testing.assert_close(seen["residual"], plain[worker // 3 * 3]["residual"], rtol=0, atol=0)
+        torch.testing.assert_close(
+            seen["residual"], plain[worker // 3 * 3]["residual"], rtol=0, atol=0
+        )
     masks = [
         tuple(head.flatten().tolist())
         for seen in plain

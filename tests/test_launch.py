@@ -133,7 +133,9 @@ def test_the_demo(monkeypatch):
     assert steps[-1]["loss"] < steps[0]["loss"] - 2
 
     def pattern(line):
-        return re.sub(r"(\\ )+", r" +", re.sub(r"\d[\d,]*(\\\.\d+)?(e\\-\d+)?", r"\\S+", re.escape(line)))
+        return re.sub(
+            r"(\\ )+", r" +", re.sub(r"\d[\d,]*(\\\.\d+)?(e\\-\d+)?", r"\\S+", re.escape(line))
+        )
 
     shown = (ROOT / "README.md").read_text().split("```text\n")[1].split("```")[0].splitlines()
     assert any("lost" in line for line in shown) and any("goodput" in line for line in shown)

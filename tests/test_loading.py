@@ -131,7 +131,11 @@ def test_bad_files_are_named():
     part = next(Path("saved").glob("*.safetensors"))
     part.write_bytes(part.read_bytes()[:-5])
     Path("empty").mkdir()
-    for weights, words in (("saved", part.name), ("empty", "no safetensors"), ("./no", "not exist")):
+    for weights, words in (
+        ("saved", part.name),
+        ("empty", "no safetensors"),
+        ("./no", "not exist"),
+    ):
         with pytest.raises(ntp.UsageError, match=words):
             filled(stock("qwen2"), weights=weights)
 

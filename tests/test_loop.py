@@ -117,7 +117,9 @@ def test_evaluation_through_a_fault(fault):
         if step.committed and step.index in (1, 2):
             loss = job.evaluate(lambda b: models[0](**b).loss, held_out, micro_batch=3)
             assert models[0].training
-            mean_id = job.evaluate(lambda b: b["input_ids"].double().mean(), held_out, micro_batch=4)
+            mean_id = job.evaluate(
+                lambda b: b["input_ids"].double().mean(), held_out, micro_batch=4
+            )
             assert mean_id == pytest.approx(default_collate(held_out)["input_ids"].double().mean())
             (job.run_dir / f"loss-{step.index}-{job.worker}").write_text(repr(loss))
 

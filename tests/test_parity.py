@@ -1,4 +1,4 @@
-"""The model trains exactly as one unsharded process would: before a shrink, after it, and regrown."""
+"""The model trains exactly as one unsharded process would: whole, shrunk and regrown."""
 
 import pickle
 

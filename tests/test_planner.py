@@ -50,7 +50,10 @@ def test_ranges_behave_as_sets(seed):
         ):
             assert operation(a, b) == ranges.merge((x, x + 1) for x in expected)
         n, stored = rng.randint(0, 20), list(ranges.members(a))
-        assert [list(ranges.members(part)) for part in ranges.split(a, n)] == [stored[:n], stored[n:]]
+        assert [list(ranges.members(part)) for part in ranges.split(a, n)] == [
+            stored[:n],
+            stored[n:],
+        ]
         runs = ranges.locate(a, ranges.intersect(a, b))
         assert [x for at, n in runs for x in stored[at : at + n]] == sorted(as_set(a) & as_set(b))
 
@@ -81,7 +84,9 @@ def check_routes(geometry, layout):
         owned = geometry.owned[geometry.column_of(worker)]
         for space, units in enumerate(shares[worker]):
             parts = [owned[space], *(route.units for route in sent if route.space == space)]
-            assert sorted(x for part in parts for x in ranges.members(part)) == sorted(as_set(units))
+            assert sorted(x for part in parts for x in ranges.members(part)) == sorted(
+                as_set(units)
+            )
         for route in sent:
             assert route.space in routed_spaces(geometry, layout)
             assert as_set(route.units) <= as_set(shares[route.target][route.space])
@@ -107,7 +112,9 @@ def test_a_history_of_losses_and_returns(seed):
         try:
             moves = planner.moves(layout, held)
         except StateLostError:
-            remaining = [set().union(*(as_set(s[i]) for s in held.values())) for i in range(len(lost))]
+            remaining = [
+                set().union(*(as_set(s[i]) for s in held.values())) for i in range(len(lost))
+            ]
             assert any(len(r) < s.units for r, s in zip(remaining, geometry.spaces, strict=True))
             return
         check_layout(geometry, layout)
@@ -191,7 +198,14 @@ def test_each_epoch_is_a_permutation(size):
 
 
 def test_the_order_of_samples_is_pinned():
-    assert sample_order(10**12, 0, 2, seed=0) + sample_order(7, 5, 4, seed=1) == [991940702714, 519635428258, 3, 4, 1, 0]
+    assert sample_order(10**12, 0, 2, seed=0) + sample_order(7, 5, 4, seed=1) == [
+        991940702714,
+        519635428258,
+        3,
+        4,
+        1,
+        0,
+    ]
 
 
 def test_parking():
@@ -209,7 +223,9 @@ def test_the_memory_check_counts_the_transfer():
     need = geometry.measure(third, per_item)
 
     def degrees(limit, workers=survivors):
-        return Planner(geometry, 8, memory=Memory(limit, per_item, 1000)).layout(workers, held).degrees
+        return (
+            Planner(geometry, 8, memory=Memory(limit, per_item, 1000)).layout(workers, held).degrees
+        )
 
     assert degrees(need + 1000) == (4, 3)
     assert degrees(need + 999) == (4, 0)

@@ -96,11 +96,16 @@ def test_both_sides_of_the_migration_guide():
     command(EXAMPLES / "before.py", "model", "data", "plain").succeeded()
     settings = ["run.dir=run", *shape(2, 3), inject((0, 4))]
     command(EXAMPLES / "after.py", "model", "data", "elastic", *settings).succeeded(1)
-    plain, elastic, start = (load_file(f"{d}/model.safetensors") for d in ("plain", "elastic", "model"))
+    plain, elastic, start = (
+        load_file(f"{d}/model.safetensors") for d in ("plain", "elastic", "model")
+    )
     torch.testing.assert_close(elastic, plain, rtol=0, atol=1e-5)
     assert all((plain[name] - start[name]).abs().max() > 1e-4 for name in plain)
 
-    before, after = ((EXAMPLES / f"{side}.py").read_text().splitlines() for side in ("before", "after"))
+    before, after = (
+        (EXAMPLES / f"{side}.py").read_text().splitlines() for side in ("before", "after")
+    )
     diff = [line.rstrip() for line in difflib.unified_diff(before, after, n=99)][3:]
     assert "\n".join(diff) in (ROOT / "docs/migration.md").read_text()
-    assert sum(line.startswith("+") and line != "+" for line in diff) <= 10
+    added = [line for line in diff if line.startswith("+") and line != "+"]
+    assert sum(not line.endswith(",") for line in added) <= 10  # a wrapped line counts once

@@ -2,9 +2,9 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
@@ -37,7 +37,7 @@ def config_dir() -> Path:
 
 def resolve(config: Config | Sequence[str]) -> Config:
     if isinstance(config, Config):
-        return _checked(config)
+        return _retyped(config)
     if isinstance(config, Sequence) and not isinstance(config, str):
         return load(Config, config)
     raise UsageError(
@@ -61,37 +61,37 @@ def load(schema: type[C], overrides: Sequence[str], primary: str | None = None) 
         else:
             others.append(override)
     try:
-        config = cast(C, OmegaConf.to_object(_compose(primary or schema_name, others)))
+        return _finished(_compose(primary or schema_name, others), paths)
     except (HydraException, OmegaConfBaseException) as error:
         raise UsageError(_explain(error)) from None
+
+
+def _retyped(config: C) -> C:
+    """Give a config built in Python the checks that overrides get."""
+
+    def plain(value: Any) -> Any:
+        if dataclasses.is_dataclass(value):
+            return {name: plain(item) for name, item in vars(value).items()}
+        return [*map(plain, value)] if isinstance(value, list | tuple) else value
+
+    values, paths = plain(config), {}
+    for key in _PATH_KEYS:
+        group, name = key.split(".")
+        if isinstance(values.get(group), dict) and values[group].get(name) is not None:
+            paths[key] = str(values[group].pop(name))
+    try:
+        return _finished(OmegaConf.merge(OmegaConf.structured(type(config)), values), paths)
+    except OmegaConfBaseException as error:
+        raise UsageError(_explain(error)) from None
+
+
+def _finished(node: Any, paths: dict[str, str]) -> Any:
+    config: Any = OmegaConf.to_object(node)
     for key, value in paths.items():
         group, name = key.split(".")
         setattr(getattr(config, group), name, value)
-    return _checked(config)
-
-
-def _checked(config: C) -> C:
-    """Give a config built in Python the type checks that overrides get."""
-    paths = {key: _take_path(config, key) for key in _PATH_KEYS}
-    try:
-        faults = [f if isinstance(f, Mapping) else vars(f) for f in config.faults.inject]
-        values = {**dataclasses.asdict(config), "faults": {"inject": faults}}
-        for key, path in paths.items():
-            if path is not None:
-                group, name = key.split(".")
-                values[group][name] = path.replace("${", "\\${")
-        merged = OmegaConf.merge(OmegaConf.structured(type(config)), values)
-        checked = cast(C, OmegaConf.to_object(merged))
-    except OmegaConfBaseException as error:
-        raise UsageError(_explain(error)) from None
-    checked.validate()
-    return checked
-
-
-def _take_path(config: Config, key: str) -> str | None:
-    group, name = key.split(".")
-    value = getattr(getattr(config, group, None), name, None)
-    return None if value is None else str(value)
+    config.validate()
+    return config
 
 
 def _keys(node: DictConfig, prefix: str = "") -> Iterator[str]:

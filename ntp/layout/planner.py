@@ -40,7 +40,7 @@ class Planner:
         for index, group in enumerate(members):
             if group:
                 replica = self._replica(tuple(group), held)
-                needs.append(self._peak_bytes(replica, held))
+                needs.append(self.peak_bytes(replica, held))
                 if self.memory is None or needs[-1] <= self.memory.limit_bytes:
                     fitting[index] = replica
         if not fitting:
@@ -119,7 +119,7 @@ class Planner:
         has = [held.get(worker, self.geometry.nothing) for worker in workers]
         return Replica(workers, 0, balance(self.geometry, workers, has))
 
-    def _peak_bytes(self, replica: Replica, held: Mapping[int, Share]) -> int:
+    def peak_bytes(self, replica: Replica, held: Mapping[int, Share]) -> int:
         """Old copies stay until the new layout commits, so both count."""
         if self.memory is None:
             return 0

@@ -43,7 +43,9 @@ class _Work:
 def _enqueue(job):
     if os.getpid() not in _stream:
         jobs = _stream[os.getpid()] = queue.SimpleQueue()
-        threading.Thread(target=lambda: [jobs.get()() for _ in itertools.count()], daemon=True).start()
+        threading.Thread(
+            target=lambda: [jobs.get()() for _ in itertools.count()], daemon=True
+        ).start()
     _stream[os.getpid()].put(job)
 
 

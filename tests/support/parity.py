@@ -249,7 +249,7 @@ def _compare_step(dumps, event, model, optimizer, tolerance):
 
 
 def _positions(placement, cut):
-    """Where a shard's rows or columns lie in the whole tensor, worked out apart from the runtime."""
+    """Where a shard's rows or columns lie in the whole, worked out apart from the runtime."""
     if not placement.segments:
         return None
     positions, offset = [], 0

@@ -1,0 +1,38 @@
+"""`python -m benchmarks [name ...]`"""
+
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import torch
+
+from benchmarks import data, fits, healthy, loading, recovery
+
+BENCHMARKS = {
+    "healthy": healthy.measure,
+    "recovery": recovery.measure,
+    "loading": loading.measure,
+    "data": data.measure,
+    "fits": fits.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default all")
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - BENCHMARKS.keys():
+        parser.error(f"unknown benchmark {unknown.pop()}: choose from {', '.join(BENCHMARKS)}")
+    print(f"torch {torch.__version__} on {os.cpu_count()} {platform.machine()} cores, CPU and gloo")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            for line in BENCHMARKS[name](Path(folder)):
+                print(f"{name}: {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""What a kill costs: time, bytes and memory. Kills come from outside, at random moments."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ntp
+from benchmarks.common import SHAPE, events, note, notes, random_tokens, settings, verdict
+from ntp.comm.group import Group
+from ntp.recipe.llama import Llama
+
+REPLICAS, TP, KILLS = 2, 8, 12
+_HEAD_BYTES = 3 * 4 * 2 * SHAPE.hidden * SHAPE.hidden // SHAPE.heads  # K and V, with moments
+
+
+def train(job: ntp.Job) -> None:
+    wire_bytes, all_to_all = 0, Group.all_to_all
+
+    def counting(group: Group, output: torch.Tensor, *arguments: Any) -> Any:
+        nonlocal wire_bytes
+        wire_bytes += output.nbytes if output.dtype == torch.uint8 else 0
+        return all_to_all(group, output, *arguments)
+
+    Group.all_to_all = counting
+    with torch.device("meta"):
+        model = Llama(SHAPE)
+    job.parallelize(model, init=Llama.init_weights)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def stored(matrices: bool) -> int:
+        chosen = [p for p in model.parameters() if (p.dim() > 1) == matrices]
+        tensors = [t for p in chosen for t in (p, *optimizer.state[p].values()) if t.dim()]
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+    for step in job.steps(random_tokens(), optimizer, count=10**6, global_batch=4, micro_batch=2):
+        with step:
+            for batch in step.batches:
+                step.backward(model(**batch).loss)
+        if step.committed:
+            keys = (layer.self_attn.k_proj.weight for layer in model.model.layers)
+            facts = {
+                "step": step.index,
+                "worker": job.worker,
+                "degree": job.degrees[job.worker // TP],
+                "sharded": stored(True),
+                "replicated": stored(False),
+                "kv_heads": sum(len(key) for key in keys) * SHAPE.heads // SHAPE.hidden,
+                "wire": wire_bytes,
+            }
+            note(job.run_dir, "facts", facts)
+            wire_bytes = 0
+            if (job.run_dir / f"stop-{step.index}").exists():
+                break
+
+
+def strike(folder: Path) -> None:
+    rng = random.Random(0)
+
+    def whole_steps(since: float, count: int) -> list[dict[str, Any]]:
+        for _ in range(1200):
+            steps = [event for event in events(folder, "step") if event["time"] > since]
+            if len(steps) >= count and all(min(e["degrees"]) == TP for e in steps[-count:]):
+                return steps
+            time.sleep(0.25)
+        raise TimeoutError("the job did not regain its shape")
+
+    since = 0.0
+    for _ in range(KILLS):
+        steps = whole_steps(since, 5)
+        time.sleep(rng.uniform(0, 2 * steps[-1]["duration_s"]))
+        worker = rng.randrange(REPLICAS * TP)
+        pid = [event["pid"] for event in events(folder, "worker") if event["worker"] == worker][-1]
+        since = time.time()
+        os.kill(pid, signal.SIGKILL)
+        note(folder, "kills", {"worker": worker, "time": since})
+    (folder / f"stop-{whole_steps(since, 5)[-1]['step'] + 3}").touch()
+
+
+def measure(folder: Path) -> Iterator[str]:
+    striker = multiprocessing.get_context("fork").Process(target=strike, args=(folder,))
+    striker.start()
+    try:
+        ntp.run(train, [*settings(folder, REPLICAS, TP), "recovery.rejoin_after_s=5"])
+    finally:
+        striker.kill()
+    steps = events(folder, "step")
+    healthy_s = statistics.median(
+        b["time"] - a["time"]
+        for a, b in itertools.pairwise(steps)
+        if a["generation"] == b["generation"] and min(b["degrees"]) == TP
+    )
+    facts = {(fact["step"], fact["worker"]): fact for fact in notes(folder, "facts")}
+    lost, moved, moved_alone = [], [], []
+    for kill in notes(folder, "kills"):
+        before = [step for step in steps if step["time"] < kill["time"]][-1]
+        after = next(s for s in steps if s["time"] > kill["time"] and min(s["degrees"]) < TP)
+        lost.append((after["time"] - before["time"]) / healthy_s - (after["step"] - before["step"]))
+        survivors = [worker for worker in range(REPLICAS * TP) if worker != kill["worker"]]
+        pairs = [(facts[before["step"], w], facts[after["step"], w]) for w in survivors]
+        wire = sum(new["wire"] for _, new in pairs)
+        gained = sum(new["kv_heads"] - old["kv_heads"] for old, new in pairs)
+        victim = facts[before["step"] - 1, kill["worker"]]
+        # Its own KV heads are among those that gain a holder, and must not count twice.
+        moved.append(wire / (victim["sharded"] + (gained - victim["kv_heads"]) * _HEAD_BYTES))
+        moved_alone.append(wire / victim["sharded"])
+    yield (
+        f"steps of {healthy_s:.2f} s lost to each of {len(lost)} kills: mean "
+        f"{statistics.mean(lost):.2f}, worst {max(lost):.2f}; {verdict(max(lost), 2)}"
+    )
+    yield (
+        f"bytes sent in a shrink, over the lost shard and KV heads that gain a holder: worst "
+        f"{max(moved):.4f} ({max(moved_alone):.3f} over the shard alone); "
+        f"{verdict(max(moved), 1.01)}"
+    )
+    with torch.device("meta"):
+        whole = sum(3 * p.nbytes for p in Llama(SHAPE).parameters() if p.dim() > 1)
+    for degree in (TP, TP - 1):
+        worst = max(f["sharded"] for f in facts.values() if f["degree"] == degree) * degree / whole
+        yield (
+            f"sharded parameter and optimizer memory at degree {degree}, over an even share: "
+            f"worst {worst:.3f}; {verdict(worst, 1.1)}"
+        )
