@@ -11,7 +11,7 @@ from ntp.config.loading import load, resolve
 from ntp.faults.errors import is_device_error
 from ntp.recipe.settings import TrainConfig
 from ntp.recipe.trainer import Recipe
-from tests.support.launching import command, inject, launch, shape
+from tests.support.launching import ROOT, command, inject, launch, shape
 from tests.support.parity import adamw, llama, tokens
 
 
@@ -185,3 +185,9 @@ def test_which_errors_are_a_devices(error, expected):
     wrapped = KeyError("in my layer")
     wrapped.__cause__ = error
     assert is_device_error(error) == is_device_error(wrapped) == expected
+
+
+def test_every_setting_is_documented():
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("settings.md", "train.md"))
+    keys = [f"{g}.{key}" for g, group in vars(TrainConfig()).items() for key in vars(group)]
+    assert [key for key in keys if f"`{key}`" not in pages] == []

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from ntp import UsageError
 
 _SCAN_TOKENS = 1 << 20
+_LARGE_PAGE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,19 @@ class TokenFile:
 
 
 @functools.lru_cache(maxsize=64)  # each map holds a descriptor
-def _mapped(file: TokenFile) -> np.ndarray:
-    return np.memmap(file.path, file.dtype, "r", file.offset, (file.length,))
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _read(file: TokenFile, start: int, stop: int) -> np.ndarray:
+    mapped, count = _mapped(file.path), min(stop, file.length) - start
+    offset = file.offset + start * file.dtype.itemsize
+    ids = np.frombuffer(mapped, file.dtype, count, offset).astype(np.int64)
+    # Unmap what the read brought in, or the resident size would grow with the corpus.
+    first = offset // _LARGE_PAGE * _LARGE_PAGE
+    mapped.madvise(mmap.MADV_DONTNEED, first, 2 * _LARGE_PAGE + count * file.dtype.itemsize)
+    return ids
 
 
 class Sequences:
@@ -86,9 +99,9 @@ class Sequences:
         while position < stop:
             which = bisect.bisect_right(self._starts, position) - 1
             start = self._starts[which]
-            parts.append(_mapped(self._files[which])[position - start : stop - start])
+            parts.append(_read(self._files[which], position - start, stop - start))
             position += len(parts[-1])
-        ids = torch.from_numpy(np.concatenate([part.astype(np.int64) for part in parts]))
+        ids = torch.from_numpy(np.concatenate(parts))
         return {"input_ids": ids, "labels": ids}
 
 
