@@ -69,7 +69,8 @@ def report(folder: Path) -> None:
     for axes in (top, bottom):
         axes.axvspan(degraded[0] - 0.5, degraded[-1] + 0.5, color="0.9", label="one worker lost")
     top.set(title=f"{NAME} on Python's manual", ylabel="loss")
-    top.legend()
+    top.margins(y=0.25)
+    top.legend(ncols=3, fontsize="small", loc="upper center")
     bottom.plot(gaps, ".")
     bottom.set(xlabel="step", ylabel="difference")
     figure.savefig(folder / "finetune.png", dpi=100, bbox_inches="tight")

@@ -1,10 +1,13 @@
 """Each mistake gets one message that names a way out."""
 
+import copy
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 
 import ntp
 from ntp.config.loading import load, resolve
@@ -88,11 +91,13 @@ def test_an_existing_run_is_never_overwritten():
     assert [path.read_text() for path in Path("run").iterdir()] == ["precious"]
 
 
-def loop(job, body=None, build=None, optimize=adamw, after=None, **options):
+def loop(job, body=None, build=None, optimize=adamw, after=None, leave=False, **options):
     model = job.parallelize((build or llama())())
     arguments = {"dataset": tokens(), "count": 2, "global_batch": 4, "micro_batch": 2, **options}
-    optimizer = optimize(model)[0]
-    for step in job.steps(optimizer=optimizer, **arguments):
+    optimizer, scheduler = optimize(model)
+    for step in job.steps(optimizer=optimizer, scheduler=scheduler, **arguments):
+        if leave and step.index:
+            break
         with step:
             for batch in step.batches:
                 if body is None:
@@ -123,6 +128,15 @@ def never_entered(job):
         continue
 
 
+def stray_scheduler(job):
+    def optimize(model):
+        made.append(torch.optim.lr_scheduler.StepLR(adamw(model)[0], 1))
+        return made[0].optimizer, made[0]
+
+    made = []
+    loop(job, lambda step, loss, _: (step.backward(loss), made[0].step()), optimize=optimize)
+
+
 MISTAKES = {
     "no plan for Sequential": lambda job: loop(job, build=lambda: nn.Sequential(nn.Linear(2, 2))),
     "Adafactor is not element-wise": lambda j: loop(j, optimize=optimizer(torch.optim.Adafactor)),
@@ -145,6 +159,13 @@ MISTAKES = {
         j, after=lambda m: j.steps([], None, count=1, global_batch=2, micro_batch=1)
     ),
     "never entered": never_entered,
+    "pass clip=": lambda job: loop(
+        job, lambda _s, _x, o: clip_grad_norm_(o.param_groups[0]["params"], 1)
+    ),
+    "and the scheduler, so remove": stray_scheduler,
+    "Copy it before": lambda job: loop(job, after=copy.deepcopy),
+    "loader.prefetch=0": lambda j: loop(j, collate=(c := nn.Identity()), state={"collate": c}),
+    "have returned from train": lambda job: loop(job, leave=job.worker == 1),
     "fp16, which needs loss scaling": under_fp16,
     "drop the GradScaler": lambda job: loop(job, state={"scaler": torch.amp.GradScaler("cpu")}),
     "Use bfloat16": lambda job: loop(job, build=llama(dtype=torch.float16)),
@@ -154,6 +175,14 @@ MISTAKES = {
 @pytest.mark.parametrize("words", MISTAKES)
 def test_mistakes_in_the_users_loop(words):
     launch(MISTAKES[words], *shape(2, 2)).refused(words)
+
+
+def test_all_may_break_out_of_the_loop_together():
+    def train(job):
+        loop(job, leave=True)
+        time.sleep(0.5 * job.worker)  # the first to return must not make the others look late
+
+    assert len(launch(train, *shape(2, 2)).succeeded().events("step")) == 1
 
 
 def test_a_token_beyond_the_vocabulary_is_never_silently_zero():

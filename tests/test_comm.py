@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -101,6 +102,28 @@ def test_a_halt_frees_waiters_and_spares_idle_groups(isolated):
         assert each(freed, (0, 1)) == [[(2, 1)]] * 2
         with pytest.raises(Interrupted):
             summed(a, pair)
+
+    isolated(body)
+
+
+def test_a_halt_reaches_a_launch_that_blocks(isolated):
+    """As NCCL's does when the device's queue is full."""
+
+    def body():
+        pair, key = meshes(2), GroupKey("side", (0, 1))
+        each(lambda mesh: mesh.form([key]), pair)
+        launching, aborted = threading.Event(), threading.Event()
+
+        def launch_blocked(tensors):
+            launching.set()
+            assert aborted.wait(20), "the abort never came"
+            raise torch.distributed.DistBackendError("NCCL communicator was aborted")
+
+        pair[0][key].transport.backend = SimpleNamespace(allreduce=launch_blocked)
+        GlooTransport.abort = staticmethod(lambda backends: aborted.set())
+        threading.Thread(target=lambda: launching.wait() and pair[0].halt(0)).start()
+        with pytest.raises(Interrupted):
+            summed(pair[0], key)
 
     isolated(body)
 

@@ -146,6 +146,8 @@ def test_lora_trains_and_peft_loads_the_adapter(family):
             super().train(job)
             with pytest.raises(ntp.UsageError, match="full_state_dict"):
                 models[0].save_pretrained("shards")
+            with pytest.raises(ntp.UsageError, match="full_state_dict"):
+                models[0].get_base_model().save_pretrained("shards")
             weights = job.full_state_dict(trainable_only=True)
             if job.is_leader:
                 assert all("lora_" in name for name in weights)
@@ -169,6 +171,20 @@ def test_lora_options_that_cannot_be_split_are_refused(options):
     model = with_lora(families.builder("qwen2")(), **options)
     with pytest.raises(ntp.UsageError, match="LoRA|peft"):  # noqa: RUF043
         ntp.check_plan(model, None, default_collate(tokens()[:2]))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_a_frozen_input_to_a_block_in_which_a_worker_has_no_unit(family):
+    def build():
+        if family == "qwen3":
+            return with_lora(base(), ["q_proj", "v_proj"])
+        model = base()
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("experts" in name)
+        return model
+
+    base = families.builder(family, **({"num_local_experts": 2} if family == "mixtral" else {}))
+    Case(build, steps=3).check(*shape(2, 4), inject((5, 1)), "recovery.hang_timeout_s=20", faults=1)
 
 
 def test_dropout_masks():

@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import signal
 from collections import Counter, OrderedDict, deque, namedtuple
 from dataclasses import dataclass
 
@@ -130,6 +131,26 @@ def test_evaluation_through_a_fault(fault):
     losses = [float(path.read_text()) for path in run.dir.glob("loss-2-*")]
     assert losses == pytest.approx([expected] * 5, abs=1e-9)
     assert len({path.read_text() for path in run.dir.glob("loss-1-*")}) == 1
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, lambda: torch.autocast("cpu")], ids=["inference", "autocast"]
+)
+def test_a_reshard_inside_the_users_mode_of_evaluation(mode):
+    def train(job):
+        model = job.parallelize(llama(dtype=torch.float32)())
+        for step in job.steps(tokens(), adamw(model)[0], count=3, global_batch=4, micro_batch=2):
+            with step:
+                for batch in step.batches:
+                    step.backward(model(**batch).loss)
+            with mode():
+                job.evaluate(lambda batch: model(**batch).loss, tokens(4), micro_batch=2)
+                if job.worker == 3:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                job.evaluate(lambda batch: model(**batch).loss, tokens(4), micro_batch=2)
+
+    run = launch(train, *shape(2, 2), "recovery.rejoin_after_s=null").succeeded()
+    assert run.degrees == [(2, 2), (2, 1)]
 
 
 class Tally:

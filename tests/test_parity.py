@@ -217,6 +217,7 @@ def test_an_infinity_in_one_worker_makes_all_skip(name):
 
     run = Poisoned(before_step=poison, steps=5).check(*shape(2, 3), inject((5, 2)), faults=1)
     assert [event["skipped"] for event in run.events("step")] == [False, True, False, True, False]
+    assert "step 1 made no update" in run.output
 
 
 def test_frozen_late_and_unused_parameters():
@@ -262,6 +263,19 @@ def test_whole_logits_with_a_loss_of_the_users_own():
     options = {"gather_logits": True}
     case = Case(loss=loss, weight=labelled, parallelize=options, steps=4, regrown_by=(3,))
     case.check(*shape(2, 3), inject((4, 1)), faults=1)
+
+
+def test_the_users_own_mean_over_nothing_adds_nothing():
+    def loss(model, batch, step):
+        logits, labels = model(batch["input_ids"]).logits[:, :-1], batch["labels"][:, 1:]
+        each = F.cross_entropy(logits.transpose(1, 2), labels.clamp(min=0), reduction="none")
+        return (each * (labels >= 0)).sum() / (labels >= 0).sum()
+
+    data = tokens()
+    data[0]["labels"][:] = data[1]["labels"][:] = -100
+    case = Case(data=data, loss=loss, parallelize={"gather_logits": True}, steps=2)
+    case.weight = lambda batch: (batch["labels"][:, 1:] >= 0).sum()
+    case.check(*shape(2, 2), faults=0)
 
 
 def test_a_model_called_twice_for_one_loss_under_checkpointing():

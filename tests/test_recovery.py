@@ -1,12 +1,15 @@
 """Real processes, real SIGKILLs, at every point of the protocol."""
 
+import multiprocessing
 import os
+import random
 import signal
+import time
 
 import pytest
 import torch
 
-from tests.support.launching import inject, launch, read_events, shape, wait_until
+from tests.support.launching import alive, inject, launch, read_events, shape, wait_until
 from tests.support.parity import Case, adamw, llama, tokens
 
 
@@ -247,3 +250,42 @@ def test_a_corrupted_transfer_is_never_used():
 
     run = Case(steps=3).check(*shape(2, 2), inject((3, 1)), faults=1, setup=corrupt_once)
     assert "checksum" in run.events("layout")[2]["reason"]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NTP_CHAOS_SEEDS", 1))))
+def test_kills_at_random_moments(seed):
+    """From outside, often in bursts. One replica is spared at a time, so a copy always remains."""
+    rng, over = random.Random(seed), multiprocessing.Event()
+
+    def strike():
+        while not over.wait(rng.uniform(0, 0.3)):
+            steps, layouts = read_events("run", "step"), read_events("run", "layout")
+            if not steps or steps[-1]["generation"] < layouts[-1]["generation"]:
+                continue
+            whole = [replica for replica, degree in enumerate(steps[-1]["degrees"]) if degree == 3]
+            if steps[-1]["step"] > case.steps - 10:
+                return
+            pids = {event["worker"]: event["pid"] for event in read_events("run", "worker")}
+            spared = rng.choice(whole)
+            victims = [pid for worker, pid in pids.items() if worker // 3 != spared and alive(pid)]
+            for pid in rng.sample(victims, min(len(victims), rng.randint(1, 3))):
+                os.kill(pid, signal.SIGKILL)
+                time.sleep(rng.uniform(0, 0.05))
+            struck = time.time()
+            while not over.wait(0.05) and read_events("run", "step")[-1]["time"] < struck + 0.2:
+                pass
+
+    def gather_often(job, step):
+        if step.committed and step.index % 3 == 0:
+            job.full_state_dict()
+
+    case = Case(steps=50, global_batch=7, after_step=gather_often)
+    striker = multiprocessing.get_context("fork").Process(target=strike)
+    striker.start()
+    try:
+        settings = ["recovery.rejoin_after_s=0.1", "recovery.max_attempts=99"]
+        run = case.check(*shape(3, 3), *settings, "sync.bucket_bytes=2000", faults=0)
+    finally:
+        over.set()
+        striker.join()
+    assert len(run.events("lost")) >= 5

@@ -61,6 +61,7 @@ class Group:
         self.issued = 0
         self.broken = False
         self._halt = halt
+        self._issuing_since: float | None = None
         self._in_flight: deque[tuple[float, Work]] = deque()
 
     def __str__(self) -> str:
@@ -117,7 +118,7 @@ class Group:
                 self.transport.confirm(self._in_flight.popleft()[1])
             except RuntimeError:
                 self.broken = True
-        return self._in_flight[0][0] if self._in_flight else None
+        return self._in_flight[0][0] if self._in_flight else self._issuing_since
 
     def _issue(self, collective: Callable[[Any], Work]) -> Pending:
         with self._halt.lock:
@@ -125,12 +126,17 @@ class Group:
             if self.size == 1:
                 return Pending(self, None)
             self.busy_since()
-            try:
-                work = collective(self.transport.backend)
-            except torch.distributed.DistError as error:
-                self._fail(error)
+            backend, began = self.transport.backend, time.monotonic()
+            self._issuing_since = began
+        # Without the lock: a launch blocks when the device's queue is full, until an abort.
+        try:
+            work = collective(backend)
+        except torch.distributed.DistError as error:
+            self._fail(error)
+        with self._halt.lock:
             self.issued += 1
-            self._in_flight.append((time.monotonic(), work))
+            self._issuing_since = None
+            self._in_flight.append((began, work))
         return Pending(self, work)
 
     def _fail(self, error: RuntimeError) -> NoReturn:

@@ -17,6 +17,13 @@ class Console:
             layout = event["config"]["layout"]
             shape = f"{layout['replicas']} x {layout['tp']} workers on {event['device']}"
             yield f"{shape}, logging to {event['dir']}"
+        elif (
+            event["event"] == "step" and event["skipped"] and self._ledger.skipped.bit_count() == 1
+        ):
+            yield (  # at the 1st, 2nd, 4th, 8th and so on
+                f"warning: step {event['step']} made no update, as its gradient was not finite or "
+                f"it had no labelled token ({self._ledger.skipped} so far)"
+            )
         elif event["event"] == "warning":
             yield f"warning: {event['message']}"
         elif event["event"] == "end":

@@ -20,11 +20,11 @@ class Incident:
 class Ledger:
     def __init__(self) -> None:
         self.steps = 0
+        self.skipped = 0
         self.tokens = 0
         self.startup_s = 0.0
         self.productive_s = 0.0
         self.lost_s = 0.0
-        self.incidents = 0
         self.open: Incident | None = None
         self._start = self._last_commit = 0.0
         self._degrees: list[int] | None = None
@@ -48,7 +48,7 @@ class Ledger:
                 self.open = self.open or Incident(degrees_before=self._degrees)
                 self.open.layouts.append(event)
             self._degrees = event["degrees"]
-        elif kind == "boost" and self.open is not None:
+        elif kind == "boost" and self.open is not None and event["reason"] != "the job ended":
             self.open.boosts.append(event)
         elif kind == "step":
             return self._commit(event)
@@ -58,6 +58,7 @@ class Ledger:
         interval = event["time"] - self._last_commit
         self._last_commit = event["time"]
         self.steps += 1
+        self.skipped += event["skipped"]
         self.tokens += event["tokens"]
         productive = min(event["duration_s"], interval)
         incident, self.open = self.open, None
@@ -68,6 +69,5 @@ class Ledger:
             incident.lost_s = max(0.0, interval - usual)
             productive = min(productive, interval - incident.lost_s)
             self.lost_s += incident.lost_s
-            self.incidents += 1
         self.productive_s += productive
         return incident

@@ -39,11 +39,13 @@ class WeightedSum:
         return list(self._sums.unbind()) if tp_rank == 0 else []
 
 
-def reseed(session: Session, *place: object) -> None:
-    """Alike within a replica, and the same when a step is repeated."""
+def begin_batch(session: Session, *place: object) -> None:
+    """Random streams are alike within a replica, and the same when a step is repeated."""
     seed = derive_seed(session.config.run.seed, session.progress.step, *place)
     seed_host(seed)
     generator(session.mesh.device).manual_seed(seed)
+    # A cached cast would outlive an update or a resize, and deliver its gradient after the edge.
+    torch.clear_autocast_cache()
 
 
 class Attempt(Observer):
@@ -94,7 +96,10 @@ class Attempt(Observer):
             )
         self._session.injector.reach("forward")
         self._sync.prepare()
+        given = weight is not None
         weight = self._losses.add(loss, weight, self._sizes[self._done])
+        # The user's mean over nothing has NaN for a gradient. The model's own loss does not.
+        self._sync.void = weight == 0 if given else None
         if self._done == len(self._sizes) - 1:
             self._issue_transfer()
         self._in_backward = True
@@ -116,9 +121,7 @@ class Attempt(Observer):
         self._session.vote(on_pass, [self._sync.squared_norm(), *losses], self._sync.touched())
 
     def _next_micro_batch(self) -> None:
-        reseed(self._session, self._generation.index, self._done)
-        # A cached cast would outlive an update, and would deliver its gradient after the edge.
-        torch.clear_autocast_cache()
+        begin_batch(self._session, self._generation.index, self._done)
 
     def _pace(self) -> None:
         self._edges += 1

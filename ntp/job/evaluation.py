@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ntp.config.errors import Interrupted, UsageError
 from ntp.faults.errors import is_device_error
-from ntp.job.attempt import WeightedSum, reseed
+from ntp.job.attempt import WeightedSum, begin_batch
 from ntp.job.data import Samples
 from ntp.job.generation import Generation
 from ntp.job.session import OnPass, Session
@@ -33,9 +33,9 @@ def evaluate(session: Session, fn: Callable[[Any], Any], samples: Samples) -> fl
             start, size = index * samples.micro_batch, sizes[index]
             data = samples.load(start, size) if host.rank == 0 else b""
             (batch,) = codec.decode(host.share_bytes(data, host.members[0]), model.device, True)
-            reseed(session, "evaluate", index)
+            begin_batch(session, "evaluate", index)
             session.injector.reach("evaluate")
-            with model.context.bound(generation.tensor_group, Observer()):
+            with torch.no_grad(), model.context.bound(generation.tensor_group, Observer()):
                 try:
                     value = fn(batch)
                 except Exception as error:
@@ -53,8 +53,7 @@ def evaluate(session: Session, fn: Callable[[Any], Any], samples: Samples) -> fl
     modes = {module: module.training for module in model.module.modules()}
     model.module.eval()
     try:
-        with torch.no_grad():
-            session.call(work, conclude)
+        session.call(work, conclude)
     finally:
         for module, training in modes.items():
             module.training = training

@@ -114,6 +114,14 @@ class Job:
             require(clip > 0, "clip", clip, "above 0, or None")
         shape = JobShape(self._model.geometry.spaces, check_dataset(dataset), count, global_batch)
         trainer = Trainer(self._model, optimizer, scheduler, {} if state is None else state)
+        carried = [
+            thing for thing in (state or {}).values() if thing is dataset or thing is collate
+        ]
+        if carried and self.config.loader.prefetch:
+            raise UsageError(
+                "Batches are loaded ahead from a copy of the dataset and the collate function, "
+                "which would miss changes to their state. Set loader.prefetch=0."
+            )
         self._samples = Samples(dataset, collate, micro_batch, self.config.run.seed, shuffle)
         return self._loop(trainer, shape, self._samples, clip)
 
@@ -196,6 +204,7 @@ class Job:
 
     def _prepare(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
         session = self._session
+        session.needs_all()
         generation = session.adopt(overlap=self.config.reshard.mode == "overlapped")
         layout, host, mine = (
             session.record.layout,
@@ -207,6 +216,7 @@ class Job:
             start = session.progress.cursor + layout.first_sample(generation.index)
             data = loader.take(start, mine, layout.samples, count - session.progress.step)
         batches = codec.decode(host.share_bytes(data, host.members[0]), self.device, True)
+        session.needs_all(False)  # all may yet break out of the loop, before they enter the step
         return Work(generation, batches, samples.sizes(mine), clip)
 
 

@@ -89,17 +89,21 @@ class Session:
             self._generation = Generation(
                 self.record, self.mesh, self.trainer, self.holdings, self.config, self.injector
             )
-        if self.active:
-            unsettled = self.record.moves and self.progress.votes == self.record.progress.votes
-            if unsettled and not overlap:
-                self.vote(lambda _: None)
-            self._call_votes = self.progress.votes
-            self._check_company(self._link.record)
+        unsettled = self.record.moves and self.progress.votes == self.record.progress.votes
+        if self.active and unsettled and not overlap:
+            self.needs_all()
+            self.vote(lambda _: None)
         return self._generation
+
+    def needs_all(self, needed: bool = True) -> None:
+        """From here to the next vote, it is a mistake for any worker to have left `train`."""
+        self._call_votes = self.progress.votes if needed else None
+        self._check_company(self._link.record)
 
     def runs(self, generation: Generation) -> bool:
         return generation is self._generation
 
+    @torch.inference_mode(False)  # a reshard makes tensors that later steps update
     def call(self, work: Callable[[Generation, OnPass], None], on_pass: OnPass) -> bool:
         """Repeat `work` through faults until its vote passes. False if this worker is parked."""
         passed = False
@@ -114,6 +118,7 @@ class Session:
                 generation = self.adopt()
                 if not self.active:
                     return False
+                self.needs_all()
                 work(generation, note)
             except Interrupted:
                 if not self.active:

@@ -3,11 +3,13 @@
 import contextlib
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
 from torch import Tensor
+from torch.nn.utils import clip_grad
 
 from ntp.config.errors import Interrupted, UsageError
 from ntp.control.messages import StepResult, Totals
@@ -80,6 +82,8 @@ class Step:
             self._bindings.enter_context(context.halted())
         else:
             session.injector.stepping = True
+            session.needs_all()
+            self._bindings.enter_context(_clipping_refused())
             generation = self._work.generation
             self._attempt = Attempt(session, generation, self._work.sizes)
             self._bindings.enter_context(context.bound(generation.tensor_group, self._attempt))
@@ -151,6 +155,23 @@ class Step:
                 received_bytes=round(totals.received_bytes),
             )
         )
+
+
+@contextlib.contextmanager
+def _clipping_refused() -> Iterator[None]:
+    """A `clip_grad_norm_` left over from a plain loop would find no gradient, and say nothing."""
+    original = getattr(clip_grad, "_get_total_norm", None)
+
+    def total_norm(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if original is None or (isinstance(tensors, list) and not tensors):
+            raise UsageError("Remove clip_grad_norm_, and pass clip= to job.steps.")
+        return original(tensors, *args, **kwargs)
+
+    vars(clip_grad)["_get_total_norm"] = total_norm
+    try:
+        yield
+    finally:
+        vars(clip_grad)["_get_total_norm"] = original
 
 
 def check_closed(step: Step | None, what: str, entered: bool = False) -> None:

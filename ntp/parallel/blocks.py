@@ -68,7 +68,7 @@ class _Sandwich:
         def row(forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             entered, self._entered = self._entered or (), None
             partial = self.row.product(x[..., :0]) if self._empty else forward(x, *args, **kwargs)
-            total, bias = context.leave(partial, entered), self.row.base.bias
+            total, bias = context.leave(partial, self.module, entered), self.row.base.bias
             return total if bias is None else total + bias.to(total.dtype)
 
         override(self.module, block)
@@ -182,9 +182,10 @@ class ShardedExperts:
             inputs = context.enter(self.region, given.args, self.module.training)
             hidden, ids, *rest = inputs
             if self._count == 0:
-                return context.leave(torch.zeros_like(hidden), inputs)
+                return context.leave(torch.zeros_like(hidden), self.module, inputs)
             local = self._local.index_select(0, ids.flatten()).view_as(ids)
-            return context.leave(forward(hidden, local, *rest, **given.kwargs).clone(), inputs)
+            partial = forward(hidden, local, *rest, **given.kwargs).clone()
+            return context.leave(partial, self.module, inputs)
 
         override(self.module, experts)
 

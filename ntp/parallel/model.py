@@ -65,8 +65,9 @@ class ShardedModel:
             store(buffer, buffer.detach(), self.device)
         for block in self._blocks:
             block.install(self.context)
-        if hasattr(self.module, "save_pretrained"):
-            _guard_saving(self.module)
+        for module in self.module.modules():
+            if hasattr(type(module), "save_pretrained"):
+                _guard_saving(module)
         self.resized(share)
 
     def resized(self, share: Share) -> None:

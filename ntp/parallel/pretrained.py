@@ -40,26 +40,34 @@ def locate(weights: str | os.PathLike[str]) -> list[Path]:
         if files[0].name != _INDEX:
             return files
         path = files[0]
-    if path.suffix != ".json":
-        return [path]
+    return [path.parent / part for part in _parts(path)] if path.suffix == ".json" else [path]
+
+
+def _parts(index: Path) -> list[str]:
     try:
-        names = json.loads(path.read_bytes())["weight_map"].values()
-        return [path.parent / name for name in sorted(set(names))]
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise UsageError(f"{path} is not a safetensors index: it needs a weight_map.") from None
+        raise UsageError(f"{index} is not a safetensors index: it needs a weight_map.") from None
 
 
 def _download(name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UsageError(f"The weights {name} do not exist: name a folder, a file or a hub model.")
     try:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
     except ImportError:
         raise UsageError(
             f"{name} is no folder here. To read it from the hub, install the transformers extra."
         ) from None
     try:
-        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", _INDEX]))
+        try:
+            index = Path(hf_hub_download(name, _INDEX))
+        except EntryNotFoundError:
+            return Path(hf_hub_download(name, _SINGLE))
+        for part in _parts(index):
+            hf_hub_download(name, part)
+        return index
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         raise UsageError(f"{name} is no folder here, and the hub said: {first_line}") from None

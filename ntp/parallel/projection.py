@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,6 +19,14 @@ def override(module: nn.Module, replacement: Callable[..., Any]) -> None:
         return replacement(original, *args, **kwargs)
 
     module.forward = forward
+    vars(module)["__deepcopy__"] = _refuse_copy
+
+
+def _refuse_copy(_: object) -> NoReturn:
+    raise UsageError(
+        "A copy of a parallelized model would still run the original. Copy it before "
+        "job.parallelize; to shard both, put them in one module with a plan."
+    )
 
 
 class Projection:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ntp.config.errors import Interrupted, UsageError
 from ntp.hardware.device import generator
@@ -107,13 +107,15 @@ class Context:
                 entered[place] = output
         return entered
 
-    def leave(self, partial: Tensor, entered: Sequence[Any] = ()) -> Tensor:
+    def leave(self, partial: Tensor, block: nn.Module, entered: Sequence[Any] = ()) -> Tensor:
         """Sum `partial` over the replica, in place: no earlier operation may have saved it."""
         group, _ = self.current()
         if self._outer_stream is not None:
             generator(self.device).set_state(self._outer_stream)
             self._outer_stream = None
         inputs = [x for x in entered if isinstance(x, Tensor) and x.requires_grad]
+        if not inputs and any(parameter.requires_grad for parameter in block.parameters()):
+            inputs = [partial.new_empty(0).requires_grad_()]
         total: Tensor = _Leave.apply(partial.contiguous(), *inputs)
         group.all_reduce(total.data).wait()
         return total
@@ -147,8 +149,9 @@ class _Enter(torch.autograd.Function):
 class _Leave(torch.autograd.Function):
     """Gives a worker that computed nothing here the same backward pass as its peers.
 
-    Taking the inputs makes `_Enter.backward` run. Saving a tensor makes a checkpoint's
-    recomputation start, and stop early, at the same place in every worker.
+    Taking the inputs makes `_Enter.backward` run, and the output need a gradient if the peers'
+    does. Saving a tensor makes a checkpoint's recomputation start, and stop early, at the same
+    place in every worker.
     """
 
     @staticmethod

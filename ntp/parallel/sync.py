@@ -35,6 +35,7 @@ class GradientSync:
         self._column = GroupKey("side", layout.columns(geometry)[geometry.column_of(worker)])
         self._first = layout.replicas[geometry.replica_of(worker)].workers[0] == worker
         self.groups = [self._column, *(GroupKey("side", e.members) for e in self._exchanges)]
+        self.void: Tensor | None = None  # if true, the present backward pass adds nothing
         self._trainable: list[Entry] = []
         self._buckets: list[Bucket] = []
         self._regions: list[set[int]] = []
@@ -165,5 +166,7 @@ class GradientSync:
                 "parameter can be used only inside its block, and only step.backward may run a "
                 "backward pass."
             )
+        if self.void is not None:
+            parameter.grad.masked_fill_(self.void, 0)
         gradient.accumulate(parameter.grad)
         parameter.grad = None

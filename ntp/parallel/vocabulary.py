@@ -40,8 +40,9 @@ class ShardedEmbedding:
             rows = self.local.index_select(0, ids.reshape(-1)).view(ids.shape)
             weight = self.module.weight
             if len(weight) == 0:
-                return context.leave(weight.sum(dim=0).expand(*ids.shape, -1).clone())
-            return context.leave(forward(rows.clamp(min=0)).masked_fill(rows[..., None] < 0, 0))
+                return context.leave(weight.new_zeros(*ids.shape, weight.shape[1]), self.module)
+            partial = forward(rows.clamp(min=0)).masked_fill(rows[..., None] < 0, 0)
+            return context.leave(partial, self.module)
 
         override(self.module, embed)
 
@@ -97,7 +98,7 @@ class ShardedHead:
             if not self._gather:
                 return logits
             whole = logits.new_zeros(*logits.shape[:-1], embedding.size)
-            return context.leave(whole.index_copy(-1, embedding.held, logits), [x])
+            return context.leave(whole.index_copy(-1, embedding.held, logits), self.module, [x])
 
         def loss_function(logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Tensor:
             assert self._own_loss is not None

@@ -31,6 +31,7 @@ class Trainer:
         self._objects = dict(objects)
         self._masters: dict[Tensor, Tensor] = {}
         self._stepping = False
+        self._epoch = self._scheduler_epoch()
         if model.device.type == "cpu":
             # On a CPU the fused kernels round by a tensor's length, and copies would drift apart.
             for options in (optimizer.defaults, *optimizer.param_groups):
@@ -55,6 +56,8 @@ class Trainer:
 
     def update(self, gradients: Iterable[Gradient]) -> None:
         """A bf16 parameter is its fp32 master while the optimizer steps, and is then rounded."""
+        if self._scheduler_epoch() != self._epoch:
+            self._refuse_stray_step()
         narrow: list[tuple[Tensor, Tensor]] = []
         for gradient in gradients:
             parameter = gradient.entry.tensor
@@ -73,6 +76,7 @@ class Trainer:
             parameter.data = weights.copy_(self._masters[parameter])
         if self._scheduler is not None:
             self._scheduler.step()
+        self._epoch = self._scheduler_epoch()
 
     def clear_gradients(self) -> None:
         for entry in self.model.parameters:
@@ -132,7 +136,11 @@ class Trainer:
         if self._scheduler is not None:
             with warnings.catch_warnings(action="ignore"):
                 self._scheduler.load_state_dict(values["scheduler"])
+        self._epoch = self._scheduler_epoch()
         self.load_objects(values["objects"])
+
+    def _scheduler_epoch(self) -> int | None:
+        return getattr(self._scheduler, "last_epoch", None)
 
     def _refuse_stray_step(self, *_: Any) -> None:
         if not self._stepping:
