@@ -84,10 +84,10 @@ def test_the_command_refuses_before_it_starts_or_writes_anything():
     assert not Path("run").exists()
 
 
-def test_an_existing_run_is_never_overwritten():
+def test_someone_elses_log_is_never_overwritten():
     Path("run").mkdir()
     Path("run/events.jsonl").write_text("precious")
-    launch(lambda job: None).refused("already holds a run")
+    launch(lambda job: None).refused("not ntp's")
     assert [path.read_text() for path in Path("run").iterdir()] == ["precious"]
 
 

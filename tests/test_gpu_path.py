@@ -41,7 +41,9 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
         before_dump=count_reads,
     )
     faults = inject((5, 2, "backward"), (0, 3, "sync"))
-    run = case.check(*shape(2, 4), *STRICT, faults, faults=2, setup=nccl_rules.install)
+    run = case.check(
+        *shape(2, 4), *STRICT, "snapshot.every=0", faults, faults=2, setup=nccl_rules.install
+    )
     assert run.degrees == [(4, 4), (4, 3), (3, 3), (4, 4)]
     assert Path("garbage").exists(), "no abort ever left garbage"
     nccl_rules.assert_one_order()

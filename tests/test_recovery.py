@@ -161,7 +161,7 @@ def test_a_frozen_worker_is_evicted_at_the_deadline():
 
 
 def test_the_last_copy_ends_the_job_at_once():
-    run = Case().run(*shape(1, 3), inject((1, 2)))
+    run = Case().run(*shape(1, 3), inject((1, 2)), "snapshot.every=0")
     assert run.code == 1
     assert "worker 1 lost" in run.output and "last copy" in run.output
     assert run.events("end")[0]["time"] - run.events("fault")[0]["time"] < 30

@@ -1,8 +1,14 @@
 """The `ntp` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import argparse
+import dataclasses
+import json
 import signal
+import sys
 from collections.abc import Sequence
+from pathlib import Path
+
+from ntp.config.errors import UsageError
 
 _TRAIN_EPILOG = """\
 examples:
@@ -31,9 +37,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     train.add_argument("--settings", action="store_true", help="print the settings, and stop")
     train.add_argument("--json", action="store_true", help="print them as JSON")
     train.set_defaults(command=_train)
+    export = commands.add_parser(
+        "export",
+        help="write a run's latest checkpoint as safetensors",
+        description="Write a run's latest whole checkpoint as from_pretrained loads it.",
+    )
+    export.add_argument("run", metavar="RUN", type=Path, help="the run's folder")
+    export.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    export.add_argument("--json", action="store_true", help="print the result as JSON")
+    export.set_defaults(command=_export)
     arguments = parser.parse_args(argv)
     try:
         arguments.command(arguments)
+    except UsageError as error:
+        print(f"ntp: error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
 
@@ -48,18 +66,22 @@ def _train(arguments: argparse.Namespace) -> None:
     run_with(recipe.train, lambda: recipe.configure(arguments.overrides))
 
 
-def _print_settings(overrides: list[str], as_json: bool) -> None:
-    import dataclasses
-    import json
+def _export(arguments: argparse.Namespace) -> None:
+    from ntp.state.export import export
 
+    def warn(message: str) -> None:
+        print(f"ntp: warning: {message}", file=sys.stderr)
+
+    result = export(arguments.run, arguments.out, warn)
+    line = f"wrote the weights after {result['step']} steps to {result['dir']}"
+    print(json.dumps(result) if arguments.json else line)
+
+
+def _print_settings(overrides: list[str], as_json: bool) -> None:
     import yaml
 
-    from ntp.config.errors import UsageError
     from ntp.config.loading import load
     from ntp.recipe.settings import TrainConfig
 
-    try:
-        settings = dataclasses.asdict(load(TrainConfig, overrides, "train"))
-    except UsageError as error:
-        raise SystemExit(f"ntp: error: {error}") from None
+    settings = dataclasses.asdict(load(TrainConfig, overrides, "train"))
     print(json.dumps(settings) if as_json else yaml.safe_dump(settings, sort_keys=False).rstrip())

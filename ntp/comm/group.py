@@ -88,13 +88,17 @@ class Group:
 
     def share_bytes(self, data: bytes, source: int) -> bytes:
         """`source`'s bytes, in every member of a host group."""
+        sending = self.members[self.rank] == source
         size = torch.tensor([len(data)], device="cpu")
-        self.broadcast(size, source).wait()
-        if self.size == 1 or not size.item():
-            return data if self.members[self.rank] == source else b""
-        buffer = bytearray(data if self.members[self.rank] == source else int(size.item()))
-        self.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source).wait()
-        return bytes(buffer)
+        pending = self.broadcast(size, source)
+        if not sending:  # the source waits for nobody: its tensors live as long as the work does
+            pending.wait()
+        buffer = bytearray(data if sending else int(size))
+        if buffer:
+            pending = self.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
+        if not sending:
+            pending.wait()
+        return data if sending else bytes(buffer)
 
     def sum_to_first(self, tensor: Tensor) -> None:
         """Leave the sum in the first member's tensor, with one message from each other member."""

@@ -10,7 +10,7 @@ MAX_TP = 72
 FAULT_KINDS = ("kill", "device_error")
 STEP_PHASES = ("forward", "backward", "sync", "commit", "vote", "optimizer")
 # These do not occur in every step, so they fire at the first chance from their step on.
-OCCASIONAL_PHASES = ("groups", "transfer", "gather", "evaluate")
+OCCASIONAL_PHASES = ("groups", "transfer", "gather", "evaluate", "save")
 
 
 def require(holds: bool, key: str, value: object, expected: str) -> None:
@@ -113,6 +113,32 @@ class RecoveryConfig:
 
 
 @dataclass
+class SnapshotConfig:
+    every: int | None = None
+
+    def validate(self) -> None:
+        require((self.every or 0) >= 0, "snapshot.every", self.every, "0 or more")
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = 500
+    keep: int = 2
+
+    def validate(self) -> None:
+        require(self.every >= 0, "checkpoint.every", self.every, "0 or more")
+        require_positive("checkpoint.keep", self.keep)
+
+
+@dataclass
+class PreemptionConfig:
+    grace_s: float = 25.0
+
+    def validate(self) -> None:
+        require_positive("preemption.grace_s", self.grace_s)
+
+
+@dataclass
 class PowerConfig:
     driver: str = "simulated"
     max_ratio: float = 1.3
@@ -137,6 +163,8 @@ class Fault:
         require(exists, f"{key}.worker", self.worker, f"a worker of this job, 0 to {workers - 1}")
         require(self.step >= 0, f"{key}.step", self.step, "0 or more")
         require_choice(f"{key}.phase", self.phase, STEP_PHASES + OCCASIONAL_PHASES)
+        if self.phase == "save":  # which is in a thread of ntp's
+            require(self.kind == "kill", f"{key}.kind", self.kind, "kill in the phase save")
         require_positive(f"{key}.times", self.times)
         require_choice(f"{key}.probe", self.probe, ("pass", "fail"))
 
@@ -157,18 +185,21 @@ class Config:
     sync: SyncConfig = field(default_factory=SyncConfig)
     reshard: ReshardConfig = field(default_factory=ReshardConfig)
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
+    snapshot: SnapshotConfig = field(default_factory=SnapshotConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    preemption: PreemptionConfig = field(default_factory=PreemptionConfig)
     power: PowerConfig = field(default_factory=PowerConfig)
     faults: FaultsConfig = field(default_factory=FaultsConfig)
 
+    @property
+    def snapshot_every(self) -> int:
+        usual = 1 if self.layout.replicas == 1 else 10
+        return usual if self.snapshot.every is None else self.snapshot.every
+
     def validate(self) -> None:
-        self.layout.validate()
-        self.run.validate()
-        self.batch.validate()
-        self.loader.validate()
-        self.sync.validate()
-        self.reshard.validate()
-        self.recovery.validate()
-        self.power.validate()
+        for group in vars(self).values():
+            if hasattr(group, "validate"):
+                group.validate()
         for index, fault in enumerate(self.faults.inject):
             fault.validate(f"faults.inject[{index}]", self.layout.workers)
 

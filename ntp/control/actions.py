@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ntp.control.messages import Record
+from ntp.control.messages import Archive, Record
 
 
 @dataclass(frozen=True)
@@ -24,4 +24,17 @@ class Boost:
     reason: str
 
 
-Action = Publish | Log | Boost
+@dataclass(frozen=True)
+class Seal:
+    """All parts of the checkpoint are durable."""
+
+    archive: Archive
+    size: int
+
+
+@dataclass(frozen=True)
+class Discard:
+    archive: Archive
+
+
+Action = Publish | Log | Boost | Seal | Discard

@@ -18,11 +18,11 @@ def witnesses(layout: Layout) -> set[int]:
 
 class Commits:
     def __init__(self) -> None:
-        self._next = 0
+        self.next = 0  # the step to log next; a restore sets it back
         self._pending: dict[int, tuple[int, StepResult]] = {}
 
     def witnessed(self, worker: int, result: StepResult, alone: bool) -> list[StepResult]:
-        if result.step < self._next:
+        if result.step < self.next:
             return []
         first, _ = self._pending.setdefault(result.step, (worker, result))
         return self._release(result.step + (alone or first != worker))
@@ -30,12 +30,12 @@ class Commits:
     def decided(self, step: int, known: Iterable[StepResult | None]) -> list[StepResult]:
         """A verdict: the steps before `step` stand, and no other does."""
         for result in known:
-            if result is not None and result.step >= self._next:
+            if result is not None and result.step >= self.next:
                 self._pending.setdefault(result.step, (-1, result))
         confirmed = self._release(step)
         self._pending.clear()
         return confirmed
 
     def _release(self, stop: int) -> list[StepResult]:
-        self._next = max(self._next, stop)
+        self.next = max(self.next, stop)
         return [self._pending.pop(step)[1] for step in sorted(self._pending) if step < stop]

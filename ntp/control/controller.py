@@ -1,12 +1,13 @@
 """The controller: a pure state machine. Messages and the time go in; actions come out.
 
 start --every worker ready or lost--> RUN
-RUN   --a waiting worker could train--> PAUSE
+RUN   --a waiting worker could train; preemption--> PAUSE
 RUN, PAUSE --a worker is lost, or a collective fails--> HALT
 PAUSE, HALT --every live member has reported--> RUN, in the next generation
-any   --all have finished; a bug; a last copy is lost--> ended
+any   --all have finished; a bug; no copy or archive of a unit is left--> ended
 """
 
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -19,12 +20,15 @@ from ntp.control.attempts import Attempts
 from ntp.control.boosts import Boosts
 from ntp.control.commits import Commits, witnesses
 from ntp.control.explain import attempts_exhausted, change_reason, disagreement, name_workers
+from ntp.control.ladder import Ladder
 from ntp.layout.planner import Planner
 from ntp.layout.units import Geometry
 
+PREEMPTED = 75  # the exit code: EX_TEMPFAIL, try again
+
 
 class Controller:
-    def __init__(self, config: Config, now: float) -> None:
+    def __init__(self, config: Config, now: float, checkpoints: Iterable[m.Archive] = ()) -> None:
         self.record = m.Record()
         self._config = config
         self._now = now
@@ -45,6 +49,9 @@ class Controller:
         self._attempt_counted = False
         self._commits = Commits()
         self._boosts = Boosts()
+        self._ladder = Ladder(checkpoints, config.checkpoint.keep)
+        self._broken: set[int] = set()  # whose devices failed their latest probe
+        self._preemption: tuple[str, float] | None = None  # why, and the end of the grace period
 
     def handle(self, message: m.Message, now: float) -> list[Action]:
         if self.record.exit_code is not None:
@@ -65,10 +72,16 @@ class Controller:
     def _receive(self, message: m.Message) -> None:
         match message:
             case m.Tick():
-                if self._deadline is not None and self._now >= self._deadline:
+                if self._preemption is not None and self._now >= self._preemption[1]:
+                    self._end_preempted(saved=False)
+                elif self._deadline is not None and self._now >= self._deadline:
                     self._time_out()
             case m.Failed():
                 self._end(message.reason, message.exit_code)
+            case m.Preempted():
+                self._preempt(message.reason)
+            case m.Saved():  # a durable part stays good if its writer dies
+                self._actions += self._ladder.saved(message)
             case m.Started():
                 self._log("worker", **asdict(message))
             case m.Fired():
@@ -77,6 +90,7 @@ class Controller:
                 self._log("fault", **{**fault, "step": message.step})
             case m.Probed():
                 self._attempts.probed((message.worker, message.incarnation), message.passed)
+                (self._broken.discard if message.passed else self._broken.add)(message.worker)
                 self._log("probe", worker=message.worker, passed=message.passed)
             case m.FromWorker() if message.incarnation <= self._dead.get(message.worker, -1):
                 pass  # what a lost process says is void
@@ -87,6 +101,7 @@ class Controller:
             case m.Report() if message.generation == self.record.generation:
                 self._take_report(message)
             case m.Committed() if message.result.generation == self.record.generation:
+                self._ladder.begun([message.snapshot])
                 alone = len(witnesses(self.record.layout)) == 1
                 self._log_steps(self._commits.witnessed(message.worker, message.result, alone))
             case m.Finished():
@@ -128,10 +143,20 @@ class Controller:
 
     def _take_report(self, report: m.Report) -> None:
         self._reports[report.worker] = report
+        self._ladder.begun([report.progress.snapshot, report.snapshot])
+        if report.unreadable and self.record.restore is not None:
+            self._actions += self._ladder.unreadable(self.record.restore, report.error or "")
         if report.error is not None:
             self._halt()
         elif report.worker in self._active and self._deadline is None:
             self._deadline = self._now + self._config.recovery.hang_timeout_s
+
+    def _preempt(self, reason: str) -> None:
+        if self._preemption is None:
+            self._preemption = reason, self._now + self._config.preemption.grace_s
+            if self.record.generation < 0:
+                self._end_preempted(saved=True)
+            self._pause_if_useful()
 
     def _halt(self) -> None:
         if self.record.state != m.HALT:
@@ -141,6 +166,9 @@ class Controller:
     def _pause_if_useful(self) -> None:
         record = self.record
         if record.generation < 0 or record.state != m.RUN or record.final_votes is not None:
+            return
+        if self._preemption is not None:
+            self.record = record if record.stop else replace(record, state=m.PAUSE)
             return
         assert self._planner is not None
         available = (self._members.keys() | self._waiting.keys()) - self._finished.keys()
@@ -157,6 +185,8 @@ class Controller:
                 f"recovery.start_timeout_s={recovery.start_timeout_s:g}. Check that every host "
                 "was launched, or raise the setting."
             )
+        if not self._members:  # go on with those that have come back
+            self._broken.update(self._dead.keys() - self._waiting.keys())
         for process in self._attempts.unprobed():
             self._attempts.probed(process, False)  # its supervisor is gone: a vanished host
         for worker in sorted(self._members.keys() - self._reports.keys()):
@@ -191,30 +221,43 @@ class Controller:
         elif self._planner is None or self._first is None:
             raise StateLostError("No worker reached job.steps.")
         else:
-            self._begin(succession.first_record(self._planner, self._waiting), self._first)
+            self._begin(
+                succession.first_record(self._planner, self._waiting, self._ladder.best()),
+                self._first,
+            )
 
     def _succeed(self) -> None:
         assert self._planner is not None
         reports = self._reports.values()
         progress = succession.verdict(self.record, reports)
         self._log_steps(self._commits.decided(progress.step, (r.last_step for r in reports)))
-        if self.record.state == m.HALT:
+        if self._losses or any(report.error and not report.unreadable for report in reports):
             if not self._attempt_counted:
                 self._attempt_counted = True
                 lost = ((loss.worker, loss.incarnation) for loss in self._losses)
-                self._attempts.failed(progress.step, lost)
+                self._attempts.failed(self._commits.next, lost)
             if self._attempts.unprobed():
                 return
             if self._attempts.exhausted:
-                raise StateLostError(attempts_exhausted(progress.step, self._config, reports))
+                raise StateLostError(attempts_exhausted(self._commits.next, self._config, reports))
+        fallback = self._ladder.best()
+        returning = self._config.recovery.rejoin_after_s is not None and fallback is not None
+        awaited = self._dead.keys() - self._waiting.keys() - self._broken
+        if not self._members and returning and awaited:
+            return  # every worker is lost, and the job goes on when they are back
         joiners = {worker: ready.incarnation for worker, ready in self._waiting.items()}
         record = succession.next_record(
-            self._planner, self.record, self._reports, joiners, self._finished
+            self._planner, self.record, self._reports, joiners, self._finished, fallback
         )
-        self._begin(record, max(reports, key=lambda r: (r.progress.votes, sum(r.item_bytes))))
+        sizes = max(reports, key=lambda r: (r.progress.votes, sum(r.item_bytes)), default=None)
+        self._begin(record, sizes)
 
-    def _begin(self, record: m.Record, sizes: m.Ready | m.Report) -> None:
+    def _begin(self, record: m.Record, sizes: m.Ready | m.Report | None) -> None:
         assert self._planner is not None
+        if self._losses or record.restore is not None:  # a checkpoint under way may never be whole
+            saved_step = min(self._ladder.saved_step, record.progress.step)
+            record = replace(record, progress=replace(record.progress, saved_step=saved_step))
+        record = replace(record, stop=self._preemption is not None)
         active = {w for w, _ in record.members} & set(record.layout.workers)
         returned = active - self._active if record.generation else set()
         if record.final_votes == record.progress.votes:
@@ -227,12 +270,16 @@ class Controller:
                 generation=record.generation,
                 degrees=record.layout.degrees,
                 reason=change_reason(self._losses, returned, self._reports.values())
-                or ("replanned" if record.generation else "start"),
+                or (
+                    "start" if not record.generation else "stopping" if record.stop else "replanned"
+                ),
                 moved_bytes=sum(
                     geometry.item_count(move.space, move.units) * sizes.item_bytes[move.space]
                     for move in record.moves
+                    if sizes is not None
                 ),
-                lost_steps=0,
+                lost_steps=max(0, self._commits.next - record.progress.step),
+                restored=record.restore and record.restore.kind,
                 step=record.progress.step,
                 rolled_forward=sum(count < record.progress.votes for count in votes),
                 samples=[replica.samples for replica in record.layout.replicas],
@@ -242,17 +289,29 @@ class Controller:
         self.record, self._members, self._active = record, dict(record.members), active
         self._waiting = {w: ready for w, ready in self._waiting.items() if w not in self._members}
         self._reports, self._losses = {}, []
+        self._commits.next = record.progress.step
         self._deadline, self._attempt_counted = None, False
         self._pause_if_useful()
 
     def _finish(self) -> None:
-        steps = [finished.last_step for finished in self._finished.values()]
+        generation = self.record.generation
+        steps = [done.last_step for done in self._finished.values()]
+        steps = [result for result in steps if result and result.generation == generation]
         done = max((result.step + 1 for result in steps if result is not None), default=0)
         self._log_steps(self._commits.decided(done, steps))
+        assert self._first is not None
+        if self.record.stop and self._commits.next < self._first.shape.count:
+            return self._end_preempted(saved=self._ladder.saved_step >= self._commits.next)
         self._warn_of_late_losses()
         for index in sorted(self._unfired):
             self._log("warning", message=f"faults.inject[{index}] never fired")
         self._end("finished", 0)
+
+    def _end_preempted(self, saved: bool) -> None:
+        assert self._preemption is not None
+        how = "" if saved else ", and its last steps were not saved in preemption.grace_s"
+        step = self._ladder.saved_step
+        self._end(f"{self._preemption[0]}{how}; the same run.dir resumes at step {step}", PREEMPTED)
 
     def _warn_of_late_losses(self) -> None:
         if self._losses:

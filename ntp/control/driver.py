@@ -6,13 +6,13 @@ import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ntp.config.settings import Config
-from ntp.control.actions import Action, Boost, Log, Publish
+from ntp.control.actions import Action, Boost, Discard, Log, Publish, Seal
 from ntp.control.channel import Channel
 from ntp.control.controller import Controller
-from ntp.control.messages import Message, Tick
+from ntp.control.messages import Archive, Message, Tick
 from ntp.goodput.console import Console
 from ntp.goodput.events import FORMAT, EventLog
 from ntp.hardware.power import SimulatedPower
@@ -20,8 +20,21 @@ from ntp.hardware.power import SimulatedPower
 _TICK_S = 0.1
 
 
+class Shelf(Protocol):
+    """The run's checkpoints."""
+
+    def find(self) -> list[Archive]: ...
+
+    def seal(self, archive: Archive, keep: int) -> Path: ...
+
+    def discard(self, archive: Archive) -> None: ...
+
+    def finish(self) -> None: ...
+
+
 class Driver:
-    def __init__(self, config: Config, channel: Channel, run_dir: Path) -> None:
+    def __init__(self, config: Config, channel: Channel, run_dir: Path, shelf: Shelf) -> None:
+        self._shelf = shelf
         self._config = config
         self._channel = channel
         self._run_dir = run_dir
@@ -38,7 +51,7 @@ class Driver:
         self._emit("start", time=launched, format=FORMAT, dir=where, device=device, config=settings)
         inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
         self._channel.listen_for_messages(inbox.put)
-        controller = Controller(self._config, time.monotonic())
+        controller = Controller(self._config, time.monotonic(), self._shelf.find())
         next_tick = 0.0
         while controller.record.exit_code is None:
             message: Message | Exception = Tick()
@@ -56,7 +69,13 @@ class Driver:
             match action:
                 case Log():
                     self._emit(action.event, **action.fields)
+                case Seal():
+                    self._seal(action)
+                case Discard(archive):
+                    self._shelf.discard(archive)
                 case Publish(record):
+                    if record.exit_code is not None:
+                        self._shelf.finish()
                     self._channel.publish(record)
                     if record.generation > self._generation:
                         self._generation = record.generation
@@ -71,6 +90,16 @@ class Driver:
                         **asdict(min(grants, key=lambda grant: grant.speed)),
                         simulated=True,
                     )
+
+    def _seal(self, seal: Seal) -> None:
+        step = seal.archive.step
+        try:
+            folder = self._shelf.seal(seal.archive, self._config.checkpoint.keep)
+        except OSError as error:
+            message = f"the checkpoint of step {step} was not saved: {error.strerror}"
+            self._emit("warning", message=message)
+        else:
+            self._emit("checkpoint", step=step, dir=str(folder), bytes=seal.size)
 
     def _emit(self, kind: str, /, **fields: Any) -> None:
         """A full disk or a closed terminal loses lines, and does not stop the training."""

@@ -16,14 +16,17 @@ def name_workers(workers: Iterable[int]) -> str:
 
 
 def change_reason(
-    losses: Collection[Lost], returned: Collection[int], reports: Iterable[Report]
+    losses: Collection[Lost], returned: Collection[int], reports: Collection[Report]
 ) -> str:
     parts = [
         f"{name_workers(x.worker for x in losses if x.reason == reason)} lost ({reason})"
         for reason in dict.fromkeys(loss.reason for loss in losses)
     ]
     if not losses:  # after a loss, the survivors' errors are only its echo
-        parts += [f"worker {r.worker}: {r.error}" for r in reports if r.error][:1]
+        parts += [f"worker {r.worker}: {r.error}" for r in reports if r.error and not r.unreadable][
+            :1
+        ]
+        parts = parts or ["the saved state was not whole" for r in reports if r.unreadable][:1]
     if returned:
         parts.append(f"{name_workers(returned)} returned")
     return ", ".join(parts)

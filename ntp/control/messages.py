@@ -26,6 +26,20 @@ class Totals:
     used: str = ""  # "1" for each parameter that got a gradient anywhere
 
 
+SNAPSHOT, CHECKPOINT = "snapshot", "checkpoint"
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A saved state: that from which `step` starts."""
+
+    kind: str
+    step: int
+    cursor: int
+    generation: int = -1  # that wrote it, if this job did
+    slot: int = 0  # which of a worker's two buffers has a snapshot
+
+
 @dataclass(frozen=True)
 class Progress:
     votes: int = 0  # passed so far: one a step, and one for each other call that all workers make
@@ -33,6 +47,8 @@ class Progress:
     cursor: int = 0  # samples used
     yields: int = 0  # steps handed to the user's loop, committed or not
     totals: Totals = Totals()  # of the latest vote
+    snapshot: Archive | None = None  # the latest that a vote confirmed
+    saved_step: int = 0  # of the latest checkpoint begun
 
 
 @dataclass(frozen=True)
@@ -95,11 +111,24 @@ class Report(FromWorker):
     groups: tuple[tuple[str, int, int], ...] = ()  # intact: name, size and collectives issued
     error: str | None = None
     last_step: StepResult | None = None
+    snapshot: Archive | None = None  # the latest begun
+    unreadable: bool = False  # the record's `restore` is, for the reason in `error`
 
 
 @dataclass(frozen=True)
 class Committed(FromWorker):
     result: StepResult
+    snapshot: Archive | None = None
+
+
+@dataclass(frozen=True)
+class Saved(FromWorker):
+    """Its part of a checkpoint is durable; or its part of either kind of archive failed."""
+
+    archive: Archive
+    writers: int = 0
+    size: int = 0
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -138,11 +167,18 @@ class Failed:
 
 
 @dataclass(frozen=True)
+class Preempted:
+    """Save and stop."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Tick:
     """Time has passed."""
 
 
-Message = FromWorker | Failed | Tick
+Message = FromWorker | Failed | Preempted | Tick
 
 RUN, PAUSE, HALT = "run", "pause", "halt"
 
@@ -162,6 +198,8 @@ class Record:
     layout: Layout = Layout(())  # noqa: RUF009 (immutable)
     leader: int = 0
     moves: tuple[Move, ...] = ()
+    restore: Archive | None = None  # every worker goes back to it
+    stop: bool = False  # take no more steps: save, and end
     resets: tuple[tuple[int, Share], ...] = ()  # workers that hold less than they believe
     keep: tuple[str, ...] = ()  # groups that carry over
     final_votes: int | None = None  # a worker returned from `train` after this many
@@ -173,7 +211,7 @@ _CLASSES = {
     cls.__name__: cls
     for cls in (
         *(Layout, Memory, Move, Replica, Space),
-        *(JobShape, Progress, Record, StepResult, Totals, Failed),
+        *(Archive, JobShape, Progress, Record, StepResult, Totals, Failed, Preempted),
         *FromWorker.__subclasses__(),
     )
 }

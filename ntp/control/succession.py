@@ -4,15 +4,18 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from ntp.config.errors import InvariantError
-from ntp.control.messages import RUN, Progress, Ready, Record, Report
+from ntp.config.errors import InvariantError, StateLostError
+from ntp.control.messages import RUN, SNAPSHOT, Archive, Progress, Ready, Record, Report
 from ntp.layout.layout import Layout
 from ntp.layout.planner import Planner
 from ntp.layout.units import Geometry, Share, combined, without
 
 
-def first_record(planner: Planner, ready: Mapping[int, Ready]) -> Record:
+def first_record(planner: Planner, ready: Mapping[int, Ready], resume: Archive | None) -> Record:
     """Workers keep the weights that they built. If these differ, each unit's first holder wins."""
+    members = tuple((worker, ready[worker].incarnation) for worker in sorted(ready))
+    if resume is not None:
+        return _restoring(planner, Record(generation=0, members=members), ready, resume)
     geometry = planner.geometry
     held = {worker: geometry.home_of(worker) for worker in sorted(ready)}
     digests = {pair for message in ready.values() for pair in message.digests}
@@ -26,7 +29,7 @@ def first_record(planner: Planner, ready: Mapping[int, Ready]) -> Record:
     layout = planner.layout(ready, held)
     return Record(
         generation=0,
-        members=tuple((worker, ready[worker].incarnation) for worker in held),
+        members=members,
         layout=layout,
         leader=layout.workers[0],
         moves=planner.moves(layout, held),
@@ -46,8 +49,12 @@ def next_record(
     reports: Mapping[int, Report],
     joiners: Mapping[int, int],
     finished: Collection[int],
+    fallback: Archive | None,
 ) -> Record:
-    """`joiners` maps workers to incarnations. Raises `StateLostError` if training cannot go on."""
+    """`joiners` maps workers to incarnations. With no live copy of a unit, `fallback` is used.
+
+    Raises `StateLostError` if training cannot go on.
+    """
     geometry = planner.geometry
     progress = verdict(record, reports.values())
     members = {worker: report.incarnation for worker, report in reports.items()}
@@ -58,6 +65,7 @@ def next_record(
         members=tuple(sorted(members.items())),
         progress=progress,
         moves=(),
+        restore=None,
         resets=(),
         keep=_intact_everywhere(reports.values()),
     )
@@ -83,14 +91,34 @@ def next_record(
         resets.update(dict.fromkeys(joiners, geometry.nothing))
         members.update(joiners)
         candidates = [worker for worker in members if worker not in finished]
+    successor = replace(successor, members=tuple(sorted(members.items())))
     layout = planner.layout(candidates, held)
+    try:
+        moves = planner.moves(layout, held)
+    except StateLostError:
+        if fallback is None:
+            raise
+        return _restoring(planner, successor, candidates, fallback)
+    leader = _leader(record, layout.workers)
     return replace(
-        successor,
-        members=tuple(sorted(members.items())),
+        successor, layout=layout, leader=leader, moves=moves, resets=tuple(resets.items())
+    )
+
+
+def _restoring(
+    planner: Planner, record: Record, workers: Collection[int], archive: Archive
+) -> Record:
+    layout = planner.layout(workers, {})
+    snapshot = archive if archive.kind == SNAPSHOT else None
+    return replace(
+        record,
+        progress=replace(
+            record.progress, step=archive.step, cursor=archive.cursor, snapshot=snapshot
+        ),
         layout=layout,
         leader=_leader(record, layout.workers),
-        moves=planner.moves(layout, held),
-        resets=tuple(resets.items()),
+        restore=archive,
+        resets=tuple((worker, planner.geometry.nothing) for worker, _ in record.members),
     )
 
 

@@ -33,7 +33,7 @@ class Injector:
             if not due or fault.phase != phase:
                 continue
             if not self._claim(index, self.step):
-                del self._faults[index]
+                self._faults.pop(index, None)
             elif fault.kind == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             else:

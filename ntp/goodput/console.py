@@ -24,6 +24,8 @@ class Console:
                 f"warning: step {event['step']} made no update, as its gradient was not finite or "
                 f"it had no labelled token ({self._ledger.skipped} so far)"
             )
+        elif event["event"] == "layout" and event["restored"] and event["generation"] == 0:
+            yield f"resuming at step {event['step']}"
         elif event["event"] == "warning":
             yield f"warning: {event['message']}"
         elif event["event"] == "end":
@@ -42,6 +44,9 @@ def _incident(incident: Incident) -> str:
         "degrees " + " -> ".join(",".join(map(str, d)) for d in degrees),
         f"moved {_size(last['moved_bytes'])}",
     ]
+    if kinds := [layout["restored"] for layout in incident.layouts if layout["restored"]]:
+        undone = sum(layout["lost_steps"] for layout in incident.layouts)
+        parts.append(f"restored from a {kinds[-1]}, with {undone} steps undone")
     if incident.lost_s is not None:
         parts.append(f"lost {incident.lost_s:.2f} s")
     parts += map(_boost, incident.boosts)

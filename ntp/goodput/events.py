@@ -1,8 +1,13 @@
 """A run's folder and its `events.jsonl`. docs/events.md has the format."""
 
+import contextlib
+import fcntl
 import json
 import math
+import os
+import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +18,38 @@ FILE_NAME = "events.jsonl"
 Event = dict[str, Any]
 
 
-def create_run_dir(setting: str | None) -> Path:
-    """Claim the folder by creating an empty log in it. An existing run is never touched."""
-    try:
-        folder = _new_folder() if setting is None else Path(setting).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
+@contextlib.contextmanager
+def claim_run_dir(setting: str | None) -> Iterator[Path]:
+    """Lock the folder's log against other jobs. New lines follow any of an earlier job."""
+    with contextlib.ExitStack() as stack:
         try:
-            (folder / FILE_NAME).touch(exist_ok=False)
-        except FileExistsError:
+            folder = _new_folder() if setting is None else Path(setting).expanduser()
+            folder.mkdir(parents=True, exist_ok=True)
+            log = stack.enter_context((folder / FILE_NAME).open("a+b", buffering=0))
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
             raise UsageError(
-                f"run.dir={setting} already holds a run, which ntp will not overwrite. Name "
-                "another folder, or leave run.dir out to get a new one under runs/."
+                f"Another job is running in run.dir={setting}. Stop it, or name another folder."
             ) from None
-    except OSError as error:
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to run.dir={setting or 'runs/'}: {error.strerror}. Name another one."
+            ) from None
+        if size := log.seek(0, os.SEEK_END):
+            _check_format(os.pread(log.fileno(), 1 << 20, 0), folder / FILE_NAME)
+            if os.pread(log.fileno(), 1, size - 1) != b"\n":
+                log.write(b"\n")  # the earlier job was cut off in a line
+        yield folder.resolve()
+
+
+def _check_format(start: bytes, path: Path) -> None:
+    found = re.search(rb'"event": *"start".*?"format": *(\d+)', start)
+    if found is None:
+        raise UsageError(f"{path} is not ntp's, and ntp will not add to it. Name another run.dir.")
+    if int(found[1]) > FORMAT:
         raise UsageError(
-            f"Cannot write to run.dir={setting or 'runs/'}: {error.strerror}. Name another folder."
-        ) from None
-    return folder.resolve()
+            f"{path} has event format {int(found[1])}, and this ntp writes {FORMAT}. Upgrade ntp."
+        )
 
 
 def _new_folder() -> Path:

@@ -28,6 +28,7 @@ class Ledger:
         self.open: Incident | None = None
         self._start = self._last_commit = 0.0
         self._degrees: list[int] | None = None
+        self._kept: list[tuple[float, int]] = []  # each step's seconds and tokens, until undone
         self._intervals: deque[float] = deque(maxlen=15)
 
     @property
@@ -44,7 +45,12 @@ class Ledger:
             if event["generation"] == 0:
                 self.startup_s = event["time"] - self._start
                 self._last_commit = event["time"]
-            if event["reason"] != "start":
+            for _ in range(min(event["lost_steps"], len(self._kept))):
+                productive_s, tokens = self._kept.pop()
+                self.steps, self.tokens = self.steps - 1, self.tokens - tokens
+                self.productive_s -= productive_s
+                self.lost_s += productive_s
+            if event["reason"] not in ("start", "stopping"):
                 self.open = self.open or Incident(degrees_before=self._degrees)
                 self.open.layouts.append(event)
             self._degrees = event["degrees"]
@@ -70,4 +76,5 @@ class Ledger:
             productive = min(productive, interval - incident.lost_s)
             self.lost_s += incident.lost_s
         self.productive_s += productive
+        self._kept.append((productive, event["tokens"]))
         return incident

@@ -7,6 +7,7 @@ Python are seeded by a sample's place in the job, so its draws do not depend on 
 import contextlib
 import multiprocessing
 import random
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor, wait
@@ -19,6 +20,7 @@ from torch.utils.data import IterableDataset, default_collate
 
 from ntp.comm.mesh import Mesh
 from ntp.config.errors import UsageError
+from ntp.launcher.child import NOTICES
 from ntp.layout.samples import derive_seed, sample_order
 from ntp.state import codec
 
@@ -108,6 +110,8 @@ _installed: list[Samples] = []  # in the child
 
 def _install(samples: Samples) -> None:
     torch.set_num_threads(1)
+    for number in NOTICES:  # the last step needs its batch
+        signal.signal(number, signal.SIG_IGN)
     _installed.append(samples)
 
 

@@ -41,6 +41,7 @@ class Job:
         self._model: ShardedModel | None = None
         self._samples: Samples | None = None
         self._step: Step | None = None
+        self._final_step = 0
 
     @property
     def degrees(self) -> tuple[int, ...]:
@@ -135,7 +136,9 @@ class Job:
         check_dataset(dataset)
         require_positive("micro_batch", _whole("micro_batch", micro_batch))
         samples = replace(samples, dataset=dataset, micro_batch=micro_batch, shuffle=False)
-        return evaluate(self._session, fn, samples)
+        result = evaluate(self._session, fn, samples)
+        self._check_final()
+        return result
 
     def full_state_dict(self, *, trainable_only: bool = False) -> dict[str, Tensor] | None:
         """The unsharded weights on the CPU in the leader, and None in the others.
@@ -162,7 +165,9 @@ class Job:
                 )
             session.vote(on_pass, corrupt=corrupt)
 
-        return weights if session.call(work, _nothing) else None
+        took_part = session.call(work, _nothing)
+        self._check_final()
+        return weights if took_part else None
 
     def _between_steps(self, what: str) -> Samples:
         if self._samples is None or self._session.record.generation < 0:
@@ -186,9 +191,8 @@ class Job:
             # the user's code between steps runs equally often in all.
             work = None
             if session.progress.yields >= session.record.progress.yields:
-                if session.progress.step >= shape.count:
-                    if session.call(lambda _, on_pass: session.vote(on_pass), _nothing):
-                        session.is_leader = session.record.leader == self.worker
+                if session.progress.step >= shape.count or session.record.stop:
+                    if self._close_loop(shape.count):
                         return
                     continue
                 try:
@@ -201,6 +205,31 @@ class Job:
             del work
             yield self._step
             check_closed(self._step, "job.steps", entered=True)
+
+    def _close_loop(self, count: int) -> bool:
+        """Save, and meet once more. False if this worker is parked, or the job has gone back."""
+        session = self._session
+
+        def work(_: Generation, on_pass: OnPass) -> None:
+            session.save_if_due(final=True)
+            session.vote(on_pass)
+
+        if not session.call(work, _nothing):
+            return False
+        if session.progress.step < count:
+            if session.record.stop and session.progress.saved_step >= session.progress.step:
+                session.finish()  # preempted: the code after the loop is for a finished job
+            return False
+        session.is_leader = session.record.leader == self.worker
+        self._final_step = session.progress.step
+        return True
+
+    def _check_final(self) -> None:
+        if self._session.progress.step < self._final_step:
+            raise UsageError(
+                "A fault after the loop lost the final weights. Run the job again with the same "
+                "run.dir, to resume from its latest checkpoint."
+            )
 
     def _prepare(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
         session = self._session

@@ -26,9 +26,11 @@ from ntp.control.link import JobEnded, Link
 from ntp.faults.injector import Injector
 from ntp.hardware.device import memory_bytes
 from ntp.job.generation import Generation
+from ntp.job.saving import Saver
 from ntp.job.vote import vote
 from ntp.launcher.spawn import Assignment
 from ntp.state.holdings import Holdings
+from ntp.state.parts import UnreadableError
 from ntp.state.trainer import Trainer
 
 OnPass = Callable[[m.Totals], None]
@@ -40,6 +42,7 @@ class Session:
     ) -> None:
         self.config = config
         self.worker = assignment.worker
+        self._assignment = assignment
         self._who = (assignment.worker, assignment.incarnation)
         network = Network(config.recovery.hang_timeout_s, assignment.loopback)
         self.mesh = Mesh(self.worker, device, network, assignment.address.connect)
@@ -55,9 +58,13 @@ class Session:
         self._generation: Generation | None = None
         self._on_pass: OnPass | None = None
         self._last_step: m.StepResult | None = None
+        self._unreadable = False
 
     def join(self, trainer: Trainer, shape: m.JobShape) -> None:
         self.trainer, self.holdings = trainer, Holdings(trainer)
+        self.saver = Saver(
+            self.config, self._assignment, self._link.channel, trainer, self.holdings, self.injector
+        )
         gib = self.config.layout.memory_gib
         limit = memory_bytes(self.mesh.device) if gib is None else int(gib * 2**30)
         chunk_bytes = self.config.reshard.chunk_bytes
@@ -86,6 +93,8 @@ class Session:
         self.mesh.check()
         if self._generation is None:
             self.is_leader = self.record.leader == self.worker
+            if self.active and self.record.restore is not None:
+                self._restore(self.record.restore)
             self._generation = Generation(
                 self.record, self.mesh, self.trainer, self.holdings, self.config, self.injector
             )
@@ -94,6 +103,14 @@ class Session:
             self.needs_all()
             self.vote(lambda _: None)
         return self._generation
+
+    def save_if_due(self, final: bool = False) -> None:
+        assert self._generation is not None
+        self.saver.plan(self.record, self.progress, final)
+        if self._generation.transfer is None:
+            self.saver.start()
+        if final:
+            self.saver.wait(durable=True)
 
     def needs_all(self, needed: bool = True) -> None:
         """From here to the next vote, it is a mistake for any worker to have left `train`."""
@@ -150,6 +167,8 @@ class Session:
         if transfer is not None:
             self.holdings.filled()
             generation.transfer = None
+            self.saver.start()
+        self.saver.wait()
         squared_norm, loss, weight, tokens = numbers
         pause = self._link.record.state == m.PAUSE
         bits = "".join("1" if bit else "0" for bit in used)
@@ -165,11 +184,12 @@ class Session:
         self.progress = replace(self.progress, step=step, cursor=cursor)
         self.injector.step, self.injector.stepping = step, False
         if self.worker in witnesses(self.record.layout):
-            self._link.channel.send(m.Committed(*self._who, result))
+            self._link.channel.send(m.Committed(*self._who, result, self.progress.snapshot))
 
     def recover(self, at_boundary: bool = False) -> None:
         began, self._call_votes = time.monotonic(), None
         groups = self.mesh.quiesce()
+        self.saver.wait()
         geometry, held = self.holdings.model.geometry, self.holdings.held
         self._link.channel.send(
             m.Report(
@@ -182,6 +202,8 @@ class Session:
                 groups=tuple((name, *counts) for name, counts in groups.items()),
                 error=self.mesh.error,
                 last_step=self._last_step,
+                snapshot=self.saver.snapshot,
+                unreadable=self._unreadable,
             )
         )
         recovery = self.config.recovery
@@ -198,6 +220,8 @@ class Session:
 
     def finish(self) -> None:
         """`train` has returned. Others may still need this worker's word on the last vote."""
+        if self.record.generation >= 0:
+            self.saver.wait(durable=True)
         self._link.channel.send(m.Finished(*self._who, self.progress.votes, self._last_step))
         if self.record.generation < 0:
             self._link.wait(lambda _: False, None, "the end")
@@ -208,6 +232,15 @@ class Session:
     def _pause_due(self) -> bool:
         """A vote of this generation has agreed to pause."""
         return self.progress.totals.pause and self.progress.votes > self.record.progress.votes
+
+    def _restore(self, archive: m.Archive) -> None:
+        geometry = self.holdings.model.geometry
+        replica = self.record.layout.replicas[geometry.replica_of(self.worker)]
+        try:
+            self.saver.restore(archive, replica.share(geometry, self.worker))
+        except UnreadableError as error:
+            self._unreadable = True
+            self.mesh.fail(str(error))
 
     def _stand_by(self, at_boundary: bool) -> None:
         if not self.active:
@@ -227,13 +260,16 @@ class Session:
         if on_pass is None:
             raise InvariantError(f"vote {self.progress.votes} passed without worker {self.worker}")
         self.holdings.settle()
-        self.progress = replace(self.progress, votes=self.progress.votes + 1, totals=totals)
+        progress = self.saver.passed(self.progress)
+        self.progress = replace(progress, votes=progress.votes + 1, totals=totals)
         on_pass(totals)
 
     def _obey(self, record: m.Record) -> None:
         if self._generation is not None:
             self._generation.close()
-        self._generation = self._on_pass = None
+        self._generation = self._on_pass = self._last_step = None
+        self._unreadable = False
+        self.saver.abandon()
         yields = self.progress.yields if self.active else record.progress.yields
         self.record, self.progress = record, replace(record.progress, yields=yields)
         self.active = self.worker in record.layout.workers

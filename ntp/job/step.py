@@ -83,6 +83,7 @@ class Step:
         else:
             session.injector.stepping = True
             session.needs_all()
+            session.save_if_due()
             self._bindings.enter_context(_clipping_refused())
             generation = self._work.generation
             self._attempt = Attempt(session, generation, self._work.sizes)

@@ -13,9 +13,10 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from typing import ClassVar, NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NoReturn
 
+NOTICES = (signal.SIGTERM, signal.SIGUSR1)  # of preemption
 _PR_SET_PDEATHSIG = 1
 
 
@@ -84,8 +85,10 @@ class Child:
             for descriptor in self._descriptors:
                 os.close(descriptor)
             self._descriptors.clear()
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                signal.signal(number, signal.SIG_DFL)
+            _handle((signal.SIGINT, signal.SIGHUP), signal.SIG_DFL)
+            # A scheduler may send its notice to every process. It is the supervisor's to act on.
+            _handle(NOTICES, lambda *_: None)
+            os.register_at_fork(after_in_child=lambda: _handle(NOTICES, signal.SIG_DFL))
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it prints from the background
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
             fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
@@ -110,6 +113,11 @@ def leave(code: int) -> NoReturn:
         _flush()
     finally:
         os._exit(code)
+
+
+def _handle(numbers: Iterable[int], handler: Any) -> None:
+    for number in numbers:
+        signal.signal(number, handler)
 
 
 def _flush() -> None:

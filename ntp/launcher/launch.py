@@ -20,13 +20,15 @@ from ntp.config.errors import UsageError
 from ntp.config.settings import Config, RecoveryConfig
 from ntp.control.channel import Address, Channel
 from ntp.control.driver import Driver
-from ntp.goodput.events import create_run_dir
+from ntp.goodput.events import claim_run_dir
 from ntp.hardware.device import choose_kind
 from ntp.launcher.child import Child, leave
 from ntp.launcher.site import Torchrun
 from ntp.launcher.slot import Slot
 from ntp.launcher.spawn import Assignment, Spawner
 from ntp.launcher.supervisor import Supervisor
+from ntp.state import snapshots
+from ntp.state.checkpoints import Checkpoints
 
 _calls = itertools.count()
 _FAREWELL_S = 10.0
@@ -42,10 +44,10 @@ def launch(settings: Callable[[], Config], main: Callable[[Config, Assignment], 
         return 0  # an earlier job of the script, long over
     torchrun = Torchrun.detect()
     services: dict[str, Child] = {}
-    with _store(torchrun, call, services) as channel:
+    with contextlib.ExitStack() as held, _store(torchrun, call, services) as channel:
         try:
             config = settings()
-            return _run(config, main, torchrun, channel, services, call, launched)
+            return _run(config, main, torchrun, channel, services, held, call, launched)
         except UsageError as error:
             return _refuse(channel, error)
 
@@ -56,6 +58,7 @@ def _run(
     torchrun: Torchrun | None,
     channel: Channel,
     services: dict[str, Child],
+    held: contextlib.ExitStack,
     call: int,
     launched: float,
 ) -> int:
@@ -70,9 +73,15 @@ def _run(
     spawner = Spawner(lambda a: main(config, a), config.run.start, kind, recovery.probe_timeout_s)
     address = replace(channel.address, timeout_s=recovery.hang_timeout_s)
 
+    buffers = {
+        worker: held.enter_context(snapshots.buffers(channel.store))
+        for worker in (workers if config.snapshot_every else ())
+    }
+
     if 0 in workers:
         try:
-            run_dir = create_run_dir(config.run.dir)
+            run_dir = held.enter_context(claim_run_dir(config.run.dir))
+            Checkpoints(run_dir).find()  # refuses a newer format
         except UsageError as error:
             channel.store.set("run_dir", f"!{error}")
             raise
@@ -85,13 +94,19 @@ def _run(
     # Every optimizer imports this at its first use. Here it is paid for once, not by each worker.
     importlib.import_module("torch._dynamo")
     gc.freeze()  # so that the workers' collections do not copy the pages they share
-    base = Assignment(call, address, answer[1:], kind, local_workers == config.layout.workers)
+    loopback = local_workers == config.layout.workers
+    base = Assignment(call, address, answer[1:], kind, local_workers, loopback)
     slots = [
-        Slot(replace(base, worker=worker, local_index=index), spawner, channel, recovery)
+        Slot(
+            replace(base, worker=worker, local_index=index, snapshots=buffers.get(worker, ())),
+            spawner,
+            channel,
+            recovery,
+        )
         for worker, index in workers.items()
     ]
     try:
-        code = Supervisor(channel, services, recovery.hang_timeout_s).run(slots)
+        code = Supervisor(channel, services, config).run(slots)
     finally:
         gc.unfreeze()
     if code and torchrun is not None and torchrun.rank and not torchrun.local_rank:
@@ -100,9 +115,11 @@ def _run(
 
 
 def _control(config: Config, address: Address, run_dir: Path, kind: str, launched: float) -> int:
-    channel = Channel(address)
+    channel, checkpoints = Channel(address), Checkpoints(run_dir)
+    checkpoints.sweep()
+    checkpoints.finish()
     try:
-        Driver(config, channel, run_dir).run(kind, launched)
+        Driver(config, channel, run_dir, checkpoints).run(kind, launched)
         channel.flush()
     except DistError:
         return 1  # the store is gone, and the supervisor says so

@@ -23,9 +23,11 @@ class Assignment:
     address: Address
     run_dir: str
     device_kind: str
+    local_workers: int
     loopback: bool
     worker: int = 0
     local_index: int = 0
+    snapshots: tuple[str, ...] = ()  # the paths of its buffers
     incarnation: int = 0
     probe: bool = False
 

@@ -1,5 +1,6 @@
 """Watches a few children until the job ends. It stays single-threaded, so that it can fork."""
 
+import math
 import select
 import signal
 import sys
@@ -8,9 +9,10 @@ from collections.abc import Mapping, Sequence
 
 from torch.distributed import DistError
 
+from ntp.config.settings import Config
 from ntp.control.channel import Channel
-from ntp.control.messages import Failed, Record
-from ntp.launcher.child import Child
+from ntp.control.messages import Failed, Preempted, Record
+from ntp.launcher.child import NOTICES, Child
 from ntp.launcher.slot import Slot
 
 _POLL_S = 0.1
@@ -18,17 +20,17 @@ _GRACE_S = 3.0  # for the controller to log a signal and end the job
 
 
 class Supervisor:
-    def __init__(self, channel: Channel, services: Mapping[str, Child], exit_s: float) -> None:
+    def __init__(self, channel: Channel, services: Mapping[str, Child], config: Config) -> None:
         self._channel = channel
         self._services = services
-        self._exit_s = exit_s
+        self._config = config
         self._version = 0
         self._record = Record()
         self._signal: int | None = None
 
     def run(self, slots: Sequence[Slot]) -> int:
         """Returns the job's exit code."""
-        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+        numbers = [signal.SIGINT, signal.SIGHUP, *NOTICES]
         heeded = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
         previous = {n: signal.signal(n, lambda got, _: self._note(got)) for n in heeded}
         try:
@@ -46,10 +48,10 @@ class Supervisor:
                 signal.signal(number, handler)
 
     def _note(self, number: int) -> None:
-        self._signal = self._signal or number
+        self._signal = number  # so that Ctrl-C cuts a grace period short
 
     def _watch(self, slots: Sequence[Slot]) -> int:
-        give_up_at = None
+        give_up_at, announced = math.inf, None
         while True:
             watched = [slot.child.pidfd for slot in slots if slot.child is not None]
             select.select([fd for fd in watched if fd is not None], [], [], _POLL_S)
@@ -63,23 +65,29 @@ class Supervisor:
                 self._channel.overrule(Record(exit_code=1))
                 return 1
             now = time.monotonic()
-            if self._signal is not None:
-                code = 128 + self._signal
-                if give_up_at is None:
-                    give_up_at = now + _GRACE_S
-                    name = signal.Signals(self._signal).name
-                    self._channel.send(Failed(f"stopped by {name}", code))
+            if (number := self._signal) is not None:
+                if number != announced:
+                    announced, give_up_at = number, min(give_up_at, now + self._announce(number))
                 elif now > give_up_at:
-                    return code
+                    return 128 + number
             for slot in slots:
                 if slot.child is not None and slot.process in self._record.evicted:
                     slot.child.kill()
                 slot.advance(now)
 
+    def _announce(self, number: int) -> float:
+        """Tell the controller of a signal. Returns how long it has to end the job."""
+        name = signal.Signals(number).name
+        if number in NOTICES:
+            self._channel.send(Preempted(f"preempted by {name}"))
+            return self._config.preemption.grace_s + _GRACE_S
+        self._channel.send(Failed(f"stopped by {name}", 128 + number))
+        return _GRACE_S
+
     def _wind_down(self, slots: Sequence[Slot], exit_code: int) -> int:
         """Workers that finished may still be running the user's exit handlers."""
         finished = [s.child for s in slots if s.child and s.process in self._record.members]
-        deadline = time.monotonic() + (0 if exit_code else self._exit_s)
+        deadline = time.monotonic() + (0 if exit_code else self._config.recovery.hang_timeout_s)
         for child in finished:
             while self._signal is None and time.monotonic() < deadline:
                 if child.wait(_POLL_S) is not None:

@@ -109,8 +109,8 @@ class Planner:
         spans = ", ".join(f"{a}-{b - 1}" for a, b in what.items(units))
         lost = "the replicated parameters" if space == REPLICATED else f"{what.name} {spans}"
         raise StateLostError(
-            f"The last copy of {lost} is lost, so training cannot go on. A unit outlives a worker "
-            "only while another replica holds it: run more replicas (layout.replicas)."
+            f"The last copy of {lost} is lost, and there is no whole snapshot or checkpoint to go "
+            "back to. See layout.replicas, snapshot.every and checkpoint.every."
         )
 
     def _replica(self, workers: tuple[int, ...], held: Mapping[int, Share]) -> Replica:

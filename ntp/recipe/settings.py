@@ -96,9 +96,6 @@ class TrainConfig(Config):
 
     def validate(self) -> None:
         super().validate()
-        self.model.validate()
-        self.data.validate()
-        self.optim.validate()
         loop = self.train
         for name in ("steps", "log_every", "eval_every"):
             require_positive(f"train.{name}", getattr(loop, name))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ntp.config.errors import UsageError
+from ntp.state.parts import raw
 
 _SEQUENCES: dict[str, Any] = {c.__name__: c for c in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {c.__name__: c for c in (dict, OrderedDict, Counter)}
@@ -41,8 +42,7 @@ def encode(value: Any, what: str) -> bytes:
         if item is None or isinstance(item, bool | int | float | str):
             return item
         if isinstance(item, Tensor):
-            raw = item.detach().cpu().contiguous().view(-1)
-            data = raw.view(torch.uint8).numpy().tobytes() if raw.numel() else b""
+            data = bytes(raw(item))
             return [
                 "tensor",
                 str(item.dtype)[6:],

@@ -101,17 +101,16 @@ class Holdings:
 
     def memory(self, limit_bytes: int, chunk_bytes: int) -> Memory:
         """The budget once there are gradients and optimizer state, which there may not be yet."""
-        sizes, largest = [], 0
-        for entry in self.model.entries:
-            tensor, wide = entry.tensor, gradient_dtype(entry.tensor)
-            copies = 1 + (wide != tensor.dtype) + self._trainer.states_per_element
-            sizes.append(
-                (entry, tensor.element_size() + tensor.requires_grad * copies * wide.itemsize)
-            )
-            largest = max(largest, tensor.numel() * wide.itemsize)
-        item_bytes = self._per_item(sizes)
+        entries = self.model.entries
+        largest = max(e.tensor.numel() * gradient_dtype(e.tensor).itemsize for e in entries)
+        item_bytes = self._per_item([(e, self._element_bytes(e, gradient=True)) for e in entries])
         share_bytes = self.model.geometry.measure(self.model.share, item_bytes)
         return Memory(limit_bytes, item_bytes, 4 * min(chunk_bytes, share_bytes) + 2 * largest)
+
+    def state_bytes(self) -> int:
+        """Of this worker's weights and optimizer state, once there is any."""
+        entries = self.model.entries
+        return sum(e.tensor.numel() * self._element_bytes(e, gradient=False) for e in entries)
 
     def digests(self, column: int) -> tuple[tuple[str, int], ...]:
         """Checksums of the weights, each named so that all who should match use the same name."""
@@ -131,6 +130,11 @@ class Holdings:
                         raw = checksum(values.view(-1).view(torch.uint8)).cpu().numpy().tobytes()
                         digests[name] = zlib.crc32(raw, digests.get(name, 0))
         return tuple(digests.items())
+
+    def _element_bytes(self, entry: Entry, gradient: bool) -> int:
+        tensor, wide = entry.tensor, gradient_dtype(entry.tensor)
+        copies = gradient + (wide != tensor.dtype) + self._trainer.states_per_element
+        return tensor.element_size() + tensor.requires_grad * copies * wide.itemsize
 
     def _extract(self, slot: Slot, cut: Cut) -> Tensor:
         result = self.tensor(slot).data.new_zeros(slot.entry.placement.shape_of(cut))

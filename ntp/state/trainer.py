@@ -90,6 +90,11 @@ class Trainer:
         for name, state in codec.decode(saved, self.model.device).items() if saved else ():
             self._objects[name].load_state_dict(state)
 
+    def kinds(self) -> dict[str, Any]:
+        scheduler = None if self._scheduler is None else type(self._scheduler).__name__
+        optimizer = type(self.optimizer).__name__
+        return {"optimizer": optimizer, "scheduler": scheduler, "state": sorted(self._objects)}
+
     def describe(self) -> bytes:
         """All but the element-wise tensors, which a transfer carries. Alike in every worker."""
         names = {entry.tensor: entry.name for entry in self.model.parameters}

@@ -23,8 +23,8 @@ class Run:
     output: str
     dir: Path
 
-    def events(self, kind):
-        return read_events(self.dir, kind)
+    def events(self, *kinds):
+        return read_events(self.dir, *kinds)
 
     @property
     def degrees(self):
@@ -47,10 +47,10 @@ class Run:
             assert word in self.output
 
 
-def read_events(folder, kind):
+def read_events(folder, *kinds):
     path = Path(folder, "events.jsonl")
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [event for event in map(json.loads, lines) if event["event"] == kind]
+    return [event for event in map(json.loads, lines) if event["event"] in kinds]
 
 
 def inject(*faults):

@@ -16,7 +16,7 @@ import ntp
 from ntp.control.messages import PAUSE, RUN
 from ntp.layout import ranges
 from ntp.recipe.llama import Llama, Shape
-from tests.support.launching import launch, wait_until
+from tests.support.launching import launch, read_events, wait_until
 
 TOLERANCE = 1e-5
 
@@ -89,6 +89,7 @@ class Case:
             collate=self.collate,
         ):
             self.before_step(model, step.index)
+            generation = job._session.record.generation
             with step:
                 for batch in step.batches:
                     loss = self.loss(model, batch, step.index)  # stays alive across a resize
@@ -97,7 +98,7 @@ class Case:
                     await_returns(job)
             if step.committed:
                 self.before_dump(job, step)
-                _dump(job, step, optimizer)
+                _dump(job, step, optimizer, generation)
             self.after_step(job, step)
         weights = job.full_state_dict()
         assert (weights is not None) == job.is_leader
@@ -115,12 +116,21 @@ class Case:
         return run
 
     def compare(self, run, tolerance=TOLERANCE):
-        events = run.events("step")
-        assert [event["step"] for event in events] == list(range(self.steps))
+        # A step is logged once, unless a restore undid it.
+        events, expected = [], 0
+        for event in run.events("step", "layout"):
+            if event["event"] == "step":
+                assert event["step"] == expected
+                events[expected:], expected = [event], expected + 1
+            else:
+                assert event["step"] == expected or event["restored"]
+                expected = event["step"]
+        assert len(events) == self.steps
         dumps = defaultdict(list)
         for path in run.dir.glob("state-*"):
             dump = pickle.loads(path.read_bytes())
-            dumps[dump["step"]].append(dump)
+            if dump["generation"] == events[dump["step"]]["generation"]:
+                dumps[dump["step"]].append(dump)
         torch.manual_seed(0)
         model = (self.reference_build or self.build)()
         optimizer, scheduler = self.optimize(model)
@@ -169,7 +179,7 @@ def hold_returns(case, setup):
         advance = Controller._advance
 
         def gated(self):
-            step = self._commits._next
+            step = self._commits.next
             folder = Path(self._config.run.dir)
             due = any((folder / f"gate-{at}").exists() for at in case.regrown_by if at > step)
             if due and len(self._members) + len(self._waiting) == self._config.layout.workers:
@@ -187,7 +197,7 @@ def hold_returns(case, setup):
     return install
 
 
-def _dump(job, step, optimizer):
+def _dump(job, step, optimizer, generation):
     holdings = job._session.holdings
     tensors = {
         (slot.entry.name, slot.key): (
@@ -201,6 +211,7 @@ def _dump(job, step, optimizer):
     dump = {
         "step": step.index,
         "worker": job.worker,
+        "generation": generation,
         "results": (step.loss, step.grad_norm, step.skipped, job.degrees),
         "rates": [float(group["lr"]) for group in optimizer.param_groups],
         "counts": {names[p]: float(s["step"]) for p, s in optimizer.state.items() if "step" in s},
@@ -209,7 +220,8 @@ def _dump(job, step, optimizer):
     partial = job.run_dir / f"partial-{job.worker}"
     partial.write_bytes(pickle.dumps(dump))
     target = job.run_dir / f"state-{step.index}-{job.worker}"
-    assert not target.exists(), "a step was applied twice"
+    restored = any(event["restored"] for event in read_events(job.run_dir, "layout"))
+    assert restored or not target.exists(), "a step was applied twice"
     partial.rename(target)
 
 

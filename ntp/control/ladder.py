@@ -1,0 +1,66 @@
+"""The rungs below a live peer: the snapshots and checkpoints that a job could go back to."""
+
+from collections.abc import Iterable
+
+from ntp.control.actions import Action, Discard, Log, Seal
+from ntp.control.messages import SNAPSHOT, Archive, Saved
+
+
+class Ladder:
+    def __init__(self, checkpoints: Iterable[Archive], keep: int) -> None:
+        self._keep = keep
+        self._checkpoints = {archive.step: archive for archive in checkpoints}
+        self._snapshots: dict[int, Archive] = {}  # the latest begun in each slot
+        self._unreadable: set[Archive] = set()
+        self._parts: dict[Archive, list[Saved]] = {}
+
+    @property
+    def saved_step(self) -> int:
+        steps = [step for step, known in self._checkpoints.items() if known not in self._unreadable]
+        return max(steps, default=0)
+
+    def best(self) -> Archive | None:
+        """The newest, even an unconfirmed snapshot: the workers find out whether it is whole."""
+        candidates = {*self._checkpoints.values(), *self._snapshots.values()} - self._unreadable
+        return max(
+            candidates, key=lambda a: (a.step, a.kind == SNAPSHOT, a.generation), default=None
+        )
+
+    def begun(self, snapshots: Iterable[Archive | None]) -> None:
+        for new in filter(None, snapshots):
+            old = self._snapshots.get(new.slot, new)
+            self._snapshots[new.slot] = max(old, new, key=lambda a: (a.generation, a.step))
+
+    def unreadable(self, archive: Archive, why: str) -> list[Action]:
+        known = archive in self._unreadable
+        self._unreadable.add(archive)
+        if known or archive.kind == SNAPSHOT:  # it may just have been cut short by the fault
+            return []
+        return [_warning(f"the checkpoint of step {archive.step} is damaged: {why}")]
+
+    def saved(self, part: Saved) -> list[Action]:
+        archive = part.archive
+        if archive.kind == SNAPSHOT:
+            return [_warning(f"worker {part.worker} cannot take snapshots: {part.error}")]
+        parts = self._parts.setdefault(archive, [])
+        parts.append(part)
+        if len(parts) < part.writers:
+            return []
+        del self._parts[archive]
+        if errors := [part.error for part in parts if part.error]:
+            message = f"the checkpoint of step {archive.step} was not saved: {errors[0]}"
+            return [_warning(message), Discard(archive)]
+        known = self._checkpoints.get(archive.step)
+        if known is not None and known not in self._unreadable:
+            return [Discard(archive)]
+        self._unreadable.discard(archive)
+        self._checkpoints[archive.step] = archive
+        for step in sorted(step for step in self._checkpoints if step <= archive.step)[
+            : -self._keep
+        ]:
+            del self._checkpoints[step]
+        return [Seal(archive, sum(part.size for part in parts))]
+
+
+def _warning(message: str) -> Log:
+    return Log("warning", {"message": message})

@@ -1,0 +1,157 @@
+"""The files of snapshots and checkpoints: one safetensors file for each worker that writes.
+
+A part has pieces of tensors, and says where each lies in the whole, in rows or columns. So parts
+can be read under any layout. docs/checkpoints.md has the format.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ntp.config.errors import UsageError
+from ntp.layout import ranges
+
+FORMAT = 1
+_DTYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
+    **{torch.uint8: "U8", torch.bool: "BOOL", torch.complex64: "C64"},
+}
+
+Runs = Sequence[Sequence[int]]  # the start in the whole tensor and the length of each, in order
+
+
+class UnreadableError(Exception):
+    """A part is missing, incomplete or damaged."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    key: str
+    values: Tensor
+    dim: int | None = None  # None for a whole tensor
+    runs: Runs = ()
+
+
+def check_format(found: object, path: Path) -> None:
+    if isinstance(found, int) and found > FORMAT:
+        raise UsageError(
+            f"{path} has checkpoint format {found}, and this ntp reads up to {FORMAT}. Upgrade ntp."
+        )
+    if found != FORMAT:
+        raise UnreadableError(f"{path} states no format")
+
+
+def raw(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return memoryview(flat.view(torch.uint8).numpy() if len(flat) else b"")
+
+
+def write_part(fd: int, pieces: Sequence[Piece], about: dict[str, Any], checksums: bool) -> int:
+    """Overwrites the file in place, its header last, so that half a part never reads as one."""
+    pieces = sorted(pieces, key=lambda piece: -piece.values.element_size())  # keeps them aligned
+    places = {
+        piece.key: {
+            "dtype": str(piece.values.dtype)[6:],
+            "dim": piece.dim,
+            "runs": piece.runs,
+            "crc32": zlib.crc32(raw(piece.values)) if checksums else None,
+        }
+        for piece in pieces
+    }
+    text = json.dumps({"format": FORMAT, **about, "pieces": places})
+    header: dict[str, Any] = {
+        "__metadata__": {"ntp": text, "crc32": str(zlib.crc32(text.encode()))}
+    }
+    size = 0
+    for piece in pieces:
+        values, start = piece.values, size
+        size += values.nbytes
+        kind, shape = _DTYPES[values.dtype], list(values.shape)
+        header[piece.key] = {"dtype": kind, "shape": shape, "data_offsets": [start, size]}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    _write(fd, bytes(8), 0)
+    os.ftruncate(fd, 8 + len(encoded) + size)
+    position = _write(fd, encoded, 8)
+    for piece in pieces:
+        position = _write(fd, raw(piece.values), position)
+    _write(fd, len(encoded).to_bytes(8, "little"), 0)
+    return position
+
+
+def _write(fd: int, data: bytes | memoryview, position: int) -> int:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(fd, view, position)
+        view, position = view[written:], position + written
+    return position
+
+
+class Parts:
+    """The parts among `paths` that have the `identity`. Holds one piece in memory at a time."""
+
+    def __init__(self, paths: Iterable[Path], identity: dict[str, int]) -> None:
+        self.about: dict[str, Any] = {}
+        self._pieces: dict[str, list[tuple[Path, dict[str, Any]]]] = {}
+        self._skipped: list[str] = []
+        for path in paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    metadata = file.metadata()
+                if str(zlib.crc32(metadata["ntp"].encode())) != metadata["crc32"]:
+                    raise ValueError("its header fails its checksum")
+                about = json.loads(metadata["ntp"])
+            except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+                self._skipped.append(f"{path.name}: {error}")
+                continue
+            check_format(about.get("format"), path)
+            if identity.items() <= about.items():
+                for key, place in about.pop("pieces").items():
+                    self._pieces.setdefault(key, []).append((path, place))
+                self.about.update(about)
+
+    def whole(self, key: str) -> Tensor:
+        if key not in self._pieces:
+            raise self._missing(key)
+        return self._load(key, *self._pieces[key][0])
+
+    def read(self, key: str, into: Tensor, dim: int | None, runs: Runs = ()) -> None:
+        """Fill `into`, which stores those runs, or with `dim` None the whole tensor."""
+        if dim is None:
+            into.copy_(self.whole(key))
+            return
+        lacking = ranges.merge((start, start + length) for start, length in runs)
+        stored = lacking
+        for path, place in self._pieces.get(key, ()):
+            has = ranges.merge((start, start + length) for start, length in place["runs"])
+            if wanted := ranges.intersect(lacking, has):
+                values = self._load(key, path, place)
+                pairs = zip(ranges.locate(stored, wanted), ranges.locate(has, wanted), strict=True)
+                for (to, length), (source, _) in pairs:
+                    into.narrow(dim, to, length).copy_(values.narrow(dim, source, length))
+                lacking = ranges.subtract(lacking, wanted)
+        if lacking:
+            raise self._missing(key)
+
+    def _missing(self, key: str) -> UnreadableError:
+        return UnreadableError("; ".join([f"some of {key} is missing", *self._skipped[:1]]))
+
+    def _load(self, key: str, path: Path, place: dict[str, Any]) -> Tensor:
+        try:
+            with safe_open(path, "pt") as file:
+                values: Tensor = file.get_tensor(key)
+        except (OSError, SafetensorError) as error:
+            raise UnreadableError(f"{path.name}: {error}") from None
+        intact = place["crc32"] is None or place["crc32"] == zlib.crc32(raw(values))
+        if not intact or str(values.dtype)[6:] != place["dtype"]:
+            raise UnreadableError(f"{key} in {path.name} fails its checksum")
+        return values
