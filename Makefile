@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test bench finetune
+.PHONY: demo test soak bench finetune
 
 demo: .venv/.runtime
 	@PYTHON=$(BIN)/python launch/demo.sh
@@ -14,6 +14,9 @@ test: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python -m pytest
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ONLY)

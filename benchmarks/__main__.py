@@ -10,11 +10,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
 
-from benchmarks import data, fits, healthy, loading, recovery
+from benchmarks import data, fits, healthy, loading, recovery, saving
 
 BENCHMARKS = {
     "healthy": healthy.measure,
     "recovery": recovery.measure,
+    "saving": saving.measure,
     "loading": loading.measure,
     "data": data.measure,
     "fits": fits.measure,

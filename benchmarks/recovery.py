@@ -89,7 +89,7 @@ def measure(folder: Path) -> Iterator[str]:
     striker = multiprocessing.get_context("fork").Process(target=strike, args=(folder,))
     striker.start()
     try:
-        ntp.run(train, [*settings(folder, REPLICAS, TP), "recovery.rejoin_after_s=5"])
+        ntp.run(train, [*settings(folder, REPLICAS, TP), "recovery.stable_after_s=0"])
     finally:
         striker.kill()
     steps = events(folder, "step")

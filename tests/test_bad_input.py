@@ -33,6 +33,8 @@ from tests.support.parity import adamw, llama, tokens
         ("layout=3", "layout"),
         ("batch.policy=drop", "keep, shrink"),
         ("recovery.hang_timeout_s=nan", "above 0"),
+        ("recovery.heartbeat_s=100", "a third of recovery.hang_timeout_s=120"),
+        ("recovery.slow_timeout_s=5", "at least recovery.hang_timeout_s"),
         ("model=huge", "small"),
         ("model.kv_heads=3", "divisor"),
         ("train.global_batch=1", "cannot be dealt"),

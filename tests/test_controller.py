@@ -4,6 +4,8 @@ config layout.replicas=2 layout.tp=2     the first line
 ready 0 1 [weights=7] [count=9]          `all` for every worker
 report 0 1 [votes=3] [step=3] [boundary] [error] [group=name:size:issued]
 commit 0 step=2 | lost 3 | probed 3 pass | finished 0 1 votes=5 | wait 10 | bug
+beat 0 1 idle=5 [waiting] [steady] | drain 3 | restore 3 | preempt | saved 0 1 step=4
+A report may add snapshot=step:slot, or unreadable.
 """
 
 from pathlib import Path
@@ -12,7 +14,7 @@ import pytest
 
 from ntp.config.loading import resolve
 from ntp.control import messages as m
-from ntp.control.actions import Boost, Log
+from ntp.control.actions import Answer, Boost, Log, Seal
 from ntp.control.controller import Controller
 from ntp.control.succession import shares_of
 from ntp.layout.units import Geometry, Space
@@ -35,7 +37,11 @@ class Scenario:
         workers = list(self.lives) if "all" in options else [int(w) for w in words if w.isdigit()]
         if verb == "wait":
             self.now += workers[0]
-        simple = {"wait": m.Tick(), "bug": m.Failed("Traceback")}
+        simple = {
+            "wait": m.Tick(),
+            "bug": m.Failed("Traceback"),
+            "preempt": m.Preempted("preempted"),
+        }
         for worker in [None] if verb in simple else workers:
             message = simple.get(verb) or self.message(verb, worker, options)
             # As through the store, except that a tick never travels.
@@ -51,9 +57,10 @@ class Scenario:
             digests = ((f"column {self.geometry.column_of(worker)}", options.get("weights", 0)),)
             return m.Ready(*who, shape, digests, (1, 10))
         if verb == "report":
-            if votes > record.progress.votes:
+            if votes > record.progress.votes and worker in record.layout.workers:
                 self.held[worker] = shares_of(self.geometry, record.layout)[worker]
             name, *counts = options.get("group", "").split(":")
+            taken = [int(part) for part in options.get("snapshot", "").split(":") if part]
             return m.Report(
                 *who,
                 record.generation,
@@ -62,13 +69,24 @@ class Scenario:
                 "boundary" in options,
                 (1, 10),
                 ((name, *map(int, counts)),) if name else (),
-                "a collective failed" if "error" in options else None,
+                "it failed" if options.keys() & {"error", "unreadable"} else None,
                 self.result(step - 1) if step else None,
+                m.Archive(m.SNAPSHOT, taken[0], 0, record.generation, taken[1]) if taken else None,
+                "unreadable" in options,
             )
         if verb == "lost":
             self.lives[worker] += 1
             return m.Lost(*who, "killed")
         return {
+            "beat": m.Beat(
+                *who,
+                int(options.get("idle", 0)),
+                "a group" * ("waiting" in options) or None,
+                "steady" in options,
+            ),
+            "drain": m.Drain(worker, 1),
+            "restore": m.Restore(worker, 1),
+            "saved": m.Saved(*who, m.Archive(m.CHECKPOINT, step, 0, 0), len(record.layout.workers)),
             "commit": m.Committed(*who, self.result(step)),
             "probed": m.Probed(worker, who[1] - 1, "pass" in options),
             "finished": m.Finished(*who, votes),
@@ -81,12 +99,18 @@ class Scenario:
     def show(self, action):
         if isinstance(action, Boost):
             return f"boost {list(action.workers)} to {action.speed:.2f}"
+        if isinstance(action, Answer):
+            return f"answer: {action.refusal or 'accepted'}"
+        if isinstance(action, Seal):
+            return f"seal step {action.archive.step}"
         if isinstance(action, Log):
             shown = {
                 "layout": "layout {degrees} at step {step}: {reason}; moved {moved_bytes}; "
                 "{rolled_forward} rolled forward",
                 "step": "log step {step}",
                 "lost": "log worker {worker} {reason}",
+                "drain": "log drain of {worker}",
+                "restore": "log restore of {worker}",
                 "probe": "log probe of {worker}",
                 "warning": "warn: {message}",
                 "end": "end {exit_code}: {reason:.70}",
@@ -100,6 +124,8 @@ class Scenario:
         extras = {"keep": record.keep, "evict": record.evicted, "reset": dict(record.resets)}
         more = "".join(f"; {key} {list(value)}" for key, value in extras.items() if value)
         more = more if record.state == m.RUN or record.evicted else ""
+        if record.restore and record.state == m.RUN:
+            more = f"; back to the {record.restore.kind} of step {record.restore.step}"
         return f"publish {record.generation} {record.state}, leader {record.leader}{more}"
 
 

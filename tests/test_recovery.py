@@ -150,16 +150,6 @@ def test_a_worker_that_dies_before_the_first_step():
     assert Stillborn(steps=2).check(*shape(2, 2), faults=0).degrees == [(1, 2)]
 
 
-def test_a_frozen_worker_is_evicted_at_the_deadline():
-    def freeze(job, step):
-        if job.worker == 2 and step.index == 1:
-            os.kill(os.getpid(), signal.SIGSTOP)
-
-    case = Case(steps=4, after_step=freeze)
-    run = case.check(*shape(2, 2), "recovery.hang_timeout_s=3", faults=0)
-    assert [(e["worker"], e["reason"]) for e in run.events("lost")] == [(2, "silent for 3 s")]
-
-
 def test_the_last_copy_ends_the_job_at_once():
     run = Case().run(*shape(1, 3), inject((1, 2)), "snapshot.every=0")
     assert run.code == 1
@@ -284,6 +274,7 @@ def test_kills_at_random_moments(seed):
     striker.start()
     try:
         settings = ["recovery.rejoin_after_s=0.1", "recovery.max_attempts=99"]
+        settings.append("recovery.stable_after_s=0")
         run = case.check(*shape(3, 3), *settings, "sync.bucket_bytes=2000", faults=0)
     finally:
         over.set()

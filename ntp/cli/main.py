@@ -37,15 +37,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     train.add_argument("--settings", action="store_true", help="print the settings, and stop")
     train.add_argument("--json", action="store_true", help="print them as JSON")
     train.set_defaults(command=_train)
-    export = commands.add_parser(
-        "export",
-        help="write a run's latest checkpoint as safetensors",
-        description="Write a run's latest whole checkpoint as from_pretrained loads it.",
-    )
-    export.add_argument("run", metavar="RUN", type=Path, help="the run's folder")
-    export.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
-    export.add_argument("--json", action="store_true", help="print the result as JSON")
-    export.set_defaults(command=_export)
+    for name, command, purpose in (
+        ("status", _status, "show a running job's step, degrees and workers"),
+        ("drain", _request, "take a worker out after the present step; it hands over its units"),
+        ("restore", _request, "let a drained, quarantined or lost worker back in"),
+        ("export", _export, "write the latest whole checkpoint as from_pretrained loads it"),
+    ):
+        other = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+        other.add_argument("run", metavar="RUN", type=Path, help="the run's folder")
+        if command is _request:
+            other.add_argument("worker", metavar="WORKER", type=int, help="the worker's id")
+        if command is _export:
+            other.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+        other.add_argument("--json", action="store_true", help="print the result as JSON")
+        other.set_defaults(command=command, name=name)
     arguments = parser.parse_args(argv)
     try:
         arguments.command(arguments)
@@ -64,6 +69,21 @@ def _train(arguments: argparse.Namespace) -> None:
 
     recipe = Recipe()
     run_with(recipe.train, lambda: recipe.configure(arguments.overrides))
+
+
+def _status(arguments: argparse.Namespace) -> None:
+    from ntp.cli import operate
+
+    facts = operate.status(arguments.run)
+    print(json.dumps(facts) if arguments.json else operate.describe(facts))
+
+
+def _request(arguments: argparse.Namespace) -> None:
+    from ntp.cli import operate
+
+    result = operate.request(arguments.run, arguments.worker, drain=arguments.name == "drain")
+    line = f"accepted; ntp status shows when the {arguments.name} has taken effect"
+    print(json.dumps(result) if arguments.json else line)
 
 
 def _export(arguments: argparse.Namespace) -> None:

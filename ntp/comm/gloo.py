@@ -19,13 +19,16 @@ class GlooTransport(Transport):
 
     def connect(self, store: Store, rank: int, size: int) -> None:
         gloo: Any = ProcessGroupGloo
-        if not self.network.loopback:  # torch picks the interface, by GLOO_SOCKET_IFNAME if set
-            self.backend = gloo(store, rank, size, self.network.backstop)
-            return
-        options = gloo._Options()
-        options._timeout = self.network.backstop
-        options._devices = [gloo.create_device(hostname="127.0.0.1")]
-        self.backend = gloo(store, rank, size, options)
+        timeout = timedelta(seconds=self.network.connect_s)
+        if self.network.loopback:
+            options = gloo._Options()
+            options._timeout = timeout
+            options._devices = [gloo.create_device(hostname="127.0.0.1")]
+            backend = gloo(store, rank, size, options)
+        else:  # torch picks the interface, by GLOO_SOCKET_IFNAME if it is set
+            backend = gloo(store, rank, size, timeout)
+        backend.set_timeout(self.network.backstop)
+        self.backend = backend
 
     def wait_slice(self, work: Work) -> bool:
         # Closing the sockets does not free a half-read message, hence slices.

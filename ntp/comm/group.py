@@ -59,6 +59,7 @@ class Group:
         self.size = len(key.members)
         self.transport = transport
         self.issued = 0
+        self.events = 0  # starts and ends of collectives, those of a lone member too
         self.broken = False
         self._halt = halt
         self._issuing_since: float | None = None
@@ -118,6 +119,7 @@ class Group:
     def busy_since(self) -> float | None:
         """When the oldest unfinished collective was issued. Call with the halt's lock."""
         while self._in_flight and self._in_flight[0][1].is_completed():
+            self.events += 1
             try:
                 self.transport.confirm(self._in_flight.popleft()[1])
             except RuntimeError:
@@ -127,6 +129,7 @@ class Group:
     def _issue(self, collective: Callable[[Any], Work]) -> Pending:
         with self._halt.lock:
             self._halt.check()
+            self.events += 1
             if self.size == 1:
                 return Pending(self, None)
             self.busy_since()

@@ -1,13 +1,14 @@
 """All of one worker's groups: forming them, halting them, and keeping what a halt left intact."""
 
+import contextlib
 import hashlib
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
-from torch.distributed import PrefixStore, Store
+from torch.distributed import DistError, PrefixStore, Store
 
 from ntp.comm.gloo import GlooTransport
 from ntp.comm.group import Group, GroupKey
@@ -36,6 +37,7 @@ class Mesh:
         self._halted = -2
         self._groups: dict[GroupKey, Group] = {}
         self._aborts: list[threading.Event] = []
+        self._builder: _Builder | None = None
         threading.Thread(target=self._watch, name="ntp-deadlines", daemon=True).start()
 
     def __getitem__(self, key: GroupKey) -> Group:
@@ -69,13 +71,22 @@ class Mesh:
             self.fail(failure)
         self.check()
 
+    def pulse(self) -> tuple[int, str | None]:
+        """A count that grows as collectives start and end, and the group most waited for."""
+        with self.lock:
+            builder, groups = self._builder, self._groups.values()
+            busy = [(since, str(g)) for g in groups if (since := g.busy_since()) is not None]
+            if builder is not None:
+                busy.append((0, f"{builder.current} to form"))
+            return sum(group.events for group in groups), min(busy)[1] if busy else None
+
     def quiesce(self) -> dict[str, tuple[int, int]]:
         """Wait out the aborts. Returns each intact group's size and count of collectives."""
         with self.lock:
             self._close(lambda g: g.broken or g.transport.failure() is not None)
             aborts, self._aborts = self._aborts, []
         for done in aborts:
-            if not done.wait(self._network.timeout_s):
+            if not done.wait(self._network.connect_s):
                 raise torch.AcceleratorError("aborting the device's collectives timed out")
         TRANSPORTS[self.device.type].drain(self.device)
         with self.lock:
@@ -94,7 +105,9 @@ class Mesh:
             self._close(lambda group: group.key not in wanted)
             self.check()
             new = [self._unconnected(key) for key in wanted if key not in self._groups]
-        builder = _Builder([group for group in new if group.size > 1], self._connect)
+        builder = self._builder = _Builder(
+            [group for group in new if group.size > 1], self._connect
+        )
         try:
             deadline = time.monotonic() + self._network.timeout_s
             while not builder.done.wait(_POLL_S):
@@ -106,9 +119,11 @@ class Mesh:
             if builder.error is not None:
                 self.fail(f"{builder.current} could not form: {builder.error}")
         except BaseException:
-            builder.abandoned = True
+            builder.abandon()
             self._abort(new)
             raise
+        finally:
+            self._builder = None
         with self.lock:
             self._groups.update((group.key, group) for group in new)
 
@@ -159,25 +174,43 @@ class _Builder:
 
     def __init__(self, groups: list[Group], connect: Callable[[], Store]) -> None:
         self.done = threading.Event()
-        self.abandoned = False
         self.current: Group | None = None
         self.error: Exception | None = None
-        _in_thread("ntp-groups", lambda: self._build(groups, connect))
+        self._groups, self._connect, self._abandoned = groups, connect, False
+        _in_thread("ntp-groups", self._build)
 
-    def _build(self, groups: list[Group], connect: Callable[[], Store]) -> None:
+    def abandon(self) -> None:
+        def release() -> None:
+            with contextlib.suppress(DistError):
+                client = self._connect()
+                for group in self._groups:
+                    _keys(group, client).compare_set("roll", "", "abandoned")
+
+        self._abandoned = True
+        _in_thread("ntp-abandon", release)
+
+    def _build(self) -> None:
         try:
-            for group in groups:
-                self.current = group
-                # A client of its own, since a client serialises its calls.
-                store = PrefixStore(f"{STORE_PREFIX}/{group.name}", connect())
+            client = self._connect() if self._groups else None  # its own: calls are serialised
+            for group in self._groups:
+                self.current, store = group, _keys(group, client)
+                # A roll call first, since unlike the back end's meeting it can be called off.
+                if store.add("present", 1) == group.size:
+                    store.compare_set("roll", "", "complete")
+                if store.get("roll") != b"complete":
+                    raise DistError("a member gave up on it")
                 group.transport.connect(store, group.rank, group.size)
-                if self.abandoned:
+                if self._abandoned:
                     _abort([group.transport], threading.Event())
                     return
         except Exception as error:
             self.error = error
         finally:
             self.done.set()
+
+
+def _keys(group: Group, client: Any) -> Store:
+    return PrefixStore(f"{STORE_PREFIX}/{group.name}", client)
 
 
 def _abort(transports: list[Transport], done: threading.Event) -> None:

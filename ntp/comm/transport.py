@@ -14,6 +14,7 @@ from torch.distributed import Store, Work
 class Network:
     timeout_s: float
     loopback: bool  # the whole job is on this host
+    connect_s: float = 60.0  # for members that are all present to connect, or to abort
 
     @property
     def backstop(self) -> timedelta:

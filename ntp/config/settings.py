@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ntp.config.errors import UsageError
 
 MAX_TP = 72
-FAULT_KINDS = ("kill", "device_error")
+FAULT_KINDS = ("kill", "device_error", "freeze", "hang", "slow", "nonfinite")
 STEP_PHASES = ("forward", "backward", "sync", "commit", "vote", "optimizer")
 # These do not occur in every step, so they fire at the first chance from their step on.
 OCCASIONAL_PHASES = ("groups", "transfer", "gather", "evaluate", "save")
@@ -100,16 +100,41 @@ class ReshardConfig:
 @dataclass
 class RecoveryConfig:
     rejoin_after_s: float | None = 5.0
-    hang_timeout_s: float = 600.0
+    hang_timeout_s: float = 120.0
+    slow_timeout_s: float | None = None
+    heartbeat_s: float | None = None
     start_timeout_s: float = 1800.0
     probe_timeout_s: float = 60.0
     max_attempts: int = 4
+    stable_after_s: float = 600.0
+    quarantine_after: int = 5
+
+    @property
+    def patience_s(self) -> float:
+        return 30 * self.hang_timeout_s if self.slow_timeout_s is None else self.slow_timeout_s
+
+    @property
+    def beat_s(self) -> float:
+        return min(5.0, self.hang_timeout_s / 10) if self.heartbeat_s is None else self.heartbeat_s
+
+    @property
+    def backstop_s(self) -> float:
+        """A worker's own deadline, after which the controller should long have acted."""
+        return self.patience_s + 2 * (self.hang_timeout_s + self.probe_timeout_s)
 
     def validate(self) -> None:
-        wait = self.rejoin_after_s
+        wait, hang = self.rejoin_after_s, f"recovery.hang_timeout_s={self.hang_timeout_s:g}"
         require(wait is None or wait >= 0, "recovery.rejoin_after_s", wait, "0 or more, or null")
-        for name in ("hang_timeout_s", "start_timeout_s", "probe_timeout_s", "max_attempts"):
-            require_positive(f"recovery.{name}", getattr(self, name))
+        require(
+            self.stable_after_s >= 0, "recovery.stable_after_s", self.stable_after_s, "0 or more"
+        )
+        for name, value in vars(self).items():
+            if name not in ("rejoin_after_s", "stable_after_s") and value is not None:
+                require_positive(f"recovery.{name}", value)
+        patient = self.patience_s >= self.hang_timeout_s
+        require(patient, "recovery.slow_timeout_s", self.slow_timeout_s, f"at least {hang}")
+        often = self.beat_s <= self.hang_timeout_s / 3
+        require(often, "recovery.heartbeat_s", self.heartbeat_s, f"at most a third of {hang}")
 
 
 @dataclass
@@ -151,21 +176,33 @@ class PowerConfig:
 @dataclass
 class Fault:
     kind: str
-    worker: int
-    step: int
+    worker: int | None = None
+    step: int | None = None
+    time_s: float | None = None
+    rate: float | None = None
     phase: str = "forward"
     times: int = 1
     probe: str = "pass"
+    delay_s: float = 1.0
 
     def validate(self, key: str, workers: int) -> None:
         require_choice(f"{key}.kind", self.kind, FAULT_KINDS)
-        exists = 0 <= self.worker < workers
+        triggers = {name: getattr(self, name) for name in ("step", "time_s", "rate")}
+        given = {name: value for name, value in triggers.items() if value is not None}
+        if len(given) != 1:
+            raise UsageError(f"{key} needs one of step, time_s and rate, to say when it fires.")
+        for name, value in given.items():
+            require(0 <= value < math.inf, f"{key}.{name}", value, "0 or more")
+        require((self.rate or 0) <= 1, f"{key}.rate", self.rate, "a chance a step, from 0 to 1")
+        exists = self.rate is not None if self.worker is None else 0 <= self.worker < workers
         require(exists, f"{key}.worker", self.worker, f"a worker of this job, 0 to {workers - 1}")
-        require(self.step >= 0, f"{key}.step", self.step, "0 or more")
         require_choice(f"{key}.phase", self.phase, STEP_PHASES + OCCASIONAL_PHASES)
         if self.phase == "save":  # which is in a thread of ntp's
-            require(self.kind == "kill", f"{key}.kind", self.kind, "kill in the phase save")
+            require_choice(f"{key}.kind", self.kind, ("kill", "freeze", "slow"))
+        if self.kind == "nonfinite":
+            require_choice(f"{key}.phase", self.phase, ("forward",))
         require_positive(f"{key}.times", self.times)
+        require_positive(f"{key}.delay_s", self.delay_s)
         require_choice(f"{key}.probe", self.probe, ("pass", "fail"))
 
 

@@ -37,4 +37,10 @@ class Discard:
     archive: Archive
 
 
-Action = Publish | Log | Boost | Seal | Discard
+@dataclass(frozen=True)
+class Answer:
+    request: int
+    refusal: str = ""
+
+
+Action = Publish | Log | Boost | Seal | Discard | Answer

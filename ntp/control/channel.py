@@ -1,5 +1,6 @@
 """The job's keys in the torch.distributed store: one queue in, and one record out."""
 
+import json
 import re
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ntp.comm.mesh import STORE_PREFIX
 from ntp.config.errors import InvariantError
 from ntp.control.messages import Message, Record, decode, encode
 
+ADDRESS_FILE = "store.json"  # in the run's folder, for the commands that operate a job
 # A watcher sleeps on the key that the next version will set. Far older keys are deleted.
 _BELLS_KEPT = 64
 # The store warns at each timeout, so threads that only listen wake rarely; others bound the wait.
@@ -69,6 +71,23 @@ class Channel:
         version = self.store.add("version", 1)
         self.store.set(f"bell/{version}", "")
         self.store.delete_key(f"bell/{version - _BELLS_KEPT}")
+
+    def show(self, status: dict[str, Any]) -> None:
+        self.store.set("status", json.dumps(status))
+
+    def status(self) -> dict[str, Any]:
+        return json.loads(self.store.get("status"))
+
+    def answer(self, request: int, refusal: str) -> None:
+        self.store.set(f"answer/{request}", json.dumps(refusal))
+
+    def take_answer(self, request: int) -> str | None:
+        key = f"answer/{request}"
+        if not self.store.check([key]):
+            return None
+        refusal = json.loads(self.store.get(key))
+        self.store.delete_key(key)
+        return refusal
 
     def forget_groups(self, before: int) -> None:
         """Delete the keys with which the groups of earlier generations met."""

@@ -1,12 +1,13 @@
 """The controller: a pure state machine. Messages and the time go in; actions come out.
 
 start --every worker ready or lost--> RUN
-RUN   --a waiting worker could train; preemption--> PAUSE
-RUN, PAUSE --a worker is lost, or a collective fails--> HALT
+RUN   --a waiting worker could train; a drain; preemption--> PAUSE
+RUN, PAUSE --a worker is lost or hung, or a collective fails--> HALT
 PAUSE, HALT --every live member has reported--> RUN, in the next generation
 any   --all have finished; a bug; no copy or archive of a unit is left--> ended
 """
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
@@ -15,12 +16,14 @@ from ntp.config.errors import StateLostError, UsageError
 from ntp.config.settings import Config
 from ntp.control import messages as m
 from ntp.control import succession
-from ntp.control.actions import Action, Log, Publish
+from ntp.control.actions import Action, Answer, Log, Publish
 from ntp.control.attempts import Attempts
 from ntp.control.boosts import Boosts
 from ntp.control.commits import Commits, witnesses
 from ntp.control.explain import attempts_exhausted, change_reason, disagreement, name_workers
 from ntp.control.ladder import Ladder
+from ntp.control.vigil import Vigil
+from ntp.layout.layout import Layout
 from ntp.layout.planner import Planner
 from ntp.layout.units import Geometry
 
@@ -32,7 +35,7 @@ class Controller:
         self.record = m.Record()
         self._config = config
         self._now = now
-        self._deadline: float | None = now + config.recovery.start_timeout_s
+        self._troubled = now  # the start, or the latest loss
         self._actions: list[Action] = []
         self._first: m.Ready | None = None
         self._planner: Planner | None = None
@@ -50,7 +53,10 @@ class Controller:
         self._commits = Commits()
         self._boosts = Boosts()
         self._ladder = Ladder(checkpoints, config.checkpoint.keep)
-        self._broken: set[int] = set()  # whose devices failed their latest probe
+        self._vigil = Vigil(config.recovery)
+        self._deadlock: str | None = None  # that halted this generation
+        self._out: dict[int, str] = {}  # lost workers that are not coming back for now, and why
+        self._drained: set[int] = set()
         self._preemption: tuple[str, float] | None = None  # why, and the end of the grace period
 
     def handle(self, message: m.Message, now: float) -> list[Action]:
@@ -64,18 +70,44 @@ class Controller:
         except UsageError as error:
             self._end(str(error), 2)
         except StateLostError as error:
-            causes = change_reason(self._losses, [], [])
+            causes = change_reason(self._losses)
             parts = [f"{causes}. {error}" if causes else str(error), self._traceback]
             self._end("\n".join(filter(None, parts)), 1)
         return self._actions + ([Publish(self.record)] if self.record is not before else [])
 
+    def status(self) -> dict[str, Any]:
+        record, count = self.record, self._first and self._first.shape.count
+        unsettled = self._commits.next == record.progress.step
+        givers = {move.source for move in record.moves if unsettled}
+
+        def state(worker: int) -> str:
+            if worker in self._drained:
+                return "draining" if worker in self._active | givers else "drained"
+            if worker in self._members:
+                return "training" if worker in self._active else "parked"
+            if worker in self._waiting or worker not in self._dead:
+                return "joining"
+            return self._out.get(worker, "lost")
+
+        return {
+            "step": self._commits.next,
+            "count": count,
+            "generation": record.generation,
+            "degrees": record.layout.degrees,
+            "leader": record.leader,
+            "checkpoint": self._ladder.saved_step,
+            "workers": [state(worker) for worker in range(self._config.layout.workers)],
+        }
+
     def _receive(self, message: m.Message) -> None:
         match message:
             case m.Tick():
-                if self._preemption is not None and self._now >= self._preemption[1]:
-                    self._end_preempted(saved=False)
-                elif self._deadline is not None and self._now >= self._deadline:
-                    self._time_out()
+                self._tick()
+            case m.Drain():
+                self._actions.append(Answer(message.request, self._drain(message.worker)))
+            case m.Restore():
+                self._restore(message.worker)
+                self._actions.append(Answer(message.request))
             case m.Failed():
                 self._end(message.reason, message.exit_code)
             case m.Preempted():
@@ -87,13 +119,13 @@ class Controller:
             case m.Fired():
                 self._unfired.discard(message.fault)
                 fault = asdict(self._config.faults.inject[message.fault])
-                self._log("fault", **{**fault, "step": message.step})
+                self._log("fault", **{**fault, "worker": message.worker, "step": message.step})
             case m.Probed():
-                self._attempts.probed((message.worker, message.incarnation), message.passed)
-                (self._broken.discard if message.passed else self._broken.add)(message.worker)
-                self._log("probe", worker=message.worker, passed=message.passed)
+                self._take_probe(message)
             case m.FromWorker() if message.incarnation <= self._dead.get(message.worker, -1):
                 pass  # what a lost process says is void
+            case m.Beat():
+                self._vigil.hear(message, self._now)
             case m.Lost():
                 self._lose(message)
             case m.Ready():
@@ -111,7 +143,7 @@ class Controller:
 
     def _lose(self, loss: m.Lost) -> None:
         worker = loss.worker
-        self._dead[worker] = loss.incarnation
+        self._dead[worker], self._troubled = loss.incarnation, self._now
         self._traceback = loss.traceback or self._traceback
         self._log("lost", worker=worker, reason=loss.reason, traceback=loss.traceback or None)
         was_member = self._members.pop(worker, None) is not None
@@ -148,8 +180,35 @@ class Controller:
             self._actions += self._ladder.unreadable(self.record.restore, report.error or "")
         if report.error is not None:
             self._halt()
-        elif report.worker in self._active and self._deadline is None:
-            self._deadline = self._now + self._config.recovery.hang_timeout_s
+
+    def _take_probe(self, probe: m.Probed) -> None:
+        self._attempts.probed((probe.worker, probe.incarnation), probe.passed)
+        self._out.pop(probe.worker, None)
+        if probe.quarantined or not probe.passed:
+            self._out[probe.worker] = "quarantined" if probe.quarantined else "broken"
+        self._log("probe", **asdict(probe))
+
+    def _drain(self, worker: int) -> str:
+        """Returns why not, if it is refused."""
+        if self.record.generation < 0 or self.record.final_votes is not None:
+            return "The job is starting or ending. Try again when it trains."
+        try:
+            self._layout_without(self._drained | {worker})
+        except StateLostError as error:
+            return f"Worker {worker} cannot be drained. {error}"
+        self._drained.add(worker)
+        self._log("drain", worker=worker)
+        self._pause_if_useful()
+        return ""
+
+    def _restore(self, worker: int) -> None:
+        self._drained.discard(worker)
+        self._log("restore", worker=worker)
+        if worker in self._dead and worker not in self._members.keys() | self._waiting.keys():
+            recalled = {**dict(self.record.recalled), worker: self._dead[worker]}
+            self.record = replace(self.record, recalled=tuple(recalled.items()))
+            self._out.pop(worker, None)
+        self._pause_if_useful()
 
     def _preempt(self, reason: str) -> None:
         if self._preemption is None:
@@ -161,7 +220,6 @@ class Controller:
     def _halt(self) -> None:
         if self.record.state != m.HALT:
             self.record = replace(self.record, state=m.HALT)
-            self._deadline = self._now + self._config.recovery.hang_timeout_s
 
     def _pause_if_useful(self) -> None:
         record = self.record
@@ -170,31 +228,43 @@ class Controller:
         if self._preemption is not None:
             self.record = record if record.stop else replace(record, state=m.PAUSE)
             return
-        assert self._planner is not None
-        available = (self._members.keys() | self._waiting.keys()) - self._finished.keys()
-        if available != self._active:
-            held = succession.shares_of(self._planner.geometry, record.layout)
-            if self._planner.layout(available, held).workers != record.layout.workers:
+        with contextlib.suppress(StateLostError):  # then a drained worker must stay for now
+            if self._layout_without(self._drained).workers != record.layout.workers:
                 self.record = replace(record, state=m.PAUSE)
 
-    def _time_out(self) -> None:
-        recovery = self._config.recovery
+    def _layout_without(self, excluded: set[int]) -> Layout:
+        """What a pause would lead to."""
+        assert self._planner is not None
+        available = (self._members.keys() | self._waiting.keys()) - self._finished.keys() - excluded
+        if available == self._active:
+            return self.record.layout
+        held = succession.shares_of(self._planner.geometry, self.record.layout)
+        return self._planner.layout(available, held)
+
+    def _tick(self) -> None:
+        recovery, quiet_s = self._config.recovery, self._now - self._troubled
+        if self._preemption is not None and self._now >= self._preemption[1]:
+            return self._end_preempted(saved=False)
         if self.record.generation < 0:
-            raise StateLostError(
-                f"{name_workers(self._not_started())} did not reach job.steps in "
-                f"recovery.start_timeout_s={recovery.start_timeout_s:g}. Check that every host "
-                "was launched, or raise the setting."
-            )
-        if not self._members:  # go on with those that have come back
-            self._broken.update(self._dead.keys() - self._waiting.keys())
-        for process in self._attempts.unprobed():
-            self._attempts.probed(process, False)  # its supervisor is gone: a vanished host
-        for worker in sorted(self._members.keys() - self._reports.keys()):
-            process = (worker, self._members[worker])
-            others = tuple(entry for entry in self.record.evicted if entry[0] != worker)
-            self.record = replace(self.record, evicted=(*others, process))
-            self._lose(m.Lost(*process, f"silent for {recovery.hang_timeout_s:g} s"))
-        self._deadline = self._now + recovery.hang_timeout_s
+            if quiet_s >= recovery.start_timeout_s:
+                raise StateLostError(
+                    f"{name_workers(self._not_started())} did not reach job.steps in "
+                    f"recovery.start_timeout_s={recovery.start_timeout_s:g}. Check that every host "
+                    "was launched, or raise the setting."
+                )
+            return
+        if not self._members and quiet_s >= recovery.start_timeout_s:  # go on with who is back
+            self._out |= dict.fromkeys(self._dead.keys() - self._waiting.keys(), "lost")
+        if quiet_s >= 2 * recovery.probe_timeout_s:
+            for process in self._attempts.unprobed():
+                self._attempts.probed(process, False)  # its supervisor is gone: a vanished host
+        for worker, why in self._vigil.hung(self._members, self._active, self._now).items():
+            evicted = {**dict(self.record.evicted), worker: self._members[worker]}
+            self.record = replace(self.record, evicted=tuple(evicted.items()))
+            self._lose(m.Lost(worker, evicted[worker], why))
+        if self.record.state != m.HALT and (deadlock := self._vigil.deadlock(self._active)):
+            self._deadlock = deadlock
+            self._halt()
 
     def _not_started(self) -> list[int]:
         heard = self._waiting.keys() | self._dead.keys() | self._finished.keys()
@@ -231,7 +301,8 @@ class Controller:
         reports = self._reports.values()
         progress = succession.verdict(self.record, reports)
         self._log_steps(self._commits.decided(progress.step, (r.last_step for r in reports)))
-        if self._losses or any(report.error and not report.unreadable for report in reports):
+        errors = [report.error for report in reports if not report.unreadable]
+        if self._losses or self._deadlock or any(errors):
             if not self._attempt_counted:
                 self._attempt_counted = True
                 lost = ((loss.worker, loss.incarnation) for loss in self._losses)
@@ -239,15 +310,18 @@ class Controller:
             if self._attempts.unprobed():
                 return
             if self._attempts.exhausted:
-                raise StateLostError(attempts_exhausted(self._commits.next, self._config, reports))
+                raise StateLostError(
+                    attempts_exhausted(self._commits.next, self._config, self._deadlock)
+                )
         fallback = self._ladder.best()
         returning = self._config.recovery.rejoin_after_s is not None and fallback is not None
-        awaited = self._dead.keys() - self._waiting.keys() - self._broken
+        awaited = self._dead.keys() - self._waiting.keys() - self._out.keys()
         if not self._members and returning and awaited:
             return  # every worker is lost, and the job goes on when they are back
         joiners = {worker: ready.incarnation for worker, ready in self._waiting.items()}
+        excluded = self._finished.keys() | self._drained
         record = succession.next_record(
-            self._planner, self.record, self._reports, joiners, self._finished, fallback
+            self._planner, self.record, self._reports, joiners, excluded, fallback
         )
         sizes = max(reports, key=lambda r: (r.progress.votes, sum(r.item_bytes)), default=None)
         self._begin(record, sizes)
@@ -259,7 +333,6 @@ class Controller:
             record = replace(record, progress=replace(record.progress, saved_step=saved_step))
         record = replace(record, stop=self._preemption is not None)
         active = {w for w, _ in record.members} & set(record.layout.workers)
-        returned = active - self._active if record.generation else set()
         if record.final_votes == record.progress.votes:
             self._warn_of_late_losses()
         else:
@@ -269,10 +342,7 @@ class Controller:
                 "layout",
                 generation=record.generation,
                 degrees=record.layout.degrees,
-                reason=change_reason(self._losses, returned, self._reports.values())
-                or (
-                    "start" if not record.generation else "stopping" if record.stop else "replanned"
-                ),
+                reason=self._reason(record, active),
                 moved_bytes=sum(
                     geometry.item_count(move.space, move.units) * sizes.item_bytes[move.space]
                     for move in record.moves
@@ -290,8 +360,16 @@ class Controller:
         self._waiting = {w: ready for w, ready in self._waiting.items() if w not in self._members}
         self._reports, self._losses = {}, []
         self._commits.next = record.progress.step
-        self._deadline, self._attempt_counted = None, False
+        self._deadlock, self._attempt_counted = None, False
+        self._vigil.begin(self._members, self._now)
         self._pause_if_useful()
+
+    def _reason(self, record: m.Record, active: set[int]) -> str:
+        if record.generation == 0:
+            return change_reason(self._losses) or "start"
+        returned, drained = active - self._active, self._active & self._drained - active
+        reason = change_reason(self._losses, self._reports.values(), returned, drained)
+        return self._deadlock or reason or ("stopping" if record.stop else "replanned")
 
     def _finish(self) -> None:
         generation = self.record.generation
@@ -315,7 +393,7 @@ class Controller:
 
     def _warn_of_late_losses(self) -> None:
         if self._losses:
-            message = f"{change_reason(self._losses, [], [])} after the last step"
+            message = f"{change_reason(self._losses)} after the last step"
             self._log("warning", message=f"{message}: anything it had yet to write is missing")
 
     def _end(self, reason: str, exit_code: int) -> None:

@@ -1,6 +1,7 @@
 """Feeds the controller from the store, and carries out its actions. A process of its own."""
 
 import contextlib
+import json
 import queue
 import sys
 import time
@@ -9,10 +10,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ntp.config.settings import Config
-from ntp.control.actions import Action, Boost, Discard, Log, Publish, Seal
-from ntp.control.channel import Channel
+from ntp.control.actions import Action, Answer, Boost, Discard, Log, Publish, Seal
+from ntp.control.channel import ADDRESS_FILE, Channel
 from ntp.control.controller import Controller
-from ntp.control.messages import Archive, Message, Tick
+from ntp.control.messages import Archive, Beat, Drain, Message, Restore, Tick
 from ntp.goodput.console import Console
 from ntp.goodput.events import FORMAT, EventLog
 from ntp.hardware.power import SimulatedPower
@@ -42,6 +43,7 @@ class Driver:
         self._log_failed = False
         self._console = Console()
         self._generation = -1
+        self._clock, self._real = 0.0, time.monotonic()
         simulated = config.power.driver == "simulated"
         self._power = SimulatedPower(config.power.max_ratio) if simulated else None
 
@@ -51,24 +53,41 @@ class Driver:
         self._emit("start", time=launched, format=FORMAT, dir=where, device=device, config=settings)
         inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
         self._channel.listen_for_messages(inbox.put)
-        controller = Controller(self._config, time.monotonic(), self._shelf.find())
-        next_tick = 0.0
+        controller = Controller(self._config, self._now(), self._shelf.find())
+        self._channel.show(controller.status())
+        with contextlib.suppress(OSError):
+            (self._run_dir / ADDRESS_FILE).write_text(json.dumps(asdict(self._channel.address)))
+        next_tick, stale = 0.0, False
         while controller.record.exit_code is None:
             message: Message | Exception = Tick()
-            if time.monotonic() < next_tick:
+            if self._now() < next_tick:
                 with contextlib.suppress(queue.Empty):
                     message = inbox.get(timeout=_TICK_S)
-            else:
-                next_tick = time.monotonic() + _TICK_S
             if isinstance(message, Exception):
                 raise message
-            self._perform(controller.handle(message, time.monotonic()))
+            actions = controller.handle(message, self._now())
+            stale = stale or bool(actions) or not isinstance(message, Beat | Tick)
+            if isinstance(message, Tick):
+                next_tick = self._now() + _TICK_S
+            if stale and isinstance(message, Tick | Drain | Restore):
+                self._channel.show(controller.status())
+                stale = False
+            self._perform(actions)
+
+    def _now(self) -> float:
+        """Stands still while this process does, or unread heartbeats would look like silence."""
+        real = time.monotonic()
+        self._clock += min(real - self._real, 5 * _TICK_S)
+        self._real = real
+        return self._clock
 
     def _perform(self, actions: list[Action]) -> None:
         for action in actions:
             match action:
                 case Log():
                     self._emit(action.event, **action.fields)
+                case Answer(request, refusal):
+                    self._channel.answer(request, refusal)
                 case Seal():
                     self._seal(action)
                 case Discard(archive):

@@ -16,7 +16,10 @@ def name_workers(workers: Iterable[int]) -> str:
 
 
 def change_reason(
-    losses: Collection[Lost], returned: Collection[int], reports: Collection[Report]
+    losses: Collection[Lost],
+    reports: Collection[Report] = (),
+    returned: Collection[int] = (),
+    drained: Collection[int] = (),
 ) -> str:
     parts = [
         f"{name_workers(x.worker for x in losses if x.reason == reason)} lost ({reason})"
@@ -29,16 +32,17 @@ def change_reason(
         parts = parts or ["the saved state was not whole" for r in reports if r.unreadable][:1]
     if returned:
         parts.append(f"{name_workers(returned)} returned")
+    if drained:
+        parts.append(f"{name_workers(drained)} drained")
     return ", ".join(parts)
 
 
-def attempts_exhausted(step: int, config: Config, reports: Iterable[Report]) -> str:
+def attempts_exhausted(step: int, config: Config, deadlock: str | None) -> str:
     text = (
         f"Step {step} failed {config.recovery.max_attempts} times (recovery.max_attempts) on "
         "devices that passed their probes, so the cause is in the program or its data."
     )
-    errors = [f" Worker {r.worker}: {r.error}." for r in reports if r.error and "waited" in r.error]
-    return text + "".join(errors[:1])
+    return f"{text} Last, {deadlock}. Do all workers make the same calls?" if deadlock else text
 
 
 def disagreement(first: Ready, other: Ready) -> str:

@@ -19,6 +19,7 @@ class Link:
         self.channel = channel
         self.record = Record()
         self._hear = hear
+        self.awaited: str | None = None
         self._store_lost = False
         self._changed = threading.Condition()
         channel.listen_for_records(self._deliver)
@@ -30,7 +31,10 @@ class Link:
             return self._store_lost or self.record.exit_code is not None
 
         with self._changed:
-            if not self._changed.wait_for(lambda: over() or wanted(self.record), timeout_s):
+            self.awaited = what
+            came = self._changed.wait_for(lambda: over() or wanted(self.record), timeout_s)
+            self.awaited = None
+            if not came:
                 raise TimeoutError(f"waited {timeout_s:g} s for the controller to send {what}")
             if over():
                 raise JobEnded
@@ -40,8 +44,13 @@ class Link:
         self, faults: Sequence[Fault], worker: int, incarnation: int, index: int, step: int
     ) -> bool:
         store = self.channel.store
-        if store.add(f"fired/{index}", 1) > faults[index].times:
+        if faults[index].rate is None:
+            if store.add(f"fired/{index}", 1) > faults[index].times:
+                return False
+        elif step < store.add(f"fired/{index}", 0):  # once a step, however often it is repeated
             return False
+        else:
+            store.set(f"fired/{index}", str(step + 1))
         if faults[index].probe == "fail":
             store.set(broken_key(worker), "")
         self.channel.send(Fired(worker, incarnation, index, step))

@@ -90,6 +90,13 @@ class Started(FromWorker):
 
 
 @dataclass(frozen=True)
+class Beat(FromWorker):
+    idle_s: float  # since its training thread last got anywhere
+    waiting_for: str | None = None  # a group, or the controller
+    steady: bool = False  # inside a step, and not the first of its generation
+
+
+@dataclass(frozen=True)
 class Ready(FromWorker):
     """The worker has reached `job.steps`."""
 
@@ -150,6 +157,8 @@ class Probed(FromWorker):
     """The device of that lost process was tested."""
 
     passed: bool
+    stay_out_s: float | None = None  # None for good
+    quarantined: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,11 +183,23 @@ class Preempted:
 
 
 @dataclass(frozen=True)
+class Drain:
+    worker: int
+    request: int  # the number to answer to
+
+
+@dataclass(frozen=True)
+class Restore:
+    worker: int
+    request: int
+
+
+@dataclass(frozen=True)
 class Tick:
     """Time has passed."""
 
 
-Message = FromWorker | Failed | Preempted | Tick
+Message = FromWorker | Failed | Preempted | Drain | Restore | Tick
 
 RUN, PAUSE, HALT = "run", "pause", "halt"
 
@@ -204,6 +225,7 @@ class Record:
     keep: tuple[str, ...] = ()  # groups that carry over
     final_votes: int | None = None  # a worker returned from `train` after this many
     evicted: tuple[tuple[int, int], ...] = ()  # processes that their supervisors must kill
+    recalled: tuple[tuple[int, int], ...] = ()  # lost processes to replace without more delay
     exit_code: int | None = None  # set when the job has ended
 
 
@@ -211,7 +233,18 @@ _CLASSES = {
     cls.__name__: cls
     for cls in (
         *(Layout, Memory, Move, Replica, Space),
-        *(Archive, JobShape, Progress, Record, StepResult, Totals, Failed, Preempted),
+        *(
+            Archive,
+            JobShape,
+            Progress,
+            Record,
+            StepResult,
+            Totals,
+            Failed,
+            Preempted,
+            Drain,
+            Restore,
+        ),
         *FromWorker.__subclasses__(),
     )
 }

@@ -48,7 +48,7 @@ def next_record(
     record: Record,
     reports: Mapping[int, Report],
     joiners: Mapping[int, int],
-    finished: Collection[int],
+    excluded: Collection[int],
     fallback: Archive | None,
 ) -> Record:
     """`joiners` maps workers to incarnations. With no live copy of a unit, `fallback` is used.
@@ -90,7 +90,7 @@ def next_record(
     if all(report.at_boundary for report in reports.values() if report.worker in shares):
         resets.update(dict.fromkeys(joiners, geometry.nothing))
         members.update(joiners)
-        candidates = [worker for worker in members if worker not in finished]
+        candidates = [worker for worker in members if worker not in excluded]
     successor = replace(successor, members=tuple(sorted(members.items())))
     layout = planner.layout(candidates, held)
     try:

@@ -1,12 +1,15 @@
-"""Fires the faults of `faults.inject` at their step and phase."""
+"""Fires the faults of `faults.inject`."""
 
 import os
 import signal
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Callable
 
 import torch
 
-from ntp.config.settings import OCCASIONAL_PHASES, Fault
+from ntp.config.settings import OCCASIONAL_PHASES, Config, Fault
+from ntp.layout.samples import derive_seed
 
 
 class Injector:
@@ -17,24 +20,60 @@ class Injector:
     """
 
     def __init__(
-        self, faults: Sequence[Fault], worker: int, claim: Callable[[int, int], bool]
+        self, config: Config, worker: int, launched: float, claim: Callable[[int, int], bool]
     ) -> None:
-        self._faults = {i: fault for i, fault in enumerate(faults) if fault.worker == worker}
-        self._claim = claim
+        faults = enumerate(config.faults.inject)
+        self._faults = {index: fault for index, fault in faults if fault.worker in (worker, None)}
+        self._config, self._worker, self._launched, self._claim = config, worker, launched, claim
+        self._tried: dict[int, int] = {}  # each fault's latest step
         self.step = 0
         self.stepping = False
+        self.poisoned = False  # the next backward pass is to make a non-finite gradient
 
     def reach(self, phase: str) -> None:
         for index, fault in list(self._faults.items()):
-            if phase in OCCASIONAL_PHASES:
-                due = self.step >= fault.step
-            else:
-                due = self.stepping and self.step == fault.step
-            if not due or fault.phase != phase:
-                continue
-            if not self._claim(index, self.step):
-                self._faults.pop(index, None)
-            elif fault.kind == "kill":
+            if (
+                fault.phase == phase
+                and self._tried.get(index) != self.step
+                and self._due(index, fault)
+            ):
+                self._tried[index] = self.step
+                if self._claim(index, self.step):
+                    self._fire(fault)
+                elif fault.rate is None:
+                    self._faults.pop(index, None)
+
+    def _due(self, index: int, fault: Fault) -> bool:
+        occasional = fault.phase in OCCASIONAL_PHASES
+        if not (occasional or self.stepping):
+            return False
+        if fault.rate is not None:
+            seed = self._config.run.seed
+            draw, victim = (derive_seed(seed, part, index, self.step) for part in ("when", "who"))
+            chosen = (
+                fault.worker is not None or victim % self._config.layout.workers == self._worker
+            )
+            return chosen and draw / 2**63 < fault.rate
+        if fault.time_s is not None:
+            return time.time() >= self._launched + fault.time_s
+        assert fault.step is not None
+        return (
+            self.step >= fault.step
+            if occasional or fault.kind == "slow"
+            else self.step == fault.step
+        )
+
+    def _fire(self, fault: Fault) -> None:
+        match fault.kind:
+            case "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
-            else:
+            case "freeze":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            case "hang":
+                threading.Event().wait()
+            case "slow":
+                time.sleep(fault.delay_s)
+            case "nonfinite":
+                self.poisoned = True
+            case _:
                 raise torch.AcceleratorError("CUDA error: unspecified launch failure (injected)")

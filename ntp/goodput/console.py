@@ -26,6 +26,8 @@ class Console:
             )
         elif event["event"] == "layout" and event["restored"] and event["generation"] == 0:
             yield f"resuming at step {event['step']}"
+        elif event["event"] == "probe" and event["quarantined"]:
+            yield f"worker {event['worker']} keeps failing, and stays out until `ntp restore`"
         elif event["event"] == "warning":
             yield f"warning: {event['message']}"
         elif event["event"] == "end":

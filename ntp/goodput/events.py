@@ -42,6 +42,16 @@ def claim_run_dir(setting: str | None) -> Iterator[Path]:
         yield folder.resolve()
 
 
+def is_claimed(run_dir: Path) -> bool:
+    """Whether a job is running in the folder."""
+    with (run_dir / FILE_NAME).open("rb") as log:
+        try:
+            fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def _check_format(start: bytes, path: Path) -> None:
     found = re.search(rb'"event": *"start".*?"format": *(\d+)', start)
     if found is None:

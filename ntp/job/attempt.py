@@ -102,6 +102,8 @@ class Attempt(Observer):
         self._sync.void = weight == 0 if given else None
         if self._done == len(self._sizes) - 1:
             self._issue_transfer()
+        if self._session.injector.poisoned:
+            self._session.injector.poisoned, loss = False, loss * torch.inf
         self._in_backward = True
         try:
             (loss * weight.to(torch.promote_types(loss.dtype, torch.float32))).sum().backward()

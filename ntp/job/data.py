@@ -8,7 +8,6 @@ import contextlib
 import multiprocessing
 import random
 import signal
-import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
@@ -75,9 +74,9 @@ class Samples:
 class Loader:
     """Loads ahead in a child process, whose random streams are not the model's."""
 
-    def __init__(self, samples: Samples, prefetch: int, mesh: Mesh, timeout_s: float) -> None:
+    def __init__(self, samples: Samples, prefetch: int, mesh: Mesh) -> None:
         self._samples, self._prefetch = samples, prefetch
-        self._mesh, self._timeout_s = mesh, timeout_s
+        self._mesh = mesh
         self._ahead: dict[tuple[int, int], Future[bytes]] = {}
         if prefetch:
             # Every worker may come to be first. The fork is made now, since later the child
@@ -97,11 +96,9 @@ class Loader:
         for key in wanted:
             if key not in self._ahead:
                 self._ahead[key] = self._pool.submit(_load, *key)
-        future, deadline = self._ahead[start, count], time.monotonic() + self._timeout_s
+        future = self._ahead[start, count]  # if it hangs, the controller finds this worker stuck
         while not wait([future], timeout=0.02).done:
             self._mesh.check()
-            if time.monotonic() > deadline:
-                self._mesh.fail(f"waited {self._timeout_s:g} s for the dataset")
         return future.result()
 
 

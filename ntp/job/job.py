@@ -182,8 +182,7 @@ class Job:
         self, trainer: Trainer, shape: JobShape, samples: Samples, clip: float | None
     ) -> Iterator[Step]:
         session = self._session
-        timeout_s = self.config.recovery.hang_timeout_s
-        loader = Loader(samples, self.config.loader.prefetch, session.mesh, timeout_s)
+        loader = Loader(samples, self.config.loader.prefetch, session.mesh)
         session.join(trainer, shape)
         while True:
             session.await_turn(steps_remain=session.progress.step < shape.count)

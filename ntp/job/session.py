@@ -26,6 +26,7 @@ from ntp.control.link import JobEnded, Link
 from ntp.faults.injector import Injector
 from ntp.hardware.device import memory_bytes
 from ntp.job.generation import Generation
+from ntp.job.heartbeat import leave_evicted, start_heartbeat
 from ntp.job.saving import Saver
 from ntp.job.vote import vote
 from ntp.launcher.spawn import Assignment
@@ -44,12 +45,13 @@ class Session:
         self.worker = assignment.worker
         self._assignment = assignment
         self._who = (assignment.worker, assignment.incarnation)
-        network = Network(config.recovery.hang_timeout_s, assignment.loopback)
+        recovery = config.recovery
+        network = Network(recovery.backstop_s, assignment.loopback, recovery.hang_timeout_s)
         self.mesh = Mesh(self.worker, device, network, assignment.address.connect)
         self._call_votes: int | None = None  # the count when the present call began
         self._link = Link(channel, self._hear)
         claim = functools.partial(self._link.claim_fault, config.faults.inject, *self._who)
-        self.injector = Injector(config.faults.inject, self.worker, claim)
+        self.injector = Injector(config, self.worker, assignment.launched, claim)
         self.record = m.Record()  # the one obeyed; the link may have a later one
         self.progress = m.Progress()
         self.active = False
@@ -59,6 +61,7 @@ class Session:
         self._on_pass: OnPass | None = None
         self._last_step: m.StepResult | None = None
         self._unreadable = False
+        start_heartbeat(channel, self._who, recovery.beat_s, self._pulse)
 
     def join(self, trainer: Trainer, shape: m.JobShape) -> None:
         self.trainer, self.holdings = trainer, Holdings(trainer)
@@ -206,9 +209,8 @@ class Session:
                 unreadable=self._unreadable,
             )
         )
-        recovery = self.config.recovery
         # A parked worker reports at once, but a pause comes only at the end of a step.
-        timeout_s = 3 * recovery.hang_timeout_s + recovery.probe_timeout_s if self.active else None
+        timeout_s = 2 * self.config.recovery.backstop_s if self.active else None
         left = self.record.generation
         record = self._link.wait(lambda r: r.generation > left, timeout_s, "a verdict")
         self.recovering_s += time.monotonic() - began
@@ -278,8 +280,15 @@ class Session:
             self.holdings.reset(held)
         self.mesh.begin(record.generation, record.keep)
 
+    def _pulse(self) -> tuple[object, str | None, bool]:
+        events, group = self.mesh.pulse()
+        steady = self.injector.stepping and self.progress.step > self.record.progress.step
+        return (events, self.progress.votes), self._link.awaited or group, steady
+
     def _hear(self, record: m.Record) -> None:
         """Runs in the link's thread."""
+        if self._who in record.evicted:
+            leave_evicted(self._assignment.run_dir, self._who)
         if record.state == m.HALT:
             self.mesh.halt(record.generation)
         self._check_company(record)

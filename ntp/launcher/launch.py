@@ -71,7 +71,7 @@ def _run(
         workers, local_workers = {torchrun.rank: torchrun.local_rank}, torchrun.local_world_size
     kind = choose_kind(config.run.device, local_workers)
     spawner = Spawner(lambda a: main(config, a), config.run.start, kind, recovery.probe_timeout_s)
-    address = replace(channel.address, timeout_s=recovery.hang_timeout_s)
+    address = replace(channel.address, timeout_s=recovery.backstop_s)
 
     buffers = {
         worker: held.enter_context(snapshots.buffers(channel.store))
@@ -95,7 +95,7 @@ def _run(
     importlib.import_module("torch._dynamo")
     gc.freeze()  # so that the workers' collections do not copy the pages they share
     loopback = local_workers == config.layout.workers
-    base = Assignment(call, address, answer[1:], kind, local_workers, loopback)
+    base = Assignment(call, launched, address, answer[1:], kind, local_workers, loopback)
     slots = [
         Slot(
             replace(base, worker=worker, local_index=index, snapshots=buffers.get(worker, ())),

@@ -1,18 +1,23 @@
 """One worker's life under its supervisor.
 
-training --dies--> probing --passes--> resting --rejoin_after_s--> training
-                      ^---fails, and is tried again later
+    training --dies--> probing --passes--> resting --its wait is over--> training
+                          ^---fails, and is tried again later
+
+Each life shorter than `stable_after_s` doubles the wait, and too many in a row end in quarantine.
 """
 
+import math
+import time
 from dataclasses import replace
 
 from ntp.config.settings import RecoveryConfig
 from ntp.control.channel import Channel
-from ntp.control.messages import Lost, Probed
+from ntp.control.messages import Lost, Probed, Record
 from ntp.launcher.child import Child
 from ntp.launcher.spawn import Assignment, Spawner
 
 _PROBE_AGAIN_S = 30.0
+_LAST_WORDS_S = 1.0  # for an evicted worker to write down its stacks
 
 
 class Slot:
@@ -23,42 +28,61 @@ class Slot:
         self._spawner = spawner
         self._channel = channel
         self._recovery = recovery
-        self.child: Child | None = spawner.start(assignment)
-        self._probing = False
+        self._strikes = 0  # short lives in a row
         self._sound = True
-        self._rejoin_at = self._probe_at = 0.0
+        self._recalled: tuple[int, int] | None = None
+        self._rejoin_at = self._kill_at = 0.0
+        self._start(time.monotonic(), probe=False)
 
     @property
     def process(self) -> tuple[int, int] | None:
         """The worker and incarnation that are training, if any."""
-        training = self.child is not None and not self._probing
-        return (self._assignment.worker, self._assignment.incarnation) if training else None
+        return self._who if self.child is not None and not self._probing else None
 
-    def advance(self, now: float) -> None:
-        who = self._assignment.worker, self._assignment.incarnation
-        wait_s = self._recovery.rejoin_after_s
+    @property
+    def _who(self) -> tuple[int, int]:
+        return self._assignment.worker, self._assignment.incarnation
+
+    def advance(self, now: float, record: Record) -> None:
         if self.child is None:
-            if wait_s is None or now < self._rejoin_at:
-                return
-            if self._sound:
-                self._assignment = replace(self._assignment, incarnation=who[1] + 1)
-                self.child = self._spawner.start(self._assignment)
-            else:
-                self._probe(now)
-        elif not self._probing:
-            if self.child.poll() is not None:
-                self._channel.send(Lost(*who, self.child.fate))
-                self._channel.flush()
-                self._rejoin_at = now + (wait_s or 0)
-                self._probe(now)
-        elif self.child.poll() is not None or now > self._probe_at + self._recovery.probe_timeout_s:
-            self._sound = self.child.exit_code == 0
-            self._channel.send(Probed(*who, self._sound))
-            self.child.abandon()
-            self.child, self._probing = None, False
-            if not self._sound:
-                self._rejoin_at = max(self._rejoin_at, now + _PROBE_AGAIN_S)
+            if self._who in record.recalled and self._recalled != self._who:
+                self._recalled, self._strikes, self._rejoin_at = self._who, 0, now
+            if now >= self._rejoin_at:
+                incarnation = self._assignment.incarnation + self._sound
+                self._assignment = replace(self._assignment, incarnation=incarnation)
+                self._start(now, probe=not self._sound)
+        elif self._probing:
+            if self.child.poll() is not None or now > self._kill_at:
+                self._conclude_probe(self.child, now)
+        elif self.child.poll() is not None:
+            self._channel.send(Lost(*self._who, self.child.fate))
+            self._channel.flush()
+            lasted = now - self._started_at >= self._recovery.stable_after_s
+            self._strikes = 1 if lasted else self._strikes + 1
+            self._rejoin_at = now + self._wait_s()
+            self._start(now, probe=True)
+        elif now > self._kill_at:
+            self.child.kill()
+        elif self._who in record.evicted:
+            self._kill_at = min(self._kill_at, now + _LAST_WORDS_S)
 
-    def _probe(self, now: float) -> None:
-        self.child = self._spawner.start(replace(self._assignment, probe=True))
-        self._probing, self._probe_at = True, now
+    def _wait_s(self) -> float:
+        first_s = self._recovery.rejoin_after_s
+        if first_s is None or self._strikes >= self._recovery.quarantine_after:
+            return math.inf
+        return first_s if self._strikes == 1 else max(first_s, 0.5) * 2 ** (self._strikes - 1)
+
+    def _start(self, now: float, probe: bool) -> None:
+        self.child: Child | None = self._spawner.start(replace(self._assignment, probe=probe))
+        self._probing, self._started_at = probe, now
+        self._kill_at = now + self._recovery.probe_timeout_s if probe else math.inf
+
+    def _conclude_probe(self, probe: Child, now: float) -> None:
+        self._sound = probe.exit_code == 0
+        probe.abandon()
+        self.child = None
+        if not self._sound:
+            self._rejoin_at = max(self._rejoin_at, now + _PROBE_AGAIN_S)
+        stay_out_s = None if self._rejoin_at == math.inf else max(0.0, self._rejoin_at - now)
+        quarantined = self._strikes >= self._recovery.quarantine_after
+        self._channel.send(Probed(*self._who, self._sound, stay_out_s, quarantined))

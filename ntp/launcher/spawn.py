@@ -20,6 +20,7 @@ class Assignment:
     """What a child is to be."""
 
     call: int  # which of the script's calls to `ntp.run`
+    launched: float  # when, in Unix seconds
     address: Address
     run_dir: str
     device_kind: str

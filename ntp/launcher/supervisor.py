@@ -71,9 +71,7 @@ class Supervisor:
                 elif now > give_up_at:
                     return 128 + number
             for slot in slots:
-                if slot.child is not None and slot.process in self._record.evicted:
-                    slot.child.kill()
-                slot.advance(now)
+                slot.advance(now, self._record)
 
     def _announce(self, number: int) -> float:
         """Tell the controller of a signal. Returns how long it has to end the job."""
@@ -87,7 +85,7 @@ class Supervisor:
     def _wind_down(self, slots: Sequence[Slot], exit_code: int) -> int:
         """Workers that finished may still be running the user's exit handlers."""
         finished = [s.child for s in slots if s.child and s.process in self._record.members]
-        deadline = time.monotonic() + (0 if exit_code else self._config.recovery.hang_timeout_s)
+        deadline = time.monotonic() + (0 if exit_code else self._config.recovery.patience_s)
         for child in finished:
             while self._signal is None and time.monotonic() < deadline:
                 if child.wait(_POLL_S) is not None:

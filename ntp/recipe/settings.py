@@ -102,7 +102,8 @@ class TrainConfig(Config):
         check_batch(loop.global_batch, loop.micro_batch, self.layout.replicas, "train.")
         for index, fault in enumerate(self.faults.inject):
             key = f"faults.inject[{index}].step"
-            require(fault.step < loop.steps, key, fault.step, f"below train.steps={loop.steps}")
+            reached = (fault.step or 0) < loop.steps
+            require(reached, key, fault.step, f"below train.steps={loop.steps}")
         if loop.verify:
             policy, dtype = self.batch.policy, self.model.dtype
             require(policy == "keep", "batch.policy", policy, "keep with train.verify=true")

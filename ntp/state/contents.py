@@ -82,7 +82,7 @@ def export_plan(trainer: Trainer) -> dict[str, Any]:
         settings = {**module.active_peft_config.to_dict(), "inference_mode": True}
         files["adapter_config.json"] = json.dumps(settings, default=sorted, indent=2)
     elif hasattr(getattr(module, "config", None), "to_json_string"):
-        config = copy.deepcopy(module.config)
+        config: Any = copy.deepcopy(module.config)
         config.architectures, config.dtype = [type(module).__name__], entries[0].tensor.dtype
         files["config.json"] = config.to_json_string()
     dims = {e.name: e.placement.dim if e.placement.segments else None for e in entries}

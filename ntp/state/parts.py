@@ -52,7 +52,7 @@ def check_format(found: object, path: Path) -> None:
 
 def raw(tensor: Tensor) -> memoryview:
     flat = tensor.detach().cpu().contiguous().view(-1)
-    return memoryview(flat.view(torch.uint8).numpy() if len(flat) else b"")
+    return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
 
 
 def write_part(fd: int, pieces: Sequence[Piece], about: dict[str, Any], checksums: bool) -> int:

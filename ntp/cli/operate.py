@@ -1,0 +1,70 @@
+"""`ntp status`, `ntp drain` and `ntp restore`."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import DistError
+
+from ntp.comm.lookups import stop_reverse_lookups
+from ntp.config.errors import UsageError
+from ntp.control.channel import ADDRESS_FILE, Address, Channel
+from ntp.control.messages import Drain, Restore
+from ntp.goodput.events import FILE_NAME, is_claimed
+
+_ANSWER_S = 15.0
+
+
+def status(run_dir: Path) -> dict[str, Any]:
+    channel = _connect(run_dir)
+    return {"running": False} if channel is None else {"running": True, **channel.status()}
+
+
+def describe(facts: dict[str, Any]) -> str:
+    if not facts["running"]:
+        return "not running"
+    degrees = ",".join(map(str, facts["degrees"])) or "none yet"
+    lines = [f"step {facts['step']} of {facts['count'] or '?'}, degrees {degrees}"]
+    for state in dict.fromkeys(facts["workers"]):
+        workers = [str(worker) for worker, own in enumerate(facts["workers"]) if own == state]
+        lines.append(f"{state}: {', '.join(workers)}")
+    return "\n".join(lines)
+
+
+def request(run_dir: Path, worker: int, drain: bool) -> dict[str, Any]:
+    """Returns once the controller has accepted it, which is before it takes effect."""
+    channel = _connect(run_dir)
+    if channel is None:
+        raise UsageError(f"No job is running in {run_dir}.")
+    workers = len(channel.status()["workers"])
+    if not 0 <= worker < workers:
+        raise UsageError(f"The job has no worker {worker}: they are 0 to {workers - 1}.")
+    number = channel.store.add("requests", 1)
+    channel.send((Drain if drain else Restore)(worker, number))
+    deadline = time.monotonic() + _ANSWER_S
+    while (answer := channel.take_answer(number)) is None:
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"The job did not answer in {_ANSWER_S:g} s. See ntp status {run_dir}."
+            )
+        time.sleep(0.02)
+    if answer:
+        raise UsageError(answer)
+    return {"worker": worker, "request": "drain" if drain else "restore"}
+
+
+def _connect(run_dir: Path) -> Channel | None:
+    if not (run_dir / FILE_NAME).is_file():
+        raise UsageError(f"{run_dir} has no {FILE_NAME}. Name the run.dir of a job.")
+    if not is_claimed(run_dir):
+        return None
+    stop_reverse_lookups()
+    try:
+        fields = json.loads((run_dir / ADDRESS_FILE).read_bytes())
+        return Channel(Address(**{**fields, "timeout_s": _ANSWER_S}))
+    except (OSError, ValueError, TypeError, DistError):
+        raise UsageError(
+            f"Cannot reach the job in {run_dir}. If it is not just starting, run this on the host "
+            "of its worker 0."
+        ) from None

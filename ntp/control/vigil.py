@@ -1,0 +1,46 @@
+"""Finds hung workers by their heartbeats, and never blames one that is waiting for another.
+
+All collectives share one order, so whatever a stuck worker has issued completes, and it is the one
+worker with nothing in flight.
+"""
+
+from collections.abc import Collection
+
+from ntp.config.settings import RecoveryConfig
+from ntp.control.messages import Beat
+
+
+class Vigil:
+    def __init__(self, recovery: RecoveryConfig) -> None:
+        self._recovery = recovery
+        self._heard: dict[int, float] = {}
+        self._beats: dict[int, Beat] = {}
+
+    def hear(self, beat: Beat, now: float) -> None:
+        self._heard[beat.worker], self._beats[beat.worker] = now, beat
+
+    def begin(self, members: Collection[int], now: float) -> None:
+        """A new generation: all members have just been heard from, and none is waiting yet."""
+        self._heard, self._beats = dict.fromkeys(members, now), {}
+
+    def hung(self, members: Collection[int], active: Collection[int], now: float) -> dict[int, str]:
+        """Each worker to evict, and why."""
+        hang_s, slow_s = self._recovery.hang_timeout_s, self._recovery.patience_s
+        beats = [self._beats[worker] for worker in active if worker in self._beats]
+        holds_others_up = any(beat.waiting_for for beat in beats)
+        found = {}
+        for beat in beats:
+            limit_s = hang_s if beat.steady and holds_others_up else slow_s
+            if not beat.waiting_for and beat.idle_s >= limit_s:
+                found[beat.worker] = f"stuck for {limit_s:g} s"
+        silent = (worker for worker in members if now - self._heard.get(worker, now) >= hang_s)
+        return found | dict.fromkeys(silent, f"silent for {hang_s:g} s")
+
+    def deadlock(self, active: Collection[int]) -> str | None:
+        """All wait and nothing moves: a link is down, or their calls do not match."""
+        beats = [self._beats.get(worker) for worker in sorted(active)]
+        hang_s = self._recovery.hang_timeout_s
+        if not all(beat and beat.waiting_for and beat.idle_s >= hang_s for beat in beats):
+            return None
+        waits = dict.fromkeys(beat.waiting_for for beat in beats if beat is not None)
+        return f"all waited {hang_s:g} s, for {' or '.join(map(str, list(waits)[:3]))}"

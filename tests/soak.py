@@ -1,0 +1,103 @@
+"""`make soak`: one job through hundreds of mixed random faults. An argument gives the seed."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import torch
+from torch.utils.data import default_collate
+
+import ntp
+from tests.support.launching import Run, inject, shape
+from tests.support.parity import TOLERANCE, llama, tokens
+
+STEPS, BATCH, SPARED = 1500, 7, 0
+RATES = {
+    ("kill", "forward"): 0.02,
+    ("kill", "backward"): 0.02,
+    ("kill", "sync"): 0.02,
+    ("kill", "vote"): 0.03,
+    ("kill", "optimizer"): 0.02,
+    ("kill", "groups"): 0.15,
+    ("kill", "transfer"): 0.15,
+    ("kill", "gather"): 0.1,
+    ("kill", "save"): 0.2,
+    ("device_error", "backward"): 0.02,
+    ("freeze", "sync"): 0.004,
+    ("slow", "commit"): 0.01,
+}
+DATA, build = tokens(), llama(6, 2)
+
+
+def optimizer_for(model):
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, eps=1e-6)
+
+
+def train(job):
+    if job.worker == SPARED:  # it lives through everything, so its leaks would add up
+        job._session.injector._faults.clear()
+    model = job.parallelize(build())
+    options = {"count": STEPS, "global_batch": BATCH, "micro_batch": 4, "clip": 0.5}
+    for step in job.steps(DATA, optimizer_for(model), **options):
+        with step:
+            for batch in step.batches:
+                step.backward(model(**batch).loss)
+        if step.committed and step.index % 20 == 0:
+            job.full_state_dict()
+        if step.committed and job.worker == SPARED:
+            usage = {
+                "threads": len(os.listdir("/proc/self/task")),
+                "descriptors": len(os.listdir("/proc/self/fd")),
+                "store keys": job._session._link.channel.store.num_keys(),
+                "memory (MB)": int(Path("/proc/self/statm").read_text().split()[1]) // 256,
+            }
+            with (job.run_dir / "usage").open("a") as file:
+                file.write(json.dumps(usage) + "\n")
+    if weights := job.full_state_dict():
+        torch.save(weights, job.run_dir / "weights.pt")
+
+
+def distance_from_one_process(weights, seed):
+    torch.manual_seed(seed)
+    model = build()
+    optimizer = optimizer_for(model)
+    for step in range(STEPS):
+        order = ntp.sample_order(len(DATA), step * BATCH, BATCH, seed=seed)
+        model(**default_collate([DATA[index] for index in order])).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+    return max(float((weights[k] - v).abs().max()) for k, v in model.state_dict().items())
+
+
+def main(seed):
+    folder = Path(tempfile.mkdtemp(prefix="ntp-soak-"))
+    faults = [
+        {"kind": kind, "phase": phase, "rate": rate, "delay_s": 0.2}
+        for (kind, phase), rate in RATES.items()
+    ]
+    recovery = ["rejoin_after_s=0.2", "stable_after_s=0", "hang_timeout_s=3", "max_attempts=20"]
+    settings = [f"run.dir={folder}", f"run.seed={seed}", "run.device=cpu", "checkpoint.every=25"]
+    ntp.run(train, [*settings, *shape(2, 3), inject(*faults), *(f"recovery.{s}" for s in recovery)])
+
+    run = Run(0, "", folder)
+    fired, restores = run.events("fault"), [e for e in run.events("layout") if e["restored"]]
+    gap = distance_from_one_process(torch.load(folder / "weights.pt"), seed)
+    print(f"{len(fired)} faults and {len(restores)} restores; the weights are off by {gap:.1e}")
+    usage = [json.loads(line) for line in (folder / "usage").read_text().splitlines()]
+    quarter, grown = len(usage) // 4, []
+    for name in usage[0]:
+        values = [sample[name] for sample in usage]
+        early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
+        print(f"{name}: {early:g} in the second quarter, {late:g} in the last")
+        grown += [name] * (late > 1.1 * early + 4)
+    assert len(fired) >= 200 and gap <= TOLERANCE and not grown, grown
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 0)
