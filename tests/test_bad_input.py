@@ -187,6 +187,18 @@ def test_all_may_break_out_of_the_loop_together():
     assert len(launch(train, *shape(2, 2)).succeeded().events("step")) == 1
 
 
+def test_a_loader_that_leaves_alone_is_reported():
+    def train(job):
+        model = job.parallelize(llama()())
+        for step in job.steps(tokens(), adamw(model)[0], count=2, global_batch=2, micro_batch=2):
+            with step:
+                step.backward(model(**step.batches[0]).loss)
+            if job.is_leader:
+                break
+
+    launch(train, *shape(1, 2), "recovery.hang_timeout_s=1").refused("returned from train")
+
+
 def test_a_token_beyond_the_vocabulary_is_never_silently_zero():
     run = launch(lambda job: loop(job, dataset=tokens(vocab=200)), *shape(1, 2))
     assert run.code == 1 and "index out of range" in run.output

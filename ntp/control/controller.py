@@ -20,8 +20,15 @@ from ntp.control.actions import Action, Answer, Log, Publish
 from ntp.control.attempts import Attempts
 from ntp.control.boosts import Boosts
 from ntp.control.commits import Commits, witnesses
-from ntp.control.explain import attempts_exhausted, change_reason, disagreement, name_workers
+from ntp.control.explain import (
+    LEFT_ALONE,
+    attempts_exhausted,
+    change_reason,
+    disagreement,
+    name_workers,
+)
 from ntp.control.ladder import Ladder
+from ntp.control.roster import Roster
 from ntp.control.vigil import Vigil
 from ntp.layout.layout import Layout
 from ntp.layout.planner import Planner
@@ -39,12 +46,8 @@ class Controller:
         self._actions: list[Action] = []
         self._first: m.Ready | None = None
         self._planner: Planner | None = None
-        self._dead: dict[int, int] = {}  # each worker's latest lost incarnation
-        self._members: dict[int, int] = {}  # the record's, less those lost since
-        self._active: set[int] = set()  # the layout's workers, less those lost since
-        self._waiting: dict[int, m.Ready] = {}
+        self._roster = Roster(config.layout.workers)
         self._reports: dict[int, m.Report] = {}
-        self._finished: dict[int, m.Finished] = {}
         self._losses: list[m.Lost] = []  # that halted this generation
         self._traceback = ""  # of the latest device error, until a step commits
         self._unfired = set(range(len(config.faults.inject)))
@@ -55,8 +58,6 @@ class Controller:
         self._ladder = Ladder(checkpoints, config.checkpoint.keep)
         self._vigil = Vigil(config.recovery)
         self._deadlock: str | None = None  # that halted this generation
-        self._out: dict[int, str] = {}  # lost workers that are not coming back for now, and why
-        self._drained: set[int] = set()
         self._preemption: tuple[str, float] | None = None  # why, and the end of the grace period
 
     def handle(self, message: m.Message, now: float) -> list[Action]:
@@ -79,16 +80,6 @@ class Controller:
         record, count = self.record, self._first and self._first.shape.count
         unsettled = self._commits.next == record.progress.step
         givers = {move.source for move in record.moves if unsettled}
-
-        def state(worker: int) -> str:
-            if worker in self._drained:
-                return "draining" if worker in self._active | givers else "drained"
-            if worker in self._members:
-                return "training" if worker in self._active else "parked"
-            if worker in self._waiting or worker not in self._dead:
-                return "joining"
-            return self._out.get(worker, "lost")
-
         return {
             "step": self._commits.next,
             "count": count,
@@ -96,7 +87,7 @@ class Controller:
             "degrees": record.layout.degrees,
             "leader": record.leader,
             "checkpoint": self._ladder.saved_step,
-            "workers": [state(worker) for worker in range(self._config.layout.workers)],
+            "workers": [self._roster.state(w, givers) for w in range(self._roster.size)],
         }
 
     def _receive(self, message: m.Message) -> None:
@@ -121,9 +112,11 @@ class Controller:
                 fault = asdict(self._config.faults.inject[message.fault])
                 self._log("fault", **{**fault, "worker": message.worker, "step": message.step})
             case m.Probed():
-                self._take_probe(message)
-            case m.FromWorker() if message.incarnation <= self._dead.get(message.worker, -1):
-                pass  # what a lost process says is void
+                self._attempts.probed((message.worker, message.incarnation), message.passed)
+                self._roster.probed(message)
+                self._log("probe", **asdict(message))
+            case m.FromWorker() if self._roster.is_void(message):
+                pass
             case m.Beat():
                 self._vigil.hear(message, self._now)
             case m.Lost():
@@ -137,25 +130,21 @@ class Controller:
                 alone = len(witnesses(self.record.layout)) == 1
                 self._log_steps(self._commits.witnessed(message.worker, message.result, alone))
             case m.Finished():
-                self._finished[message.worker] = message
-                if message.worker in self._active and self.record.final_votes is None:
+                self._roster.finished[message.worker] = message
+                if message.worker in self._roster.active and self.record.final_votes is None:
                     self.record = replace(self.record, final_votes=message.votes)
 
     def _lose(self, loss: m.Lost) -> None:
-        worker = loss.worker
-        self._dead[worker], self._troubled = loss.incarnation, self._now
-        self._traceback = loss.traceback or self._traceback
+        worker, roster = loss.worker, self._roster
+        sends = worker in roster.members and any(x.source == worker for x in self.record.moves)
+        needed = sends or worker in roster.active
+        roster.lose(loss)
+        self._reports.pop(worker, None)
+        self._troubled, self._traceback = self._now, loss.traceback or self._traceback
         self._log("lost", worker=worker, reason=loss.reason, traceback=loss.traceback or None)
-        was_member = self._members.pop(worker, None) is not None
-        for table in (self._waiting, self._reports, self._finished):
-            table.pop(worker, None)
-        if self.record.generation < 0:
+        if needed or self.record.generation < 0:
             self._losses.append(loss)
-        elif worker in self._active or (
-            was_member and any(move.source == worker for move in self.record.moves)
-        ):
-            self._active.discard(worker)
-            self._losses.append(loss)
+        if needed:
             self._halt()
 
     def _enrol(self, ready: m.Ready) -> None:
@@ -170,7 +159,7 @@ class Controller:
             )
         if ready.shape != self._first.shape:
             raise UsageError(disagreement(self._first, ready))
-        self._waiting[ready.worker] = ready
+        self._roster.waiting[ready.worker] = ready
         self._pause_if_useful()
 
     def _take_report(self, report: m.Report) -> None:
@@ -181,33 +170,26 @@ class Controller:
         if report.error is not None:
             self._halt()
 
-    def _take_probe(self, probe: m.Probed) -> None:
-        self._attempts.probed((probe.worker, probe.incarnation), probe.passed)
-        self._out.pop(probe.worker, None)
-        if probe.quarantined or not probe.passed:
-            self._out[probe.worker] = "quarantined" if probe.quarantined else "broken"
-        self._log("probe", **asdict(probe))
-
     def _drain(self, worker: int) -> str:
         """Returns why not, if it is refused."""
         if self.record.generation < 0 or self.record.final_votes is not None:
             return "The job is starting or ending. Try again when it trains."
         try:
-            self._layout_without(self._drained | {worker})
+            self._layout_of(self._roster.available() - {worker})
         except StateLostError as error:
             return f"Worker {worker} cannot be drained. {error}"
-        self._drained.add(worker)
+        self._roster.drained.add(worker)
         self._log("drain", worker=worker)
         self._pause_if_useful()
         return ""
 
     def _restore(self, worker: int) -> None:
-        self._drained.discard(worker)
+        self._roster.drained.discard(worker)
         self._log("restore", worker=worker)
-        if worker in self._dead and worker not in self._members.keys() | self._waiting.keys():
-            recalled = {**dict(self.record.recalled), worker: self._dead[worker]}
+        if worker in self._roster.absent():
+            recalled = {**dict(self.record.recalled), worker: self._roster.dead[worker]}
             self.record = replace(self.record, recalled=tuple(recalled.items()))
-            self._out.pop(worker, None)
+            self._roster.out.pop(worker, None)
         self._pause_if_useful()
 
     def _preempt(self, reason: str) -> None:
@@ -229,14 +211,13 @@ class Controller:
             self.record = record if record.stop else replace(record, state=m.PAUSE)
             return
         with contextlib.suppress(StateLostError):  # then a drained worker must stay for now
-            if self._layout_without(self._drained).workers != record.layout.workers:
+            if self._layout_of(self._roster.available()).workers != record.layout.workers:
                 self.record = replace(record, state=m.PAUSE)
 
-    def _layout_without(self, excluded: set[int]) -> Layout:
+    def _layout_of(self, available: set[int]) -> Layout:
         """What a pause would lead to."""
         assert self._planner is not None
-        available = (self._members.keys() | self._waiting.keys()) - self._finished.keys() - excluded
-        if available == self._active:
+        if available == self._roster.active:
             return self.record.layout
         held = succession.shares_of(self._planner.geometry, self.record.layout)
         return self._planner.layout(available, held)
@@ -248,51 +229,53 @@ class Controller:
         if self.record.generation < 0:
             if quiet_s >= recovery.start_timeout_s:
                 raise StateLostError(
-                    f"{name_workers(self._not_started())} did not reach job.steps in "
+                    f"{name_workers(self._roster.unheard())} did not reach job.steps in "
                     f"recovery.start_timeout_s={recovery.start_timeout_s:g}. Check that every host "
                     "was launched, or raise the setting."
                 )
             return
-        if not self._members and quiet_s >= recovery.start_timeout_s:  # go on with who is back
-            self._out |= dict.fromkeys(self._dead.keys() - self._waiting.keys(), "lost")
+        if (
+            not self._roster.members and quiet_s >= recovery.start_timeout_s
+        ):  # go on with who is back
+            self._roster.out |= dict.fromkeys(self._roster.absent(), "lost")
         if quiet_s >= 2 * recovery.probe_timeout_s:
             for process in self._attempts.unprobed():
                 self._attempts.probed(process, False)  # its supervisor is gone: a vanished host
-        for worker, why in self._vigil.hung(self._members, self._active, self._now).items():
-            evicted = {**dict(self.record.evicted), worker: self._members[worker]}
+        for worker, why in self._vigil.hung(
+            self._roster.members, self._roster.active, self._now
+        ).items():
+            evicted = {**dict(self.record.evicted), worker: self._roster.members[worker]}
             self.record = replace(self.record, evicted=tuple(evicted.items()))
             self._lose(m.Lost(worker, evicted[worker], why))
-        if self.record.state != m.HALT and (deadlock := self._vigil.deadlock(self._active)):
+        if self.record.state != m.HALT and (deadlock := self._vigil.deadlock(self._roster.active)):
+            if self.record.final_votes is not None:
+                raise UsageError(LEFT_ALONE)
             self._deadlock = deadlock
             self._halt()
 
-    def _not_started(self) -> list[int]:
-        heard = self._waiting.keys() | self._dead.keys() | self._finished.keys()
-        return [worker for worker in range(self._config.layout.workers) if worker not in heard]
-
     def _advance(self) -> None:
         if self.record.generation < 0:
-            heard = len(self._waiting) + len(self._dead) + len(self._finished)
-            if heard >= self._config.layout.workers and not self._not_started():
+            heard = len(self._roster.waiting) + len(self._roster.dead) + len(self._roster.finished)
+            if heard >= self._config.layout.workers and not self._roster.unheard():
                 self._start()
-        elif self._active and self._active <= self._finished.keys():
+        elif self._roster.active and self._roster.active <= self._roster.finished.keys():
             self._finish()
-        elif self.record.state != m.RUN and len(self._reports) == len(self._members):
+        elif self.record.state != m.RUN and len(self._reports) == len(self._roster.members):
             self._succeed()
 
     def _start(self) -> None:
-        if self._finished and self._waiting:
+        if self._roster.finished and self._roster.waiting:
             raise UsageError(
-                f"{name_workers(self._finished)} returned from train without reaching job.steps, "
-                "which the others did. Every worker must run the same loop."
+                f"{name_workers(self._roster.finished)} returned from train without reaching "
+                "job.steps, which the others did. Every worker must run the same loop."
             )
-        if self._finished:
+        if self._roster.finished:
             self._end("finished", 0)
         elif self._planner is None or self._first is None:
             raise StateLostError("No worker reached job.steps.")
         else:
             self._begin(
-                succession.first_record(self._planner, self._waiting, self._ladder.best()),
+                succession.first_record(self._planner, self._roster.waiting, self._ladder.best()),
                 self._first,
             )
 
@@ -315,11 +298,11 @@ class Controller:
                 )
         fallback = self._ladder.best()
         returning = self._config.recovery.rejoin_after_s is not None and fallback is not None
-        awaited = self._dead.keys() - self._waiting.keys() - self._out.keys()
-        if not self._members and returning and awaited:
+        awaited = self._roster.absent() - self._roster.out.keys()
+        if not self._roster.members and returning and awaited:
             return  # every worker is lost, and the job goes on when they are back
-        joiners = {worker: ready.incarnation for worker, ready in self._waiting.items()}
-        excluded = self._finished.keys() | self._drained
+        joiners = {worker: ready.incarnation for worker, ready in self._roster.waiting.items()}
+        excluded = self._roster.finished.keys() | self._roster.drained
         record = succession.next_record(
             self._planner, self.record, self._reports, joiners, excluded, fallback
         )
@@ -332,50 +315,51 @@ class Controller:
             saved_step = min(self._ladder.saved_step, record.progress.step)
             record = replace(record, progress=replace(record.progress, saved_step=saved_step))
         record = replace(record, stop=self._preemption is not None)
-        active = {w for w, _ in record.members} & set(record.layout.workers)
         if record.final_votes == record.progress.votes:
             self._warn_of_late_losses()
         else:
-            geometry = self._planner.geometry
-            votes = [r.progress.votes for w, r in self._reports.items() if w in self._active]
-            self._log(
-                "layout",
-                generation=record.generation,
-                degrees=record.layout.degrees,
-                reason=self._reason(record, active),
-                moved_bytes=sum(
-                    geometry.item_count(move.space, move.units) * sizes.item_bytes[move.space]
-                    for move in record.moves
-                    if sizes is not None
-                ),
-                lost_steps=max(0, self._commits.next - record.progress.step),
-                restored=record.restore and record.restore.kind,
-                step=record.progress.step,
-                rolled_forward=sum(count < record.progress.votes for count in votes),
-                samples=[replica.samples for replica in record.layout.replicas],
-                leader=record.leader,
-            )
+            self._log_layout(record, sizes)
             self._actions += self._boosts.follow(self._planner, record.layout)
-        self.record, self._members, self._active = record, dict(record.members), active
-        self._waiting = {w: ready for w, ready in self._waiting.items() if w not in self._members}
+        self.record = record
+        self._roster.begin(record)
         self._reports, self._losses = {}, []
         self._commits.next = record.progress.step
         self._deadlock, self._attempt_counted = None, False
-        self._vigil.begin(self._members, self._now)
+        self._vigil.begin(self._roster.members, self._now)
         self._pause_if_useful()
 
-    def _reason(self, record: m.Record, active: set[int]) -> str:
+    def _log_layout(self, record: m.Record, sizes: m.Ready | m.Report | None) -> None:
+        assert self._planner is not None
+        items = self._planner.geometry.item_count
+        moved = (items(x.space, x.units) * sizes.item_bytes[x.space] for x in record.moves if sizes)
+        votes = [r.progress.votes for w, r in self._reports.items() if w in self._roster.active]
+        self._log(
+            "layout",
+            generation=record.generation,
+            degrees=record.layout.degrees,
+            reason=self._reason(record),
+            moved_bytes=sum(moved),
+            lost_steps=max(0, self._commits.next - record.progress.step),
+            restored=record.restore and record.restore.kind,
+            step=record.progress.step,
+            rolled_forward=sum(count < record.progress.votes for count in votes),
+            samples=[replica.samples for replica in record.layout.replicas],
+            leader=record.leader,
+        )
+
+    def _reason(self, record: m.Record) -> str:
         if record.generation == 0:
             return change_reason(self._losses) or "start"
-        returned, drained = active - self._active, self._active & self._drained - active
+        before, after = self._roster.active, set(record.layout.workers)
+        returned, drained = after - before, (before - after) & self._roster.drained
         reason = change_reason(self._losses, self._reports.values(), returned, drained)
         return self._deadlock or reason or ("stopping" if record.stop else "replanned")
 
     def _finish(self) -> None:
         generation = self.record.generation
-        steps = [done.last_step for done in self._finished.values()]
+        steps = [done.last_step for done in self._roster.finished.values()]
         steps = [result for result in steps if result and result.generation == generation]
-        done = max((result.step + 1 for result in steps if result is not None), default=0)
+        done = max((result.step + 1 for result in steps if result), default=0)
         self._log_steps(self._commits.decided(done, steps))
         assert self._first is not None
         if self.record.stop and self._commits.next < self._first.shape.count:
@@ -400,7 +384,7 @@ class Controller:
         self._actions += self._boosts.end()
         self._log("end", reason=reason, exit_code=exit_code)
         # Members that remain are let exit by themselves; supervisors kill all the others.
-        members = tuple((w, done.incarnation) for w, done in self._finished.items())
+        members = tuple((w, done.incarnation) for w, done in self._roster.finished.items())
         self.record = replace(self.record, members=members, exit_code=exit_code)
 
     def _log_steps(self, results: list[m.StepResult]) -> None:

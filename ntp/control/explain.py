@@ -5,6 +5,11 @@ from collections.abc import Collection, Iterable
 from ntp.config.settings import Config
 from ntp.control.messages import Lost, Ready, Report
 
+LEFT_ALONE = (
+    "Some workers wait for others that have returned from train. Every worker must take all the "
+    "steps, and call job.full_state_dict and job.evaluate whenever one does: not under "
+    "`if job.is_leader`."
+)
 _MOST_NAMED = 8
 
 

@@ -232,7 +232,6 @@ class Job:
 
     def _prepare(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
         session = self._session
-        session.needs_all()
         generation = session.adopt(overlap=self.config.reshard.mode == "overlapped")
         layout, host, mine = (
             session.record.layout,
@@ -244,7 +243,6 @@ class Job:
             start = session.progress.cursor + layout.first_sample(generation.index)
             data = loader.take(start, mine, layout.samples, count - session.progress.step)
         batches = codec.decode(host.share_bytes(data, host.members[0]), self.device, True)
-        session.needs_all(False)  # all may yet break out of the loop, before they enter the step
         return Work(generation, batches, samples.sizes(mine), clip)
 
 

@@ -145,7 +145,8 @@ class Saver:
     def _checkpoint(
         self, archive: m.Archive, share: Share, description: bytes | None, writers: int
     ) -> None:
-        self.wait(durable=True)  # one is staged at a time
+        if self._writing is not None:
+            self._writing.result()  # one is staged at a time
         live = list(contents.pieces(self._holdings, share, description))
         about = self._about(archive, description is not None)
         if description is not None:

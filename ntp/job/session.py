@@ -22,6 +22,7 @@ from ntp.config.settings import Config
 from ntp.control import messages as m
 from ntp.control.channel import Channel
 from ntp.control.commits import witnesses
+from ntp.control.explain import LEFT_ALONE
 from ntp.control.link import JobEnded, Link
 from ntp.faults.injector import Injector
 from ntp.hardware.device import memory_bytes
@@ -115,9 +116,9 @@ class Session:
         if final:
             self.saver.wait(durable=True)
 
-    def needs_all(self, needed: bool = True) -> None:
+    def needs_all(self) -> None:
         """From here to the next vote, it is a mistake for any worker to have left `train`."""
-        self._call_votes = self.progress.votes if needed else None
+        self._call_votes = self.progress.votes
         self._check_company(self._link.record)
 
     def runs(self, generation: Generation) -> bool:
@@ -296,9 +297,4 @@ class Session:
     def _check_company(self, record: m.Record) -> None:
         votes = self._call_votes
         if votes is not None and record.final_votes is not None and votes >= record.final_votes:
-            reason = (
-                f"Worker {self.worker} waits for workers that have returned from train. Every "
-                "worker must take all the steps, and call job.full_state_dict and job.evaluate "
-                "whenever one does: not under `if job.is_leader`."
-            )
-            self._link.channel.send(m.Failed(reason, 2))
+            self._link.channel.send(m.Failed(LEFT_ALONE, 2))

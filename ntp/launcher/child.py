@@ -86,9 +86,7 @@ class Child:
                 os.close(descriptor)
             self._descriptors.clear()
             _handle((signal.SIGINT, signal.SIGHUP), signal.SIG_DFL)
-            # A scheduler may send its notice to every process. It is the supervisor's to act on.
-            _handle(NOTICES, lambda *_: None)
-            os.register_at_fork(after_in_child=lambda: _handle(NOTICES, signal.SIG_DFL))
+            disregard_notices()
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it prints from the background
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
             fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
@@ -113,6 +111,12 @@ def leave(code: int) -> NoReturn:
         _flush()
     finally:
         os._exit(code)
+
+
+def disregard_notices() -> None:
+    """A scheduler may send its notice to every process. It is the supervisor's to act on."""
+    _handle(NOTICES, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: _handle(NOTICES, signal.SIG_DFL))
 
 
 def _handle(numbers: Iterable[int], handler: Any) -> None:

@@ -22,7 +22,7 @@ from ntp.control.channel import Address, Channel
 from ntp.control.driver import Driver
 from ntp.goodput.events import claim_run_dir
 from ntp.hardware.device import choose_kind
-from ntp.launcher.child import Child, leave
+from ntp.launcher.child import Child, disregard_notices, leave
 from ntp.launcher.site import Torchrun
 from ntp.launcher.slot import Slot
 from ntp.launcher.spawn import Assignment, Spawner
@@ -40,6 +40,7 @@ def launch(settings: Callable[[], Config], main: Callable[[Config, Assignment], 
     stop_reverse_lookups()
     if (assignment := Assignment.inherited()) is not None:
         if assignment.call == call:
+            disregard_notices()
             leave(main(settings(), assignment))
         return 0  # an earlier job of the script, long over
     torchrun = Torchrun.detect()

@@ -182,7 +182,7 @@ def hold_returns(case, setup):
             step = self._commits.next
             folder = Path(self._config.run.dir)
             due = any((folder / f"gate-{at}").exists() for at in case.regrown_by if at > step)
-            if due and len(self._members) + len(self._waiting) == self._config.layout.workers:
+            if due and len(self._roster.available()) == self._config.layout.workers:
                 pause(self)
 
         def ticking(self):
