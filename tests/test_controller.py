@@ -102,6 +102,7 @@ class Scenario:
         if isinstance(action, Answer):
             return f"answer: {action.refusal or 'accepted'}"
         if isinstance(action, Seal):
+            assert self.controller.handle(m.Sealed(action.archive), self.now) == []
             return f"seal step {action.archive.step}"
         if isinstance(action, Log):
             shown = {

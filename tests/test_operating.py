@@ -128,6 +128,16 @@ def test_a_drain_wastes_no_step_even_with_one_replica():
     assert len(run.events("worker")) == 3
 
 
+def test_a_job_with_only_a_drained_worker_left_waits_for_the_others():
+    def operator(job, step):
+        if job.worker == 0 and step.index == 0:
+            operate.request(job.run_dir, 1, drain=True)
+            wait_until(lambda: job._session._link.record.state == "pause", "the pause")
+
+    settings = [*shape(1, 2), inject((0, 4, "commit")), "recovery.rejoin_after_s=0"]
+    assert Case(after_step=operator).check(*settings, faults=1).degrees == [(2,), (1,), (1,)]
+
+
 def test_the_commands_on_a_running_job():
     def ntp_command(*arguments):
         return command("-m", "ntp", *arguments)

@@ -24,15 +24,17 @@ from tests.support.launching import (
     descendants,
     finish,
     inject,
+    launch,
     read_events,
     shape,
     start,
     torchrun,
     wait_until,
 )
-from tests.support.parity import Case, llama, tokens
+from tests.support.parity import Case, adamw, llama, tokens
 from tests.test_families import with_lora
 from tests.test_gpu_path import STRICT
+from tests.test_loop import Tally
 
 
 def restores(run):
@@ -90,6 +92,72 @@ def test_a_second_kill_after_a_restore():
 def test_a_kill_after_the_loop_costs_no_step():
     run = Case(steps=3).check(*shape(1, 3), inject((0, 3, "gather")), faults=1)
     assert restores(run) == [("snapshot", 3)]
+
+
+def test_older_weights_never_pass_for_the_final_ones():
+    def train(job):
+        model = job.parallelize(llama()())
+        for step in job.steps(tokens(), adamw(model)[0], count=9, global_batch=2, micro_batch=2):
+            with step:
+                step.backward(model(**step.batches[0]).loss)
+            if step.index == 2:
+                break
+        if job.full_state_dict():
+            Path("saved").touch()
+
+    run = launch(train, *shape(1, 3), inject((1, 3, "gather")))
+    assert run.code == 1 and "lost the last steps" in run.output and not Path("saved").exists()
+
+
+def test_state_changes_once_a_step_when_an_evaluation_goes_back():
+    def train(job):
+        model, tally = job.parallelize(llama()()), Tally()
+        options = {"count": 5, "global_batch": 2, "micro_batch": 2, "state": {"tally": tally}}
+        for step in job.steps(tokens(), adamw(model)[0], **options):
+            with step:
+                step.backward(model(**step.batches[0]).loss)
+            if step.committed:
+                job.evaluate(lambda batch: model(**batch).loss, tokens(2), micro_batch=2)
+                tally.seen[step.index] += 1
+        assert tally.seen == dict.fromkeys(range(5), 1)
+
+    run = launch(train, *shape(1, 3), inject((1, 3, "evaluate")), "recovery.rejoin_after_s=null")
+    assert restores(run.succeeded(1)) == [("snapshot", 2)]
+
+
+def test_a_failed_snapshot_does_not_cost_the_older_one():
+    def fill_memory():
+        from ntp.job import saving
+
+        write = saving.write_part
+
+        def failing(fd, pieces, about, checksums):
+            if not checksums and about["step"] in (2, 3) and about["generation"] == 0:
+                os.ftruncate(fd, 0)
+                raise OSError(28, os.strerror(28))
+            return write(fd, pieces, about, checksums)
+
+        saving.write_part = failing
+
+    run = Case(steps=5).check(*shape(1, 2), inject((1, 3, "commit")), faults=1, setup=fill_memory)
+    assert restores(run)[-1] == ("snapshot", 1) and "cannot take snapshots" in run.output
+
+
+def test_a_slow_disk_evicts_nobody():
+    slow = inject({"kind": "slow", "worker": 1, "step": 2, "phase": "save", "delay_s": 4})
+    settings = [*shape(1, 2), "checkpoint.every=2", "recovery.hang_timeout_s=2", slow]
+    assert Case(steps=6).check(*settings, faults=1).events("lost") == []
+
+
+def test_resuming_takes_the_checkpoints_parameter_groups():
+    def split(model):
+        groups = [{"params": [p for p in model.parameters() if p.dim() == n]} for n in (1, 2)]
+        return torch.optim.AdamW(groups, lr=1), None
+
+    Case(steps=2).run(*shape(1, 2)).succeeded()
+    shutil.copytree("run/checkpoints/step-00000002", "run/checkpoints/step-00000002.old")
+    Case(steps=4).compare(Case(steps=4, optimize=split).run(*shape(1, 2)).succeeded())
+    assert "step-00000002.old" in saved_steps(), "the user's own copy was deleted"
 
 
 def test_the_checkpoint_rung_under_nccl_rules():
@@ -312,7 +380,7 @@ def test_from_pretrained_loads_an_export(family, monkeypatch):
 
 def test_peft_loads_an_exported_adapter():
     base = families.builder("llama")
-    Case(lambda: with_lora(base()), steps=2).run(*shape(1, 3)).succeeded()
+    Case(lambda: with_lora(base(), bias="all"), steps=2).run(*shape(1, 3)).succeeded()
     exporting.export(Path("run"), Path("out"), pytest.fail)
     torch.manual_seed(0)
     loaded = peft.PeftModel.from_pretrained(base(), "out").state_dict()

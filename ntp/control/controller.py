@@ -105,6 +105,8 @@ class Controller:
                 self._preempt(message.reason)
             case m.Saved():  # a durable part stays good if its writer dies
                 self._actions += self._ladder.saved(message)
+            case m.Sealed():
+                self._ladder.sealed(message.archive)
             case m.Started():
                 self._log("worker", **asdict(message))
             case m.Fired():
@@ -234,9 +236,7 @@ class Controller:
                     "was launched, or raise the setting."
                 )
             return
-        if (
-            not self._roster.members and quiet_s >= recovery.start_timeout_s
-        ):  # go on with who is back
+        if self._roster.deserted and quiet_s >= recovery.start_timeout_s:  # go on with who is back
             self._roster.out |= dict.fromkeys(self._roster.absent(), "lost")
         if quiet_s >= 2 * recovery.probe_timeout_s:
             for process in self._attempts.unprobed():
@@ -299,7 +299,7 @@ class Controller:
         fallback = self._ladder.best()
         returning = self._config.recovery.rejoin_after_s is not None and fallback is not None
         awaited = self._roster.absent() - self._roster.out.keys()
-        if not self._roster.members and returning and awaited:
+        if self._roster.deserted and returning and awaited:
             return  # every worker is lost, and the job goes on when they are back
         joiners = {worker: ready.incarnation for worker, ready in self._roster.waiting.items()}
         excluded = self._roster.finished.keys() | self._roster.drained

@@ -13,7 +13,7 @@ from ntp.config.settings import Config
 from ntp.control.actions import Action, Answer, Boost, Discard, Log, Publish, Seal
 from ntp.control.channel import ADDRESS_FILE, Channel
 from ntp.control.controller import Controller
-from ntp.control.messages import Archive, Beat, Drain, Message, Restore, Tick
+from ntp.control.messages import Archive, Beat, Drain, Message, Restore, Sealed, Tick
 from ntp.goodput.console import Console
 from ntp.goodput.events import FORMAT, EventLog
 from ntp.hardware.power import SimulatedPower
@@ -53,7 +53,7 @@ class Driver:
         self._emit("start", time=launched, format=FORMAT, dir=where, device=device, config=settings)
         inbox: queue.SimpleQueue[Message | Exception] = queue.SimpleQueue()
         self._channel.listen_for_messages(inbox.put)
-        controller = Controller(self._config, self._now(), self._shelf.find())
+        controller = self._controller = Controller(self._config, self._now(), self._shelf.find())
         self._channel.show(controller.status())
         with contextlib.suppress(OSError):
             (self._run_dir / ADDRESS_FILE).write_text(json.dumps(asdict(self._channel.address)))
@@ -119,6 +119,7 @@ class Driver:
             self._emit("warning", message=message)
         else:
             self._emit("checkpoint", step=step, dir=str(folder), bytes=seal.size)
+            self._perform(self._controller.handle(Sealed(seal.archive), self._now()))
 
     def _emit(self, kind: str, /, **fields: Any) -> None:
         """A full disk or a closed terminal loses lines, and does not stop the training."""

@@ -53,13 +53,13 @@ class Ladder:
         known = self._checkpoints.get(archive.step)
         if known is not None and known not in self._unreadable:
             return [Discard(archive)]
-        self._unreadable.discard(archive)
-        self._checkpoints[archive.step] = archive
-        for step in sorted(step for step in self._checkpoints if step <= archive.step)[
-            : -self._keep
-        ]:
-            del self._checkpoints[step]
         return [Seal(archive, sum(part.size for part in parts))]
+
+    def sealed(self, archive: Archive) -> None:
+        self._checkpoints[archive.step] = archive
+        steps = sorted(step for step in self._checkpoints if step <= archive.step)
+        for step in steps[: -self._keep]:
+            del self._checkpoints[step]
 
 
 def _warning(message: str) -> Log:

@@ -23,6 +23,7 @@ class Totals:
     tokens: float = 0.0
     received_bytes: float = 0.0
     pause: bool = False
+    unsaved: bool = False  # a worker could not write its snapshot
     used: str = ""  # "1" for each parameter that got a gradient anywhere
 
 
@@ -183,6 +184,13 @@ class Preempted:
 
 
 @dataclass(frozen=True)
+class Sealed:
+    """From the driver: the checkpoint is durable."""
+
+    archive: Archive
+
+
+@dataclass(frozen=True)
 class Drain:
     worker: int
     request: int  # the number to answer to
@@ -199,7 +207,7 @@ class Tick:
     """Time has passed."""
 
 
-Message = FromWorker | Failed | Preempted | Drain | Restore | Tick
+Message = FromWorker | Failed | Preempted | Drain | Restore | Sealed | Tick
 
 RUN, PAUSE, HALT = "run", "pause", "halt"
 

@@ -17,6 +17,11 @@ class Roster:
     dead: dict[int, int] = field(default_factory=dict)  # each worker's latest lost incarnation
     out: dict[int, str] = field(default_factory=dict)  # lost and not coming back for now, and why
 
+    @property
+    def deserted(self) -> bool:
+        """No member is left that may train."""
+        return self.members.keys() <= self.drained
+
     def is_void(self, message: FromWorker) -> bool:
         """What a lost process says does not count."""
         return message.incarnation <= self.dead.get(message.worker, -1)

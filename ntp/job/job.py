@@ -1,5 +1,6 @@
 """`Job`: one worker's handle on the training."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ntp.config.errors import Interrupted, UsageError
+from ntp.config.errors import Interrupted, StateLostError, UsageError
 from ntp.config.settings import Config, check_batch, require, require_positive
 from ntp.control.messages import JobShape, Totals
 from ntp.job.data import Collate, Loader, Samples, check_dataset
@@ -41,7 +42,8 @@ class Job:
         self._model: ShardedModel | None = None
         self._samples: Samples | None = None
         self._step: Step | None = None
-        self._final_step = 0
+        self._looping = False
+        self._rewound: bytes | None = None  # the settings that a restore inside a call put back
 
     @property
     def degrees(self) -> tuple[int, ...]:
@@ -136,9 +138,8 @@ class Job:
         check_dataset(dataset)
         require_positive("micro_batch", _whole("micro_batch", micro_batch))
         samples = replace(samples, dataset=dataset, micro_batch=micro_batch, shuffle=False)
-        result = evaluate(self._session, fn, samples)
-        self._check_final()
-        return result
+        with self._minding_restores():
+            return evaluate(self._session, fn, samples)
 
     def full_state_dict(self, *, trainable_only: bool = False) -> dict[str, Tensor] | None:
         """The unsharded weights on the CPU in the leader, and None in the others.
@@ -165,9 +166,8 @@ class Job:
                 )
             session.vote(on_pass, corrupt=corrupt)
 
-        took_part = session.call(work, _nothing)
-        self._check_final()
-        return weights if took_part else None
+        with self._minding_restores():
+            return weights if session.call(work, _nothing) else None
 
     def _between_steps(self, what: str) -> Samples:
         if self._samples is None or self._session.record.generation < 0:
@@ -202,8 +202,15 @@ class Job:
             self._degrees = session.record.layout.degrees
             self._step = Step(session, work)
             del work
-            yield self._step
+            self._looping = True
+            try:
+                yield self._step
+            finally:
+                self._looping = False
             check_closed(self._step, "job.steps", entered=True)
+            if self._rewound is not None:  # the user's code after that call is about to run again
+                trainer.adopt_settings(self._rewound)
+                self._rewound = None
 
     def _close_loop(self, count: int) -> bool:
         """Save, and meet once more. False if this worker is parked, or the job has gone back."""
@@ -220,15 +227,21 @@ class Job:
                 session.finish()  # preempted: the code after the loop is for a finished job
             return False
         session.is_leader = session.record.leader == self.worker
-        self._final_step = session.progress.step
         return True
 
-    def _check_final(self) -> None:
-        if self._session.progress.step < self._final_step:
-            raise UsageError(
-                "A fault after the loop lost the final weights. Run the job again with the same "
-                "run.dir, to resume from its latest checkpoint."
-            )
+    @contextlib.contextmanager
+    def _minding_restores(self) -> Iterator[None]:
+        """Around a call between steps, in which the job may go back to a saved state."""
+        session = self._session
+        step = session.progress.step
+        yield
+        if session.active and session.progress.step < step:
+            if not self._looping:
+                raise StateLostError(
+                    "A fault after the loop lost the last steps. Run the job again with the same "
+                    "run.dir, to resume from its latest checkpoint."
+                )
+            self._rewound = session.trainer.describe()
 
     def _prepare(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
         session = self._session

@@ -7,7 +7,6 @@ vote confirms a snapshot everywhere, and the other buffer is then free for the n
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -51,14 +50,16 @@ class Saver:
         self._copying: list[Future[None]] = []
         self._writing: Future[None] | None = None
         self._changes: dict[str, Any] = {}  # to the progress, if the next vote passes
-        self._warned = threading.Event()
+        self._warned = False
+        self.failed = False  # to write the planned snapshot
+        self.blocked = False  # on a copy or a disk, which is no sign of a hang
         self.snapshot: m.Archive | None = None  # the latest begun
         if config.snapshot_every and assignment.incarnation == 0:
             snapshots.check_room(holdings.state_bytes() * assignment.local_workers)
 
     def plan(self, record: m.Record, progress: m.Progress, final: bool = False) -> None:
         """At the start of a step, or at the end of the loop. All workers decide alike."""
-        self._planned, self._changes = [], {}
+        self.abandon()
         step, last, worker = progress.step, progress.snapshot, self._assignment.worker
         geometry = self._holdings.model.geometry
         describe = functools.cache(self._trainer.describe)
@@ -89,16 +90,18 @@ class Saver:
     def wait(self, durable: bool = False) -> None:
         """Until the live tensors may change; with `durable`, until the files are written too."""
         while self._copying:
-            self._copying.pop().result()
-        if durable and self._writing is not None:
-            self._writing.result()
+            self._await(self._copying.pop())
+        if durable:
+            self._await(self._writing)
 
-    def passed(self, progress: m.Progress) -> m.Progress:
+    def passed(self, progress: m.Progress, totals: m.Totals) -> m.Progress:
         changes, self._changes = self._changes, {}
+        if totals.unsaved:  # the older snapshot is still the only whole one
+            changes.pop("snapshot", None)
         return replace(progress, **changes)
 
     def abandon(self) -> None:
-        self._planned, self._changes = [], {}
+        self._planned, self._changes, self.failed = [], {}, False
 
     def restore(self, archive: m.Archive, share: Share) -> None:
         if archive.kind == m.SNAPSHOT:
@@ -107,6 +110,14 @@ class Saver:
             parts = self._checkpoints.open(archive)
             where = str(self._checkpoints.folder(archive.step))
         contents.restore(self._trainer, self._holdings, share, parts, where)
+
+    def _await(self, work: Future[None] | None) -> None:
+        self.blocked = True
+        try:
+            if work is not None:
+                work.result()
+        finally:
+            self.blocked = False
 
     @functools.cached_property
     def _job(self) -> dict[str, Any]:
@@ -136,8 +147,9 @@ class Saver:
                 with open(self._assignment.snapshots[archive.slot], "r+b", buffering=0) as file:
                     write_part(file.fileno(), pieces, about, checksums=False)
             except OSError as error:
-                if not self._warned.is_set():
-                    self._warned.set()
+                self.failed = True
+                if not self._warned:
+                    self._warned = True
                     self._channel.send(m.Saved(*self._who, archive, error=error.strerror))
 
         self._copy(write)
@@ -145,8 +157,7 @@ class Saver:
     def _checkpoint(
         self, archive: m.Archive, share: Share, description: bytes | None, writers: int
     ) -> None:
-        if self._writing is not None:
-            self._writing.result()  # one is staged at a time
+        self._await(self._writing)  # one is staged at a time
         live = list(contents.pieces(self._holdings, share, description))
         about = self._about(archive, description is not None)
         if description is not None:

@@ -176,7 +176,9 @@ class Session:
         squared_norm, loss, weight, tokens = numbers
         pause = self._link.record.state == m.PAUSE
         bits = "".join("1" if bit else "0" for bit in used)
-        ballot = m.Totals(squared_norm, loss, weight, tokens, received_bytes, pause, bits)
+        ballot = m.Totals(
+            squared_norm, loss, weight, tokens, received_bytes, pause, self.saver.failed, bits
+        )
         self.injector.reach("commit")
         self._on_pass = on_pass
         cast = functools.partial(self.injector.reach, "vote")
@@ -263,7 +265,7 @@ class Session:
         if on_pass is None:
             raise InvariantError(f"vote {self.progress.votes} passed without worker {self.worker}")
         self.holdings.settle()
-        progress = self.saver.passed(self.progress)
+        progress = self.saver.passed(self.progress, totals)
         self.progress = replace(progress, votes=progress.votes + 1, totals=totals)
         on_pass(totals)
 
@@ -284,6 +286,7 @@ class Session:
     def _pulse(self) -> tuple[object, str | None, bool]:
         events, group = self.mesh.pulse()
         steady = self.injector.stepping and self.progress.step > self.record.progress.step
+        steady = steady and not self.saver.blocked
         return (events, self.progress.votes), self._link.awaited or group, steady
 
     def _hear(self, record: m.Record) -> None:

@@ -26,6 +26,6 @@ def vote(
         firsts.all_reduce(sums).wait()
     on_cast()
     replica.broadcast(sums, replica.members[0]).wait()
-    squared_norm, loss, weight, tokens, received_bytes, pause, *uses = sums.tolist()
+    squared_norm, loss, weight, tokens, received_bytes, pause, unsaved, *uses = sums.tolist()
     used = "".join("1" if count else "0" for count in uses)
-    return Totals(squared_norm, loss, weight, tokens, received_bytes, pause > 0, used)
+    return Totals(squared_norm, loss, weight, tokens, received_bytes, pause > 0, unsaved > 0, used)

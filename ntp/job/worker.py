@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch.distributed import DistNetworkError
 
-from ntp.config.errors import UsageError
+from ntp.config.errors import StateLostError, UsageError
 from ntp.config.loading import resolve
 from ntp.config.settings import Config
 from ntp.control.channel import Channel
@@ -86,6 +86,8 @@ def _work(train: Train, config: Config, assignment: Assignment, channel: Channel
         trace = "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, UsageError):
             channel.send(Failed(f"{error}{_call_site(error)}", 2))
+        elif isinstance(error, StateLostError):
+            channel.send(Failed(str(error)))
         elif is_device_error(error):
             channel.send(Lost(*who, "device error", f"In {where}:\n{trace}"))
             channel.flush()

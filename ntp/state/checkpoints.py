@@ -13,6 +13,7 @@ from ntp.control.messages import CHECKPOINT, Archive
 from ntp.state.parts import FORMAT, Parts, UnreadableError, check_format
 
 _MANIFEST = "manifest.json"
+_RETIRED = ".ntp-is-deleting-this"
 
 
 class Checkpoints:
@@ -60,7 +61,7 @@ class Checkpoints:
         partial.rename(folder)
         _sync(self.root)
         for step in [step for step in self.steps() if step <= archive.step][:-keep]:
-            self.folder(step).rename(self.folder(step).with_suffix(".old"))
+            self.folder(step).rename(self.folder(step).with_suffix(_RETIRED))
         self.sweep(archive.step)
         return folder
 
@@ -71,7 +72,7 @@ class Checkpoints:
         """Delete retired checkpoints, and unfinished ones of earlier steps."""
         partials = self.root.glob("step-*.*.partial")
         unfinished = [path for path in partials if int(path.name[5:].partition(".")[0]) < before]
-        self._delete([*unfinished, *self.root.glob("step-*.old")])
+        self._delete([*unfinished, *self.root.glob(f"step-*{_RETIRED}")])
 
     def _delete(self, folders: list[Path]) -> None:
         """In the background, since it can be slow and the controller must not be."""

@@ -76,9 +76,8 @@ def export_plan(trainer: Trainer) -> dict[str, Any]:
     names = {entry.name: entry.name for entry in entries}
     if module is not trainer.model.root:  # peft keeps the adapter alone, without its name
         infix, stem = f".{module.active_adapter}.", "adapter_model"
-        names = {
-            n: n.replace(".modules_to_save.", ".").replace(infix, ".") for n in names if infix in n
-        }
+        kept = [e.name for e in entries if infix in e.name or e.tensor.requires_grad]
+        names = {n: n.replace(".modules_to_save.", ".").replace(infix, ".") for n in kept}
         settings = {**module.active_peft_config.to_dict(), "inference_mode": True}
         files["adapter_config.json"] = json.dumps(settings, default=sorted, indent=2)
     elif hasattr(getattr(module, "config", None), "to_json_string"):

@@ -133,10 +133,16 @@ class Trainer:
                 self.optimizer.state[entry.tensor].update(known["scalars"])
             for key, dtype in known["tensors"].items():
                 self.set_state(entry, key, torch.zeros_like(entry.tensor, dtype=vars(torch)[dtype]))
+        self.adopt_settings(description)
+
+    def adopt_settings(self, description: bytes) -> None:
+        """Only the optimizer's groups, the scheduler and the user's objects."""
+        values = codec.decode(description, self.model.device)
         tensors = {entry.name: entry.tensor for entry in self.model.parameters}
         groups = self.optimizer.param_groups
+        del groups[len(values["optimizer"]) :]
         groups += [{} for _ in values["optimizer"][len(groups) :]]
-        for group, known in zip(groups, values["optimizer"], strict=False):
+        for group, known in zip(groups, values["optimizer"], strict=True):
             group.update(known, params=[tensors[name] for name in known["params"]])
         if self._scheduler is not None:
             with warnings.catch_warnings(action="ignore"):
