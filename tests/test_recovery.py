@@ -221,7 +221,14 @@ def test_a_device_error_on_every_try_is_one_failure(who, words, mode):
     assert run.code == 1
     assert run.output.count("ntp: error:") == run.output.count("Traceback") == 1
     assert words in run.output and "device-side assert" in run.output
-    assert len(run.events("step")) == 2
+    assert {event["step"] for event in run.events("step")} == {0, 1}  # a restore may repeat them
+
+
+def test_a_device_error_in_all_ends_the_job_though_they_come_back():
+    error = torch.AcceleratorError("CUDA error: device-side assert triggered")
+    run = launch(failing(error, lambda job: True), *shape(2, 2), "recovery.rejoin_after_s=0")
+    assert run.code == 1 and run.output.count("Traceback") == 1
+    assert "Step 2 failed 4 times" in run.output and "device-side assert" in run.output
 
 
 def test_a_corrupted_transfer_is_never_used():

@@ -6,12 +6,12 @@ Process = tuple[int, int]  # worker and incarnation
 
 
 class Attempts:
-    """The failed attempts at the current step."""
+    """The failed attempts at each step, kept while a restore takes the job back before it."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._step = 0
-        self._failures: list[list[Process]] = []
+        self._failures: dict[int, list[list[Process]]] = {}
         self._probes: dict[Process, bool] = {}
 
     def probed(self, process: Process, passed: bool) -> None:
@@ -19,11 +19,13 @@ class Attempts:
 
     def failed(self, step: int, lost: Iterable[Process]) -> None:
         """An attempt at that step failed, with these losses."""
-        if step != self._step:
-            for process in (p for failure in self._failures for p in failure):
-                self._probes.pop(process, None)
-            self._step, self._failures = step, []
-        self._failures.append(list(lost))
+        if step > max(self._failures, default=step):
+            for failures in self._failures.values():
+                for process in (p for failure in failures for p in failure):
+                    self._probes.pop(process, None)
+            self._failures.clear()
+        self._step = step
+        self._failures.setdefault(step, []).append(list(lost))
 
     def unprobed(self) -> list[Process]:
         """The probes to wait for, because they decide whether the limit is reached."""
@@ -37,4 +39,5 @@ class Attempts:
         return len(self._unexplained()) >= self._limit and not self.unprobed()
 
     def _unexplained(self) -> list[list[Process]]:
-        return [f for f in self._failures if all(self._probes.get(p, True) for p in f)]
+        failures = self._failures.get(self._step, [])
+        return [f for f in failures if all(self._probes.get(p, True) for p in f)]

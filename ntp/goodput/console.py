@@ -51,7 +51,7 @@ def _incident(incident: Incident) -> str:
         parts.append(f"restored from a {kinds[-1]}, with {undone} steps undone")
     if incident.lost_s is not None:
         parts.append(f"lost {incident.lost_s:.2f} s")
-    parts += map(_boost, incident.boosts)
+    parts += dict.fromkeys(map(_boost, incident.boosts))
     reasons = ", then ".join(layout["reason"] for layout in incident.layouts)
     return f"step {last['step']}: {reasons}; {'; '.join(parts)}"
 
