@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import signal
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -92,6 +93,23 @@ def test_a_second_kill_after_a_restore():
 def test_a_kill_after_the_loop_costs_no_step():
     run = Case(steps=3).check(*shape(1, 3), inject((0, 3, "gather")), faults=1)
     assert restores(run) == [("snapshot", 3)]
+
+
+def test_a_restore_while_some_workers_close_the_loop_and_others_do_not():
+    """Worker 0 is halted between steps, and worker 1 in the closing vote. Both must go back."""
+
+    def linger(job, step):
+        if job.worker == 0 and step.index == 2 and len(job._session.record.layout.workers) == 3:
+            wait_until(lambda: job._session.mesh.halted, "the kill")
+        if job.worker == 2 and step.index == 2:
+            wait_until(lambda: Path("run/state-2-1").exists(), "worker 1")
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    run = Case(steps=3, after_step=linger).check(
+        *shape(1, 3), "recovery.hang_timeout_s=5", faults=0
+    )
+    assert restores(run)[-1] == ("snapshot", 2) and "all waited" not in run.output
 
 
 def test_older_weights_never_pass_for_the_final_ones():
@@ -368,7 +386,7 @@ def test_from_pretrained_loads_an_export(family, monkeypatch):
     Case(families.builder(family, torch.float32), steps=2).run(
         *shape(2, 3), inject((1, 1))
     ).succeeded(1)
-    monkeypatch.setattr(exporting, "FILE_BYTES", 30_000)
+    monkeypatch.setattr(exporting, "FILE_BYTES", 10_000)
     assert len(exporting.export(Path("run"), Path("out"), pytest.fail)["files"]) > 3
     loaded, notes = transformers.AutoModelForCausalLM.from_pretrained(
         "out", output_loading_info=True

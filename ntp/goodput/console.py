@@ -59,7 +59,8 @@ def _incident(incident: Incident) -> str:
 def _boost(event: Event) -> str:
     if event["requested_speed"] == 1:
         return "boost withdrawn (simulated)"
-    return f"boost {event['speed'] - 1:+.0%} on {len(event['workers'])} workers (simulated)"
+    count = len(event["workers"])
+    return f"boost {event['speed'] - 1:+.0%} on {count} worker{'s' * (count > 1)} (simulated)"
 
 
 def _summary(ledger: Ledger) -> str:

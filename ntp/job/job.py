@@ -42,6 +42,7 @@ class Job:
         self._model: ShardedModel | None = None
         self._samples: Samples | None = None
         self._step: Step | None = None
+        self._reached = 0  # the count of steps, once the loop has ended
         self._looping = False
         self._rewound: bytes | None = None  # the settings that a restore inside a call put back
 
@@ -213,35 +214,37 @@ class Job:
                 self._rewound = None
 
     def _close_loop(self, count: int) -> bool:
-        """Save, and meet once more. False if this worker is parked, or the job has gone back."""
-        session = self._session
-
-        def work(_: Generation, on_pass: OnPass) -> None:
+        """Save, and meet once more. One try, as a restore may leave steps to take again."""
+        session, passed = self._session, list[Totals]()
+        try:
+            session.adopt()
+            session.needs_all()
             session.save_if_due(final=True)
-            session.vote(on_pass)
-
-        if not session.call(work, _nothing):
+            finished = session.progress.step >= count
+            session.vote(passed.append)
+        except Interrupted:
+            session.recover()
+        if not (passed and session.active):
             return False
-        if session.progress.step < count:
-            if session.record.stop and session.progress.saved_step >= session.progress.step:
-                session.finish()  # preempted: the code after the loop is for a finished job
-            return False
+        if not finished:
+            session.finish()  # preempted: the code after the loop is for a finished job
         session.is_leader = session.record.leader == self.worker
+        self._step, self._reached = None, count
         return True
 
     @contextlib.contextmanager
     def _minding_restores(self) -> Iterator[None]:
         """Around a call between steps, in which the job may go back to a saved state."""
-        session = self._session
-        step = session.progress.step
         yield
-        if session.active and session.progress.step < step:
+        session, step = self._session, self._step
+        reached = self._reached if step is None else step.index + step.committed
+        if session.active and session.progress.step < reached:
             if not self._looping:
                 raise StateLostError(
                     "A fault after the loop lost the last steps. Run the job again with the same "
                     "run.dir, to resume from its latest checkpoint."
                 )
-            self._rewound = session.trainer.describe()
+            self._rewound = self._rewound or session.trainer.describe()
 
     def _prepare(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
         session = self._session
