@@ -144,10 +144,10 @@ def test_a_reshard_inside_the_users_mode_of_evaluation(mode):
                 for batch in step.batches:
                     step.backward(model(**batch).loss)
             with mode():
-                job.evaluate(lambda batch: model(**batch).loss, tokens(4), micro_batch=2)
+                job.evaluate(lambda batch: model(**batch).loss, tokens(12), micro_batch=2)
                 if job.worker == 3:
                     os.kill(os.getpid(), signal.SIGKILL)
-                job.evaluate(lambda batch: model(**batch).loss, tokens(4), micro_batch=2)
+                job.evaluate(lambda batch: model(**batch).loss, tokens(12), micro_batch=2)
 
     run = launch(train, *shape(2, 2), "recovery.rejoin_after_s=null").succeeded()
     assert run.degrees == [(2, 2), (2, 1)]

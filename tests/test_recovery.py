@@ -96,7 +96,9 @@ def test_a_finished_transfer_counts_though_its_step_never_committed():
 
         Holdings.filled, Injector.reach = note, reach_late
 
-    run = Case(steps=3).check(*shape(2, 3), faults, faults=2, setup=after_the_transfer)
+    run = Case(steps=3).check(
+        *shape(2, 3), faults, "snapshot.every=0", faults=2, setup=after_the_transfer
+    )
     assert run.degrees == [(3, 3), (3, 2), (2, 2)]
 
 
@@ -129,7 +131,7 @@ def test_a_parked_worker_hands_over_the_last_copy():
     """Replica 1 is parked in the same recovery in which replica 0 loses units that it has."""
     faults = inject((4, 1, "forward"), (5, 1, "groups"), (2, 1, "groups"))
     case = Case(steps=3, after_step=lambda job, step: step.committed or job.full_state_dict())
-    run = case.check(*shape(2, 4), faults, "layout.min_tp=3", faults=3)
+    run = case.check(*shape(2, 4), faults, "layout.min_tp=3", "snapshot.every=0", faults=3)
     assert run.degrees[-1] == (3, 0)
 
 

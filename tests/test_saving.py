@@ -103,13 +103,13 @@ def test_a_restore_while_some_workers_close_the_loop_and_others_do_not():
             wait_until(lambda: job._session.mesh.halted, "the kill")
         if job.worker == 2 and step.index == 2:
             wait_until(lambda: Path("run/state-2-1").exists(), "worker 1")
+            wait_until(lambda: read_events("run", "checkpoint"), "the checkpoint")
             time.sleep(0.5)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    run = Case(steps=3, after_step=linger).check(
-        *shape(1, 3), "recovery.hang_timeout_s=5", faults=0
-    )
-    assert restores(run)[-1] == ("snapshot", 2) and "all waited" not in run.output
+    settings = ["snapshot.every=0", "checkpoint.every=2", "recovery.hang_timeout_s=3"]
+    run = Case(steps=3, after_step=linger).check(*shape(1, 3), *settings, faults=0)
+    assert restores(run) == [("checkpoint", 2)] and "all waited" not in run.output
 
 
 def test_older_weights_never_pass_for_the_final_ones():
