@@ -5,12 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ntp.cli.parsers import add_command
 from ntp.config.errors import UsageError
 
 
 def add_parser(commands: Any) -> None:
     purpose = "serve a run's report as a live page, and its metrics"
-    parser = commands.add_parser("dashboard", help=purpose, description=f"{purpose.capitalize()}.")
+    parser = add_command(commands, "dashboard", purpose)
     parser.add_argument("run", metavar="RUN", type=Path, help="the run's folder, or its log")
     parser.add_argument(
         "--host",

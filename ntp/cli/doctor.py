@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ntp.cli.parsers import add_command
 from ntp.config.errors import UsageError
 from ntp.config.hardware import HealthConfig
 from ntp.config.settings import MAX_TP
@@ -17,7 +18,7 @@ _TIMEOUT_S = HealthConfig.call_timeout_s
 
 def add_parser(commands: Any) -> None:
     purpose = "show this machine's map, and what would throttle a job on it"
-    doctor = commands.add_parser("doctor", help=purpose, description=f"{purpose.capitalize()}.")
+    doctor = add_command(commands, "doctor", purpose)
     source = doctor.add_mutually_exclusive_group()
     source.add_argument(
         "--topo", metavar="FILE", type=Path, help="check a saved `nvidia-smi topo -m`"
@@ -33,7 +34,7 @@ def add_parser(commands: Any) -> None:
     )
     doctor.set_defaults(command=_doctor)
     purpose = "put back the power limits that a job on this host left changed"
-    power = commands.add_parser("power", help=purpose, description=f"{purpose.capitalize()}.")
+    power = add_command(commands, "power", purpose)
     power.add_argument("action", choices=["restore"])
     power.add_argument(
         "--state-dir", metavar="DIR", help="the job's power.state_dir, if it set one"

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ntp.cli.parsers import add_command
 from ntp.cli.plan import table
 from ntp.config.errors import UsageError
 from ntp.config.rules import require, require_positive
@@ -28,13 +29,7 @@ docs/experiments.md says what each policy does.
 
 def add_parser(commands: Any) -> None:
     purpose = "run the same faults against several recovery policies, on real processes"
-    parser = commands.add_parser(
-        "experiment",
-        help=purpose,
-        description=f"{purpose.capitalize()}.",
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = add_command(commands, "experiment", purpose, _EPILOG)
     add = parser.add_argument
     add("out", metavar="OUT", type=Path, help="a new or empty folder, for the runs and results")
     add("overrides", nargs="*", metavar="key=value", help="settings of `ntp train`")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ntp.cli import dashboard, doctor, experiment, plan, report, simulate
+from ntp.cli.parsers import add_command
 from ntp.config.errors import UsageError
 
 _TRAIN_EPILOG = """\
@@ -27,13 +28,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         prog="ntp", description="An elastic runtime for nonuniform tensor-parallel training."
     )
     commands = parser.add_subparsers(required=True, metavar="command")
-    train = commands.add_parser(
-        "train",
-        help="train a language model",
-        description="Train a language model, and keep going when workers are lost.",
-        epilog=_TRAIN_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    purpose = "train a language model, and keep going when workers are lost"
+    train = add_command(commands, "train", purpose, _TRAIN_EPILOG)
     train.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
     train.add_argument("--settings", action="store_true", help="print the settings, and stop")
     train.add_argument("--json", action="store_true", help="print them as JSON")
@@ -44,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("restore", _request, "let a drained, quarantined or lost worker back in"),
         ("export", _export, "write the latest whole checkpoint as from_pretrained loads it"),
     ):
-        other = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+        other = add_command(commands, name, purpose)
         other.add_argument("run", metavar="RUN", type=Path, help="the run's folder")
         if command is _request:
             other.add_argument("worker", metavar="WORKER", type=int, help="the worker's id")
@@ -53,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         other.add_argument("--json", action="store_true", help="print the result as JSON")
         other.set_defaults(command=command, name=name)
     purpose = "serve a job's store, so that any of its training hosts may die"
-    store = commands.add_parser("store", help=purpose, description=f"{purpose.capitalize()}.")
+    store = add_command(commands, "store", purpose)
     store.add_argument(
         "--host",
         default="127.0.0.1",

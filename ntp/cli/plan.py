@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ntp.cli.parsers import add_command
 from ntp.config.gpus import GPUS
 
 _EPILOG = """\
@@ -23,13 +24,7 @@ _MOST_SHOWN = 4  # damaged replicas
 
 def add_parser(commands: Any) -> None:
     purpose = "show the layout after some workers are lost, and its cost, without running it"
-    parser = commands.add_parser(
-        "plan",
-        help=purpose,
-        description=f"{purpose.capitalize()}.",
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = add_command(commands, "plan", purpose, _EPILOG)
     add, usual = parser.add_argument, "default: %(default)s"
     add("model", metavar="MODEL", help="a preset, or a Hugging Face config.json or its folder")
     types = f"{', '.join(GPUS)}; {usual}"

@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ntp.cli.parsers import add_command
 from ntp.config.errors import UsageError
 
 
 def add_parser(commands: Any) -> None:
     purpose = "show where a run's time went"
-    parser = commands.add_parser("report", help=purpose, description=f"{purpose.capitalize()}.")
+    parser = add_command(commands, "report", purpose)
     parser.add_argument("run", metavar="RUN", type=Path, help="the run's folder, or its log")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ntp.cli.parsers import add_command
 from ntp.cli.plan import table
 from ntp.config.errors import UsageError
 from ntp.config.gpus import GPUS
@@ -25,13 +26,7 @@ _DAYS = 15.0
 
 def add_parser(commands: Any) -> None:
     purpose = "predict a cluster's goodput under four recovery policies"
-    parser = commands.add_parser(
-        "simulate",
-        help=purpose,
-        description=f"{purpose.capitalize()}.",
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = add_command(commands, "simulate", purpose, _EPILOG)
     parser.add_argument("preset", nargs="?", default="gb200-nvl72", help="default: %(default)s")
     add = parser.add_argument_group(
         "the cluster and the job, where they differ from the preset's"
