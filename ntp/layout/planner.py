@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import mul
+from operator import mul, truediv
 
 from ntp.config.errors import NoLayoutError
 from ntp.layout.balance import balance
@@ -100,10 +100,10 @@ class Planner:
         return [self.speeds.get(worker, 1.0) for worker in workers]
 
     def _work(self, shares: Sequence[Share], speeds: Sequence[float]) -> float:
-        count, pairs = self.geometry.item_count, list(zip(shares, speeds, strict=True))
+        by_space = zip(*map(self.geometry.item_counts, shares), strict=True)
         return sum(
-            space.item_params * max(count(s, share[s]) / speed for share, speed in pairs)
-            for s, space in enumerate(self.geometry.spaces)
+            space.item_params * max(map(truediv, counts, speeds))
+            for space, counts in zip(self.geometry.spaces, by_space, strict=True)
         )
 
     @cached_property

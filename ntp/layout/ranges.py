@@ -32,7 +32,7 @@ def merge(spans: Iterable[tuple[int, int]]) -> Ranges:
 
 
 def union(a: Ranges, b: Ranges) -> Ranges:
-    return merge(a + b) if a and b and a is not b else a or b
+    return merge(a + b) if a and b and a != b else a or b
 
 
 def intersect(a: Ranges, b: Ranges) -> Ranges:

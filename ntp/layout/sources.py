@@ -68,7 +68,7 @@ def plan_moves(
 def _by_column(geometry: Geometry, lacking: Share) -> dict[int, Wants]:
     wants: dict[int, Wants] = defaultdict(list)
     for space, units in enumerate(lacking):
-        for column, part in geometry.by_owner(space, units):
+        for column, part in geometry.by_owner(space, units) if units else ():
             wants[column].append((space, part))
     return wants
 

@@ -3,7 +3,8 @@
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from operator import mul
 
 from ntp.layout import ranges
 from ntp.layout.ranges import Ranges
@@ -71,10 +72,15 @@ class Geometry:
             for index, space in enumerate(self.spaces)
             if index != REPLICATED and space.follows is None
         }
-        for space in self.spaces:
-            if space.follows is not None:
-                group = self.spaces[space.follows].size // space.size
-                weights[space.follows] += space.item_params / group
+        self._followers = {  # of each space of KV heads: its query heads, and how many share one
+            index: (space.follows, self.spaces[space.follows].size // space.size)
+            for index, space in enumerate(self.spaces)
+            if space.follows is not None
+        }
+        for index, (heads, group) in self._followers.items():
+            weights[heads] += self.spaces[index].item_params / group
+        self._blocks = [space.block for space in self.spaces]
+        self._ragged = [i for i, space in enumerate(self.spaces) if space.size % space.block]
         # The spaces that are dealt out, with one unit's weight. Heavy units go first, so that
         # light ones can even out what they leave.
         self.dealt = sorted(weights.items(), key=lambda entry: -entry[1])
@@ -99,17 +105,10 @@ class Geometry:
 
     def complete(self, dealt: dict[int, Ranges]) -> Share:
         """A whole share from its dealt units: add the KV heads they need and what is replicated."""
-        share = []
-        for index, space in enumerate(self.spaces):
-            if index == REPLICATED:
-                share.append(ranges.span(0, 1))
-            elif space.follows is None:
-                share.append(dealt[index])
-            else:
-                group = self.spaces[space.follows].size // space.size
-                heads = dealt[space.follows]
-                share.append(ranges.merge((a // group, -(-b // group)) for a, b in heads))
-        return tuple(share)
+        whole = {**dealt, REPLICATED: ranges.span(0, 1)}
+        for space, (heads, group) in self._followers.items():
+            whole[space] = _kv_heads(dealt[heads], group)
+        return tuple(map(whole.__getitem__, range(len(self.spaces))))
 
     def by_owner(self, space: int, units: Ranges) -> Iterator[tuple[int, Ranges]]:
         """Split units by their home column."""
@@ -126,13 +125,19 @@ class Geometry:
         beyond = max(0, units[-1][1] * what.block - what.size) if units else 0
         return ranges.count(units) * what.block - beyond
 
+    def item_counts(self, share: Share) -> list[int]:
+        counts = list(map(mul, map(ranges.count, share), self._blocks))
+        for space in self._ragged:
+            counts[space] = self.item_count(space, share[space])
+        return counts
+
     def measure(self, share: Share, per_item: Sequence[int]) -> int:
-        return sum(self.item_count(s, units) * per_item[s] for s, units in enumerate(share))
+        return sum(map(mul, self.item_counts(share), per_item))
 
     @cached_property
     def home_items(self) -> list[list[int]]:
         """For each column, of each space."""
-        return [[self.item_count(*pair) for pair in enumerate(home)] for home in self.home]
+        return list(map(self.item_counts, self.home))
 
     def _deal_home(self) -> tuple[Share, ...]:
         columns: list[dict[int, Ranges]] = [{} for _ in range(self.tp)]
@@ -153,6 +158,11 @@ class Geometry:
             owned.append(without(share, taken))
             taken = combined(taken, share)
         return tuple(owned)
+
+
+@lru_cache(maxsize=4096)  # layers are alike
+def _kv_heads(heads: Ranges, group: int) -> Ranges:
+    return ranges.merge((a // group, -(-b // group)) for a, b in heads)
 
 
 def combined(a: Share, b: Share) -> Share:
