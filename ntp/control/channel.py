@@ -140,6 +140,13 @@ class Channel:
         text = self.store.compare_set("boosts", "", "[]")
         return {worker: (ratio, speed) for worker, (ratio, speed) in json.loads(text)}
 
+    def set_gpu(self, worker: int, uuid: str) -> None:
+        self.store.set(f"gpus/{worker}", uuid)
+
+    def gpu_of(self, worker: int) -> str:
+        """Its UUID, or "" before the worker has found it."""
+        return self.store.compare_set(f"gpus/{worker}", "", "").decode()
+
     def show_goodput(self, goodput: float) -> None:
         self.store.set("goodput", repr(goodput))
 

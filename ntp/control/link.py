@@ -76,11 +76,6 @@ def broken_key(worker: int) -> str:
     return f"broken/{worker}"
 
 
-def gpu_key(worker: int) -> str:
-    """The UUID of the worker's GPU, for its host's monitor."""
-    return f"gpus/{worker}"
-
-
 def unfit_key(worker: int) -> str:
     """Set by the monitor while the worker's GPU must not be used."""
     return f"unfit/{worker}"

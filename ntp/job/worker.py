@@ -16,7 +16,7 @@ from ntp.config.errors import StateLostError, UsageError
 from ntp.config.loading import resolve
 from ntp.config.settings import Config
 from ntp.control.channel import Channel
-from ntp.control.link import broken_key, gpu_key, unfit_key
+from ntp.control.link import broken_key, unfit_key
 from ntp.control.member import JobEnded
 from ntp.control.messages import Failed, Lost, Started
 from ntp.faults.errors import is_device_error
@@ -57,7 +57,7 @@ def _main(train: Train, config: Config, assignment: Assignment) -> int:
 
 
 def _device(channel: Channel, assignment: Assignment) -> torch.device:
-    uuid = channel.store.compare_set(gpu_key(assignment.worker), "", "").decode()
+    uuid = channel.gpu_of(assignment.worker)
     return open_device(assignment.opening.device, assignment.local_index, uuid)
 
 
@@ -85,7 +85,7 @@ def _work(train: Train, config: Config, assignment: Assignment, channel: Channel
             share_gpus()
         identity = identify(gpus, device, assignment.local_index)
         if identity is not None:
-            channel.store.set(gpu_key(assignment.worker), identity.uuid)
+            channel.set_gpu(assignment.worker, identity.uuid)
             bind(identity.cpus if config.run.bind_cpus else [])
         session = Session(config, assignment, channel, device, identity.domain if identity else "")
         torch.manual_seed(config.run.seed)

@@ -21,7 +21,6 @@ from ntp.config.errors import UsageError
 from ntp.config.settings import Config, RecoveryConfig, split_address
 from ntp.control.channel import Host
 from ntp.control.driver import Opening
-from ntp.control.link import gpu_key
 from ntp.hardware.device import choose_kind
 from ntp.launcher.agent import run_agent
 from ntp.launcher.child import Child, disregard_notices, leave
@@ -113,7 +112,7 @@ class _Launch:
             for index in (site.indices if config.snapshot_every else ())
         }
         for index in site.indices:  # an earlier launch may have had other GPUs
-            channel.store.set(gpu_key(first + index), "")
+            channel.set_gpu(first + index, "")
         folder, facts = entry.open_folder(host, held)
         launched = min(self._launched, facts["time"])
         opening = Opening(facts["job"], launched, str(folder), spawner.device_kind)

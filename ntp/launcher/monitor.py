@@ -17,7 +17,7 @@ from ntp.config.settings import Config
 from ntp.config.verdicts import EVICT, IGNORE, verdict_for
 from ntp.control import messages as m
 from ntp.control.channel import Channel, Host
-from ntp.control.link import gpu_key, unfit_key
+from ntp.control.link import unfit_key
 from ntp.hardware.health import GONE, Health, Sample, sample
 from ntp.hardware.limits import LimitError
 from ntp.hardware.nvml import Gpu, NvmlError, Xids, open_gpus
@@ -26,6 +26,7 @@ from ntp.hardware.supply import Supply
 _POLL_S = 0.1
 _CLEAN_POLLS = 3  # before an evicted worker's device may be probed
 _ENERGY_POLLS = 15
+_LISTING_POLLS = 15
 RESTORE_S = 3.0  # at the job's end. If it takes longer, the guardians finish it
 
 
@@ -77,10 +78,10 @@ class _Monitor:
                 self._gpus = {gpu.uuid: gpu for gpu in open_gpus(self.config.health.call_timeout_s)}
             except NvmlError as error:
                 self.say(f"cannot watch or boost its GPUs, as NVML does not work: {error}")
-            self._list_again_at = time.monotonic() + _ENERGY_POLLS * self.config.health.poll_s
+            self._list_again_at = time.monotonic() + _LISTING_POLLS * self.config.health.poll_s
         self._unlisted = []
         for worker in (w for w in self._host.workers if w not in watchers):
-            if uuid := self.channel.store.compare_set(gpu_key(worker), "", "").decode():
+            if uuid := self.channel.gpu_of(worker):
                 if uuid in self._gpus:
                     watchers[worker] = _Watcher(self, worker, self._gpus[uuid])
                 else:
