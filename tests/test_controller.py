@@ -14,7 +14,7 @@ import pytest
 
 from ntp.config.loading import resolve
 from ntp.control import messages as m
-from ntp.control.actions import Answer, Boost, Log, Seal
+from ntp.control.actions import Answer, Boost, Discard, Log, Seal
 from ntp.control.controller import Controller
 from ntp.control.succession import shares_of
 from ntp.layout.units import Geometry, Space
@@ -86,7 +86,7 @@ class Scenario:
             ),
             "drain": m.Drain(worker, 1),
             "restore": m.Restore(worker, 1),
-            "saved": m.Saved(*who, m.Archive(m.CHECKPOINT, step, 0, 0), len(record.layout.workers)),
+            "saved": m.Saved(*who, m.Archive(m.CHECKPOINT, step, 0, 0), self.config.layout.workers),
             "commit": m.Committed(*who, self.result(step)),
             "probed": m.Probed(worker, who[1] - 1, "pass" in options),
             "finished": m.Finished(*who, votes),
@@ -104,6 +104,8 @@ class Scenario:
         if isinstance(action, Seal):
             assert self.controller.handle(m.Sealed(action.archive), self.now) == []
             return f"seal step {action.archive.step}"
+        if isinstance(action, Discard):
+            return f"discard step {action.archive.step}"
         if isinstance(action, Log):
             shown = {
                 "layout": "layout {degrees} at step {step}: {reason}; moved {moved_bytes}; "
@@ -127,6 +129,7 @@ class Scenario:
         more = more if record.state == m.RUN or record.evicted else ""
         if record.restore and record.state == m.RUN:
             more = f"; back to the {record.restore.kind} of step {record.restore.step}"
+        more += "" if record.final_votes is None else f"; last vote {record.final_votes}"
         return f"publish {record.generation} {record.state}, leader {record.leader}{more}"
 
 

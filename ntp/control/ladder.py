@@ -16,6 +16,7 @@ class Ladder:
         self._snapshots: dict[int, Archive] = {}  # the latest begun in each slot
         self._unreadable: set[Archive] = set()
         self._parts: dict[Archive, dict[int, Saved]] = {}
+        self._restores: dict[int, int] = {}  # the step that each restoring generation began at
 
     @property
     def saved_step(self) -> int:
@@ -40,6 +41,10 @@ class Ladder:
     def distrust(self, snapshots: Iterable[Archive | None]) -> None:
         self._unreadable.update(filter(None, snapshots))
 
+    def went_back(self, generation: int, step: int) -> None:
+        """Later checkpoints that are still being written hold steps that are now undone."""
+        self._restores[generation] = step
+
     def unreadable(self, archive: Archive, why: str) -> list[Action]:
         known = archive in self._unreadable
         self._unreadable.add(archive)
@@ -59,7 +64,10 @@ class Ladder:
             message = f"the checkpoint of step {archive.step} was not saved: {errors[0]}"
             return [_warning(message), Discard(archive)]
         known = self._checkpoints.get(archive.step)
-        if known is not None and known not in self._unreadable:
+        undone = any(
+            g > archive.generation and at < archive.step for g, at in self._restores.items()
+        )
+        if undone or (known is not None and known not in self._unreadable):
             return [Discard(archive)]
         return [Seal(archive, sum(part.size for part in parts))]
 

@@ -86,6 +86,8 @@ def next_record(
         resets=(),
         keep=_intact_everywhere(reports.values()),
     )
+    if record.final_votes is not None and record.final_votes > progress.votes:
+        successor = replace(successor, final_votes=None)  # all who had finished it are lost
     shares, untrusted = shares_of(geometry, record.layout), roster.untrusted
     candidates = {worker for worker in reports if worker in shares} - untrusted
     if record.final_votes == progress.votes:  # no call is left that needs the lost units

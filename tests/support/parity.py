@@ -173,16 +173,15 @@ def hold_returns(case, setup):
     """Makes returns come at the steps of `regrown_by`, and all at once, whatever the timing."""
 
     def install():
-        from ntp.control.controller import Controller
+        from ntp.control.course import Course
 
-        pause = Controller._pause_if_useful
-        advance = Controller._advance
+        pause, advance = Course.pause_if_useful, Course.advance
 
         def gated(self):
-            step = self._commits.next
+            step = self.commits.next
             folder = Path(self._config.run.dir)
             due = any((folder / f"gate-{at}").exists() for at in case.regrown_by if at > step)
-            if due and len(self._roster.available()) == self._config.layout.workers:
+            if due and len(self.roster.available()) == self._config.layout.workers:
                 pause(self)
 
         def ticking(self):
@@ -190,7 +189,7 @@ def hold_returns(case, setup):
             advance(self)
 
         if case.regrown_by:
-            Controller._pause_if_useful, Controller._advance = gated, ticking
+            Course.pause_if_useful, Course.advance = gated, ticking
         if setup is not None:
             setup()
 

@@ -1,0 +1,234 @@
+"""The job's record, and every change of its state or generation.
+
+start --every worker ready or lost--> RUN
+RUN   --a waiting worker could train; a drain; a straggler; preemption--> PAUSE
+RUN, PAUSE --a worker is lost or hung, or a collective fails--> HALT
+PAUSE, HALT --every live member has reported--> RUN, in the next generation
+any   --all have finished; a bug; no copy or archive of a unit is left--> ended
+"""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from ntp.config.errors import NoLayoutError, StateLostError, UsageError
+from ntp.config.settings import Config
+from ntp.control import explain, succession
+from ntp.control import messages as m
+from ntp.control.actions import Action, Log
+from ntp.control.chronicle import History, layout_line, step_lines
+from ntp.control.commits import Commits
+from ntp.control.inquest import Inquest
+from ntp.control.ladder import Ladder
+from ntp.control.roster import Roster
+from ntp.control.tuning import Tuning
+from ntp.control.vigil import Vigil
+from ntp.layout.layout import Layout
+from ntp.layout.planner import Planner
+
+PREEMPTED = 75  # the exit code: EX_TEMPFAIL, try again
+
+
+class Course:
+    """The controller tells its parts what it hears, and then lets it `advance`."""
+
+    def __init__(
+        self,
+        config: Config,
+        now: float,
+        checkpoints: Iterable[m.Archive],
+        record: m.Record,
+        history: History,
+    ) -> None:
+        self._config, self.now, self.record = config, now, record
+        self.actions: list[Action] = []  # for the present message
+        self.first: m.Ready | None = None
+        self.planner: Planner | None = None
+        self.reports: dict[int, m.Report] = {}
+        self.unfired = set(range(len(config.faults.inject))) - history.fired
+        self.roster = Roster(config.layout, record)
+        self.commits = Commits(history.next_step)
+        self.tuning = Tuning(config, record, self.roster)
+        self.ladder = Ladder(checkpoints, config)
+        self.ladder.begun([record.progress.snapshot])
+        self.inquest = Inquest(config, self.roster, self.ladder, record.survey)
+        self.vigil = Vigil(config.recovery)
+        self.vigil.begin(self.roster.members, now)
+        if record.term:
+            self.vigil.take_over(range(self.roster.size), now)
+
+    def amend(self, **fields: Any) -> None:
+        self.record = replace(self.record, **fields)
+
+    def advance(self) -> None:
+        roster = self.roster
+        if self.record.generation < 0:
+            heard = len(roster.waiting) + len(roster.dead) + len(roster.finished)
+            if heard >= roster.size and not roster.unheard():
+                self._start()
+        elif self.planner is None:  # after a takeover
+            if not (roster.members or roster.awaited()):
+                raise StateLostError("No worker is left to train.")
+        elif roster.active and roster.active <= roster.finished.keys():
+            self._finish()
+        elif self.record.state != m.RUN and len(self.reports) == len(roster.members):
+            self.planner = self.tuning.tuned(self.planner)
+            self._succeed(self.planner)
+
+    def halt(self) -> None:
+        if self.record.state != m.HALT:
+            self.amend(state=m.HALT)
+
+    def pause_if_useful(self) -> None:
+        record = self.record
+        if record.generation < 0 or record.state != m.RUN or record.final_votes is not None:
+            return
+        if record.preempted:
+            useful = not record.stop
+        else:
+            useful = bool(self.tuning.reason) or self._could_improve(record.layout)
+        if useful:
+            self.amend(state=m.PAUSE)
+
+    def layout_of(self, available: set[int], layout: Layout) -> Layout:
+        """What a pause in `layout` would lead to."""
+        assert self.planner is not None
+        if available == layout.indices.keys():
+            return layout
+        seats = self.roster.seats(available, layout)
+        if seats.keys() == layout.indices.keys():
+            return layout
+        return self.planner.layout(seats, succession.shares_of(self.planner.geometry, layout))
+
+    def end(self, reason: str, exit_code: int) -> None:
+        self.actions += self.tuning.end()
+        self.log("end", reason=reason, exit_code=exit_code)
+        # Members that remain are let exit by themselves; supervisors kill all the others.
+        members = tuple((w, done.incarnation) for w, done in self.roster.finished.items())
+        self.amend(members=members, exit_code=exit_code, reason=reason)
+
+    def end_preempted(self, saved: bool) -> None:
+        self.end(explain.preempted(self.record.preempted, saved, self.ladder.saved_step), PREEMPTED)
+
+    def log_steps(self, results: list[m.StepResult]) -> None:
+        self.actions += step_lines(results)
+        if results and self.record.state != m.HALT:
+            self.inquest.traceback = ""
+
+    def log(self, event: str, **fields: Any) -> None:
+        self.actions.append(Log(event, fields))
+
+    def _could_improve(self, layout: Layout) -> bool:
+        if self.planner is not None:
+            with contextlib.suppress(StateLostError):  # then a drained worker must stay for now
+                return self.layout_of(self.roster.available(), layout).workers != layout.workers
+        return False
+
+    def _start(self) -> None:
+        roster = self.roster
+        if roster.finished and roster.waiting:
+            raise UsageError(explain.left_early(roster.finished))
+        if roster.finished:
+            self.end("finished", 0)
+        elif self.planner is None or self.first is None:
+            raise StateLostError("No worker reached job.steps.")
+        else:
+            planner = self.planner = self.tuning.tuned(self.planner)
+            record = succession.first_record(planner, self.record, roster, self.ladder.best())
+            if warning := explain.crossings(record.layout, planner.links):
+                self.log("warning", message=warning)
+            self._begin(record, self.first.item_bytes)
+
+    def _succeed(self, planner: Planner) -> None:
+        reports, inquest = self.reports, self.inquest
+        progress = succession.verdict(self.record, reports.values())
+        last_steps = (report.last_step for report in reports.values())
+        self.log_steps(self.commits.decided(progress.step, last_steps))
+        if not inquest.conclude(self.record, reports, progress, self.commits.next, self.actions):
+            return
+        fallback = self.ladder.best()
+        if inquest.tainted and fallback is None:
+            raise StateLostError(explain.NOTHING_AUDITED)
+        returning = self._config.recovery.rejoin_after_s is not None and self.roster.awaited()
+        if (
+            returning
+            and fallback is not None
+            and not self.roster.members.keys() - self.roster.barred
+        ):
+            return  # every worker is lost, and the job goes on when they are back
+
+        def successor(planner: Planner) -> m.Record:
+            roster, tainted = self.roster, inquest.tainted
+            return succession.next_record(planner, self.record, reports, roster, fallback, tainted)
+
+        # Others can join only between two steps. For a spare, the survivors go there at once.
+        mid_step = not succession.at_boundary(self.record, reports.values())
+        try:
+            record = successor(planner)
+            regroup = self._config.layout.spares > 0 and self._could_improve(record.layout)
+        except NoLayoutError:
+            if returning and not mid_step:
+                return
+            unbounded = replace(planner, memory=None)  # no step will be taken in its layout
+            if not (mid_step and self._steps_remain(record := successor(unbounded))):
+                raise
+            regroup = True
+        if regroup and mid_step and self._steps_remain(record):
+            record = replace(record, regroup=True, state=m.PAUSE)
+        sizes = ((report.progress.votes, report.item_bytes) for report in reports.values())
+        self._begin(record, max(sizes, default=(0, ()))[1])
+
+    def _steps_remain(self, record: m.Record) -> bool:
+        return self.first is not None and record.progress.step < self.first.shape.count
+
+    def _begin(self, record: m.Record, item_bytes: tuple[int, ...]) -> None:
+        assert self.planner is not None
+        roster, inquest = self.roster, self.inquest
+        if (
+            inquest.losses or record.restore is not None
+        ):  # a checkpoint under way may never be whole
+            saved_step = min(self.ladder.saved_step, record.progress.step)
+            record = replace(record, progress=replace(record.progress, saved_step=saved_step))
+        if record.restore is not None:
+            self.ladder.went_back(record.generation, record.restore.step)
+            cut_off = [worker for worker, why in roster.barred.items() if why == m.CUT_OFF]
+            away = {*self.vigil.stranded(range(roster.size), self.now), *cut_off}
+            record = replace(record, away=tuple(sorted({roster.hosts.get(w, w) for w in away})))
+        record = replace(
+            record, stop=bool(record.preempted), speeds=tuple(self.planner.speeds.items())
+        )
+        if record.final_votes == record.progress.votes:
+            self._warn_of_late_losses()
+        else:
+            reason = inquest.reason(record, self.reports.values(), self.tuning.reason)
+            trained = {w: report for w, report in self.reports.items() if w in roster.active}
+            geometry, logged = self.planner.geometry, self.commits.next
+            self.actions.append(layout_line(geometry, record, reason, logged, trained, item_bytes))
+            if not record.regroup:
+                self.actions += self.tuning.begin(self.planner, record.layout)
+        self.record, self.reports = record, {}
+        self.commits.next = record.progress.step
+        roster.begin(record)
+        inquest.begin()
+        self.vigil.begin([*roster.members, *roster.waiting], self.now)
+        self.pause_if_useful()
+
+    def _finish(self) -> None:
+        generation = self.record.generation
+        steps = [done.last_step for done in self.roster.finished.values()]
+        steps = [result for result in steps if result and result.generation == generation]
+        done = max((result.step + 1 for result in steps if result), default=0)
+        self.log_steps(self.commits.decided(done, steps))
+        assert self.first is not None
+        if self.record.stop and self.commits.next < self.first.shape.count:
+            return self.end_preempted(saved=self.ladder.saved_step >= self.commits.next)
+        self._warn_of_late_losses()
+        for index in sorted(self.unfired):
+            self.log("warning", message=f"faults.inject[{index}] never fired")
+        self.end("finished", 0)
+
+    def _warn_of_late_losses(self) -> None:
+        if losses := self.inquest.losses:
+            message = f"{explain.change_reason(losses)} after the last step"
+            self.log("warning", message=f"{message}: anything it had yet to write is missing")
