@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ntp.hardware.heap import keep_freed_memory
 from ntp.launcher.child import Child
 
 _NEW_UTS, _NEW_USER, _NEW_NET = 0x04000000, 0x10000000, 0x40000000
@@ -21,7 +22,7 @@ _SIOCSIFFLAGS, _UP = 0x8914, 0x41
 
 @contextlib.contextmanager
 def running(main: Callable[[], object], folder: Path) -> Iterator[Child]:
-    """Every contender gets what ntp gives itself: shared imports, and the batch scheduler."""
+    """Every contender gets what ntp gives itself: shared imports, and `tune_worker`."""
 
     def isolated() -> int:
         log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -46,8 +47,9 @@ def running(main: Callable[[], object], folder: Path) -> Iterator[Child]:
         job.abandon()
 
 
-def batch_scheduled() -> None:
-    """As an ntp worker on a CPU is. It makes collectives up to four times faster."""
+def tune_worker() -> None:
+    """As an ntp worker on a CPU is. The scheduler makes collectives up to four times faster."""
+    keep_freed_memory()
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 

@@ -48,7 +48,7 @@ def _ntp(load: Workload, folder: Path) -> None:
 
 
 def _torchrun(load: Workload, folder: Path, *options: str) -> None:
-    arena.batch_scheduled()
+    arena.tune_worker()
     script = Path(__file__).with_name("restart.py")
     os.environ["PYTHONPATH"] = str(script.parents[1])
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={load.workers}"]

@@ -91,7 +91,7 @@ def _ntp(load: Workload, folder: Path, gate: Gate) -> None:
 
 def _plain(kind: Callable[..., StaticLoop | DTensorLoop], load: Workload, folder: Path, gate: Gate):
     def work(worker: int) -> int:
-        arena.batch_scheduled()
+        arena.tune_worker()
         meeting = f"file://{folder}/meeting"
         dist.init_process_group("gloo", meeting, rank=worker, world_size=load.workers)
         loop = kind(model, load.tp)

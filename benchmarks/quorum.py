@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from benchmarks.arena import batch_scheduled
+from benchmarks.arena import tune_worker
 from benchmarks.static import Split, clip
 from benchmarks.workload import LR, Marks, Workload
 from ntp.launcher.child import Child
@@ -77,7 +77,7 @@ def _work(
 ) -> NoReturn:
     import torchft
 
-    batch_scheduled()
+    tune_worker()
     replica, rank = divmod(worker, load.tp)
     files, shared = dist.FileStore(str(meeting)), dist.FileStore(str(folder / "shared"))
     if rank == 0:

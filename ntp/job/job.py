@@ -16,6 +16,7 @@ from ntp.config.rules import require, require_positive
 from ntp.config.settings import Config, check_batch
 from ntp.control.member import OnPass
 from ntp.control.messages import JobShape
+from ntp.hardware.heap import keep_freed_memory
 from ntp.job.data import Collate, Loader, Samples, check_dataset
 from ntp.job.evaluation import evaluate
 from ntp.job.generation import Generation
@@ -194,6 +195,8 @@ class Job:
     ) -> Iterator[Step]:
         session = self._session
         loader = Loader(samples, self.config.loader.prefetch, session.mesh)
+        if self.device.type == "cpu":  # only now: loading should leave nothing behind
+            keep_freed_memory()
         session.join(trainer, shape)
         session.stopwatch.switch(STEP)
         for work in session.tries(
