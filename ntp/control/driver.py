@@ -18,7 +18,8 @@ from ntp.goodput.events import FORMAT
 
 # Ticks come through the store, behind the heartbeats sent before them. So a slow store or a slow
 # controller makes nobody look silent.
-TICK_S = 0.1
+TICK_S = 0.25
+_LEAST_TICK_S = 0.05  # ticks that have queued up are handled as one
 
 
 class Shelf(Protocol):
@@ -48,7 +49,7 @@ class Opening:
 class Driver:
     def __init__(self, config: Config, channel: Channel, shelf: Shelf, opening: Opening) -> None:
         self._config, self._channel, self._shelf, self._opening = config, channel, shelf, opening
-        self._clock = Clock(5 * TICK_S)
+        self._clock = Clock(2 * TICK_S)
         self._generation = -1
         self._halted = False
         self._grid = Grid(config, channel, opening.device)
@@ -90,7 +91,7 @@ class Driver:
             actions = controller.handle(message, now)
             stale = stale or bool(actions) or not isinstance(message, m.Passing)
             if isinstance(message, m.Tick):
-                next_tick = self._clock.now() + TICK_S / 2
+                next_tick = self._clock.now() + _LEAST_TICK_S
                 if (goodput := self._journal.fresh_goodput()) is not None:
                     channel.show_goodput(goodput)
             if stale and isinstance(message, m.Tick | m.Drain | m.Restore):

@@ -67,8 +67,9 @@ class _Agent:
             return 0
         checkpoints = Checkpoints(Path(self._opening.dir))
         driver = Driver(self._config, seizer, checkpoints, self._opening)
-        threading.Thread(target=self._drive, args=(driver, record), daemon=True).start()
-        stuck, next_beat, next_ring = Silence(5 * TICK_S), 0.0, 0.0
+        driving = threading.Thread(target=self._drive, args=(driver, record), daemon=True)
+        driving.start()
+        stuck, next_beat, next_ring = Silence(2 * TICK_S), 0.0, 0.0
         while self._exit_code is None and self._channel.latest().term <= record.term:
             if time.monotonic() >= next_beat:
                 next_beat = time.monotonic() + self._beat_s
@@ -79,7 +80,7 @@ class _Agent:
             if stuck.after(driver.handled) < self._config.recovery.hang_timeout_s:
                 self._channel.store.add("lease", 1)
             self._channel.send(m.Tick())
-            time.sleep(min(TICK_S, self._beat_s))
+            driving.join(min(TICK_S, self._beat_s))
         return self._exit_code or 0
 
     def _stand_by(self, seizer: Channel) -> m.Record | None:

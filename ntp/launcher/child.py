@@ -62,7 +62,6 @@ class Child:
                     self._descriptors.remove(descriptor)
                     os.close(descriptor)
             self.pidfd = self.wire = None
-            self.pidfd = None
         return self.exit_code
 
     def dying(self) -> bool:

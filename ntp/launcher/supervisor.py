@@ -22,6 +22,7 @@ from ntp.launcher.sinks import Sinks
 from ntp.launcher.slot import Slot, life_key
 
 _POLL_S = 0.1
+_CALM_POLL_S = 0.25  # while all of its workers run. A death wakes it at once
 _GRACE_S = 3.0  # for the controller to log a signal and end the job
 _MOST_RESTARTS = 5  # of an agent that is killed again and again as it starts
 
@@ -93,12 +94,14 @@ class Supervisor:
 
     def _watch(self, slots: Sequence[Slot]) -> int:
         give_up_at, announced, next_pulse = math.inf, None, 0.0
+        calm_s = max(_POLL_S, min(_CALM_POLL_S, self._config.recovery.host_beat_s))
         while True:
             watch = select.poll()
             for child in filter(None, (self._agent, *(slot.child for slot in slots))):
                 for descriptor in filter(None, (child.pidfd, child.wire)):
                     watch.register(descriptor, select.POLLIN)
-            watch.poll(1000 * _POLL_S)
+            calm = all(slot.process and slot.child and slot.child.pidfd for slot in slots)
+            watch.poll(1000 * (calm_s if calm else _POLL_S))
             agent_ended = self._agent is not None and self._agent.poll() is not None
             record, now = self._channel.latest(), time.monotonic()
             if record.exit_code is not None:
