@@ -1,6 +1,7 @@
 """How a tensor is split into units, and copying units between tensors that hold different ones."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,8 @@ from ntp.layout.units import REPLICATED, Share, Space
 
 # The units that a tensor stores, in order, for each of its segments.
 Cut = tuple[Ranges, ...]
+_Form = tuple[tuple[int, int], ...]  # for each segment: the rows in a unit, and in all
+_CACHED = 4096  # layers are alike, and so are a weight and its optimizer state
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Placement:
     dim: int = 0
     segments: tuple[Segment, ...] = ()  # none if the tensor is replicated
 
-    @property
+    @functools.cached_property
     def spaces(self) -> tuple[int, ...]:
         return tuple(segment.index for segment in self.segments) or (REPLICATED,)
 
@@ -38,7 +41,7 @@ class Placement:
         return tuple(ranges.span(0, s.space.units) for s in self.segments) or (ranges.span(0, 1),)
 
     def cut(self, share: Share) -> Cut:
-        return tuple(share[space] for space in self.spaces)
+        return tuple(map(share.__getitem__, self.spaces))
 
     def only(self, space: int, units: Ranges) -> Cut:
         return tuple(units if space == own else () for own in self.spaces)
@@ -46,24 +49,15 @@ class Placement:
     def shape_of(self, cut: Cut) -> tuple[int, ...]:
         if not self.segments:
             return self.shape if cut[0] else (0,)
-        length = sum(
-            ranges.count(segment.space.items(units)) * segment.width
-            for segment, units in zip(self.segments, cut, strict=True)
-        )
-        return (*self.shape[: self.dim], length, *self.shape[self.dim + 1 :])
+        return (*self.shape[: self.dim], _length(self._form, cut), *self.shape[self.dim + 1 :])
 
-    def runs(self, a: Cut, b: Cut, only: Cut | None = None) -> Iterator[tuple[int, int, int]]:
+    def runs(self, a: Cut, b: Cut, only: Cut | None = None) -> Sequence[tuple[int, int, int]]:
         """(start in a, start in b, length) along `dim` of each run of units that both store."""
-        offset_a = offset_b = 0
-        for i, segment in enumerate(self.segments):
-            items, width = segment.space.items, segment.width
-            both = ranges.intersect(a[i], b[i])
-            wanted = items(both if only is None else ranges.intersect(both, only[i]))
-            in_a, in_b = ranges.locate(items(a[i]), wanted), ranges.locate(items(b[i]), wanted)
-            for (start_a, length), (start_b, _) in zip(in_a, in_b, strict=True):
-                yield offset_a + start_a * width, offset_b + start_b * width, length * width
-            offset_a += ranges.count(items(a[i])) * width
-            offset_b += ranges.count(items(b[i])) * width
+        return _runs(self._form, a, b, only)
+
+    @functools.cached_property
+    def _form(self) -> _Form:
+        return tuple((s.space.block * s.width, s.space.size * s.width) for s in self.segments)
 
     def views(
         self, a: Tensor, cut_a: Cut, b: Tensor, cut_b: Cut, only: Cut | None = None
@@ -94,3 +88,26 @@ def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """To the first of each pair from the second, in one call."""
     if pairs:
         torch._foreach_copy_([to for to, _ in pairs], [source for _, source in pairs])
+
+
+def _rows(units: Ranges, step: int, size: int) -> Ranges:
+    return tuple((start * step, min(stop * step, size)) for start, stop in units)
+
+
+@functools.lru_cache(_CACHED)
+def _length(form: _Form, cut: Cut) -> int:
+    return sum(ranges.count(_rows(units, *sizes)) for sizes, units in zip(form, cut, strict=True))
+
+
+@functools.lru_cache(_CACHED)
+def _runs(form: _Form, a: Cut, b: Cut, only: Cut | None) -> tuple[tuple[int, int, int], ...]:
+    runs, offset_a, offset_b = [], 0, 0
+    for i, sizes in enumerate(form):
+        both = ranges.intersect(a[i], b[i])
+        wanted = _rows(both if only is None else ranges.intersect(both, only[i]), *sizes)
+        rows_a, rows_b = _rows(a[i], *sizes), _rows(b[i], *sizes)
+        places = zip(ranges.locate(rows_a, wanted), ranges.locate(rows_b, wanted), strict=True)
+        runs += [(offset_a + in_a, offset_b + in_b, length) for (in_a, length), (in_b, _) in places]
+        offset_a += ranges.count(rows_a)
+        offset_b += ranges.count(rows_b)
+    return tuple(runs)

@@ -9,6 +9,8 @@ Each holder weights its own so that equal copies cancel. The vote adds these *sk
 number tells whether all copies in the job agree.
 """
 
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -50,24 +52,29 @@ class Fingerprints:
                 holders = [r for r, has in enumerate(shares) if ranges.intersect(has[space], part)]
                 within = _coefficient(holders.index(rank), len(holders)) * derive_seed("within")
                 self._add(space, f"{space}/{unit}", part, within + across * (holders[0] == rank))
+        self._plans: dict[int, list[tuple[str, int, int]]] = {}  # by parameter
+        for entry in holdings.model.parameters:  # buffers are not kept alike
+            stored = entry.placement.cut(share)
+            self._plans[id(entry)] = list(self._stretches_of(entry.placement, stored))
         self._stretches: list[tuple[str, int]] = []  # a name and a salt for each number measured
 
     def measure(self) -> Tensor:
         """On the device, with one pass over the state. `read` takes its values."""
         model, rows, lengths, self._stretches = self._holdings.model, [], [], []
-        parameters = {id(entry) for entry in model.parameters}  # buffers are not kept alike
         for slot in self._holdings.slots():
-            placement = slot.entry.placement
-            if id(slot.entry) not in parameters:
+            if not (plan := self._plans.get(id(slot.entry))):
                 continue
-            stored, salt = placement.cut(model.share), derive_seed(slot.entry.name, slot.key)
-            values, sums = self._holdings.tensor(slot).data, None
-            for name, start, length in self._stretches_of(placement, stored):
-                if sums is None:
-                    sums = _row_sums(values, placement.dim if placement.segments else None)
-                rows.append(sums[start : start + length])
-                lengths.append(length)
-                self._stretches.append((name, salt))
+            placement, salt = slot.entry.placement, derive_seed(slot.entry.name, slot.key)
+            values = self._holdings.tensor(slot).data
+            sums = _row_sums(values, placement.dim if placement.segments else None)
+            sizes = [length for _, _, length in plan]
+            starts = itertools.accumulate(sizes, initial=0)
+            if [start for _, start, _ in plan] + [sums.shape[0]] == list(starts):
+                rows.append(sums)
+            else:
+                rows += [sums[start : start + length] for _, start, length in plan]
+            lengths += sizes
+            self._stretches += [(name, salt) for name, _, _ in plan]
         if not rows:
             return torch.zeros(0, dtype=torch.int64, device=model.device)
         # Squared, so that opposite errors in two rows do not cancel.
@@ -107,5 +114,8 @@ def _row_sums(values: Tensor, dim: int | None) -> Tensor:
     """Of the bits, as integers. The sums are exact: one that wrapped would miss whole patterns."""
     rows = values.reshape(1, -1) if dim is None else values.movedim(dim, 0)
     bits = rows[..., None, None].view(_INTEGERS[values.element_size()])
-    slices = bits.split(max(1, _AT_ONCE * bits.shape[1] // max(1, bits.numel())), dim=1)
-    return sum(part.sum(tuple(range(1, bits.dim()))) for part in slices)  # type: ignore[return-value]
+    within = tuple(range(1, bits.dim()))
+    if bits.numel() <= _AT_ONCE:
+        return bits.sum(within)
+    slices = bits.split(max(1, _AT_ONCE * bits.shape[1] // bits.numel()), dim=1)
+    return functools.reduce(torch.add, (part.sum(within) for part in slices))

@@ -48,7 +48,7 @@ class Holdings:
     def tensor(self, slot: Slot) -> Tensor:
         if slot.key == WEIGHTS:
             return slot.entry.tensor
-        return dict(self._trainer.states(slot.entry))[slot.key]
+        return self._trainer.state(slot.entry, slot.key)
 
     def reads(self, slot: Slot, into: Tensor, cut: Cut) -> list[tuple[Tensor, Tensor]]:
         """The copies, to and from, that fetch whichever units of `cut` are held."""
@@ -140,7 +140,9 @@ class Holdings:
         return tensor.element_size() + tensor.requires_grad * copies * wide.itemsize
 
     def _extract(self, slot: Slot, cut: Cut) -> Tensor:
-        result = self.tensor(slot).data.new_zeros(slot.entry.placement.shape_of(cut))
+        placement, like = slot.entry.placement, self.tensor(slot).data
+        gaps = any(map(ranges.subtract, cut, placement.cut(self.held)))
+        result = (like.new_zeros if gaps else like.new_empty)(placement.shape_of(cut))
         copy_all(self.reads(slot, result, cut))
         return result
 
@@ -158,6 +160,7 @@ class Holdings:
 
 def checksum(data: Tensor) -> Tensor:
     """One int64 for a tensor of bytes, computed on its device. It is not 0 for zeros."""
-    words = len(data) // 8
-    tail = data[words * 8 :].sum(dtype=torch.int64)
-    return (data[: words * 8].view(torch.int64).sum() + tail + len(data) + 1).view(1)
+    size = data.numel()
+    if odd := size % 8:
+        return checksum(data[:-odd]) + data[-odd:].sum(dtype=torch.int64) + odd
+    return data.view(torch.int64).sum(0, keepdim=True) + (size + 1)

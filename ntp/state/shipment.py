@@ -1,5 +1,6 @@
 """State on the wire: pieces of tensors, dealt to chunks, each sent as one checked all-to-all."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -50,14 +51,16 @@ class Parcel:
                 yield run[0].source, message[:-_WORD], message[-_WORD:].view(torch.int64)
 
     def views(self) -> Iterator[tuple[Piece, Tensor]]:
-        for run, message in zip(self._pieces, self.data.split(self.sizes), strict=True):
-            offset = 0
+        typed: dict[torch.dtype, Tensor] = {}
+        offset = self.data.storage_offset()
+        for run in self._pieces:
             for piece in run:
-                yield (
-                    piece,
-                    message[offset : offset + piece.size].view(piece.dtype).view(piece.shape),
-                )
+                if (dtype := piece.dtype) not in typed:
+                    typed[dtype] = self.data.view(dtype)
+                start = offset // dtype.itemsize
+                yield piece, typed[dtype].as_strided(piece.shape, _strides(piece.shape), start)
                 offset += piece.padded
+            offset += _WORD * bool(run)
 
 
 class Shipment:
@@ -84,8 +87,10 @@ class Shipment:
         if buffer is None or len(buffer) < sum(sizes):
             buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
         self.buffer = buffer
-        # Zeroed, or an earlier message could pass for one that never came.
-        outbox.data, self._inbox.data = buffer[: sum(sizes)].zero_().split(sizes)
+        outbox.data, self._inbox.data = buffer[: sum(sizes)].split(sizes)
+        self._expected = list(self._inbox.messages())
+        if self._expected:  # or an earlier message could pass for one that never came
+            torch._foreach_zero_([place for _, _, place in self._expected])
         places: list[tuple[Tensor, Tensor]] = []
         for piece, view in outbox.views():
             held = piece.slot.entry.placement.cut(holdings.held)
@@ -102,7 +107,7 @@ class Shipment:
     def receive(self, corrupt: Corrupt) -> Iterator[tuple[Piece, Tensor]]:
         """Wait for it. Failed checksums are counted in `corrupt`, to be read once, later."""
         self._pending.wait()
-        for source, payload, expected in self._inbox.messages():
+        for source, payload, expected in self._expected:
             corrupt[source] = (checksum(payload) != expected).sum() + corrupt.get(source, 0)
         return self._inbox.views()
 
@@ -149,3 +154,8 @@ def chunked(pieces: Sequence[Piece], chunk_bytes: int) -> list[list[Piece]]:
             loads[index][end] += size
             open_at[end] = index
     return chunks
+
+
+@functools.lru_cache(1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

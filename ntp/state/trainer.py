@@ -48,6 +48,10 @@ class Trainer:
         state = self.optimizer.state.get(entry.tensor, {})
         yield from ((key, state[key]) for key in sorted(state) if _elementwise(state[key]))
 
+    def state(self, entry: Entry, key: str) -> Tensor:
+        parameter = entry.tensor
+        return self._masters[parameter] if key == MASTER else self.optimizer.state[parameter][key]
+
     def set_state(self, entry: Entry, key: str, tensor: Tensor) -> None:
         if key == MASTER:
             self._masters[entry.tensor] = tensor
@@ -124,8 +128,9 @@ class Trainer:
         return codec.encode(description, "job.steps")
 
     def adopt(self, description: bytes) -> None:
-        """Take on another worker's description. The element-wise tensors start as zeros."""
+        """Take on another worker's description. New element-wise tensors are not filled."""
         values = codec.decode(description, self.model.device)
+        had = {id(entry): dict(self.states(entry)) for entry in self.model.parameters}
         self.optimizer.state.clear()
         self._masters.clear()
         for entry in self.model.parameters:
@@ -133,8 +138,11 @@ class Trainer:
             entry.tensor.requires_grad_(known["requires_grad"])
             if known["scalars"]:
                 self.optimizer.state[entry.tensor].update(known["scalars"])
-            for key, dtype in known["tensors"].items():
-                self.set_state(entry, key, torch.zeros_like(entry.tensor, dtype=vars(torch)[dtype]))
+            own = had.pop(id(entry))
+            for key, name in known["tensors"].items():
+                dtype = vars(torch)[name]
+                tensor = own[key] if key in own else torch.empty_like(entry.tensor, dtype=dtype)
+                self.set_state(entry, key, tensor.to(dtype))
         self._adopt_settings(values)
 
     def adopt_settings(self, description: bytes) -> None:

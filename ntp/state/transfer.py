@@ -9,6 +9,7 @@ timing, and all are issued before the first gradient bucket. So the collectives 
 order. Chunks are planned as they fall due, and packed, checked and unpacked on a side stream.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from ntp.state.shipment import Piece, Shipment, chunked, pieces_of
 
 _IN_FLIGHT = 2
 _AHEAD = 2  # regions: a block's compute hides the weights of the like block of the next layer
+_LEAST_FILL = 1 / 8  # of a chunk, by all senders together
 REPLICATED_STAGE = -1
 
 
@@ -108,10 +110,11 @@ class Transfer:
         self.flush()
         self._stream.join()
 
-    def _issue(self, last_stage: int, until_bytes: float = torch.inf) -> None:
+    def _issue(self, last_stage: int, until_bytes: float = math.inf) -> None:
         while self._issued_bytes < until_bytes:
             while not self._planned and self._stages and self._stages[0][0] <= last_stage:
-                self._plan(*self._stages.popleft())
+                stage, pieces = self._next_stage()
+                self._planned += [(stage, chunk) for chunk in chunked(pieces, self._chunk_bytes)]
             if not self._planned or self._planned[0][0] > last_stage:
                 return
             stage, chunk = self._planned.popleft()
@@ -121,13 +124,19 @@ class Transfer:
             self._in_flight.append((stage, any(p.target == self._worker for p in chunk), shipment))
             self._issued_bytes += sum(piece.size for piece in chunk)
 
-    def _plan(self, stage: int, slots: list[Slot]) -> None:
-        pieces: list[Piece] = []
-        for slot in slots:
-            spaces = dict.fromkeys(slot.entry.placement.spaces)
-            moves = [move for space in spaces for move in self._moves.get(space, ())]
-            pieces += pieces_of(self._holdings, slot, moves, self._chunk_bytes)
-        self._planned += [(stage, chunk) for chunk in chunked(pieces, self._chunk_bytes)]
+    def _next_stage(self) -> tuple[int, list[Piece]]:
+        """One of a few bytes would cost a collective's latency, so it takes in the next."""
+        first, pieces, size = self._stages[0][0], list[Piece](), 0
+        last = next(end for end in (REPLICATED_STAGE, self._regions - 1, math.inf) if first <= end)
+        while (
+            self._stages and self._stages[0][0] <= last and size < self._chunk_bytes * _LEAST_FILL
+        ):
+            for slot in self._stages.popleft()[1]:
+                spaces = dict.fromkeys(slot.entry.placement.spaces)
+                moves = [move for space in spaces for move in self._moves.get(space, ())]
+                pieces += pieces_of(self._holdings, slot, moves, self._chunk_bytes)
+            size = sum(piece.size for piece in pieces)
+        return first, pieces
 
     def _buffer(self) -> Tensor:
         if self._spare:
