@@ -11,7 +11,6 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import torch
 
 from benchmarks import (
-    accumulating,
     churn,
     data,
     fits,
@@ -51,7 +50,6 @@ BENCHMARKS = {
     "resharding": overlap.resharding,
     "transfer": overlap.transfer,
     "peak": peak.measure,
-    "accumulating": accumulating.measure,
     "noise": noise.measure,
     "planning": planning.measure,
     "policies": policies.measure,

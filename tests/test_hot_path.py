@@ -21,8 +21,15 @@ def test_a_trace_names_the_phases_and_shows_weight_gradients_under_the_all_reduc
     names = [event["name"] for event in sorted(events, key=lambda event: event["ts"])]
     phases = {"step", "backward", "sync", "audit", "read", "save", "vote", "update"}
     assert {name[4:] for name in names if name.startswith("ntp.")} == phases
-    nodes = ["_IssueBackward", "_WeightsBackward", "_AwaitBackward"]
-    assert [name for name in names if name in nodes] == nodes * 3  # the head, the MLP, attention
+
+    def inside(name, outer):
+        return [
+            e for e in events if e["name"] == name and 0 <= e["ts"] - outer["ts"] < outer["dur"]
+        ]
+
+    edges = sorted((e for e in events if e["name"] == "_EnterBackward"), key=lambda e: e["ts"])
+    # The head, the MLP and attention: between issuing the sum and its wait, and into the bucket.
+    assert [len(inside("aten::addmm_", edge)) for edge in edges] == [1, 2, 3]
 
 
 def test_compiled_layers_train_alike_and_compile_a_bounded_number_of_times():
@@ -87,6 +94,19 @@ def test_selective_checkpointing_and_a_checkpoint_inside_a_block():
         for module in model.modules():
             if isinstance(module, torch.nn.Linear):
                 module.bias = None
+        return model
+
+    Case(build, steps=2).check(*shape(1, 2), faults=0)
+
+
+def test_weight_gradients_in_the_bucket_beside_hooks_keywords_and_a_frozen_input():
+    def build():
+        model = llama()()
+        first, mlp = model.model.layers[0], model.model.layers[1].mlp
+        for frozen in (model.model.embed_tokens, first.input_layernorm):
+            frozen.requires_grad_(False)  # so no sum follows the first block's projections
+        mlp.up_proj.weight.register_hook(lambda gradient: 3 * gradient)
+        mlp.forward = lambda x: mlp.down_proj(input=mlp.gate_proj(input=x) * mlp.up_proj(x))
         return model
 
     Case(build, steps=2).check(*shape(1, 2), faults=0)

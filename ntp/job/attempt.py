@@ -58,7 +58,7 @@ class Attempt(Observer):
         self._sync = generation.sync
         model = session.trainer.model
         self._middle = len(model.regions) // 2
-        self._losses = WeightedSum(model.context)
+        self._losses, self._products = WeightedSum(model.context), model.context.products
         self._done = 0  # backward passes
         self._in_backward = False
         # A transfer is spread over the edges before the last backward pass. It leaves the last
@@ -120,7 +120,7 @@ class Attempt(Observer):
             self._session.injector.poisoned, loss = False, loss * torch.inf
         self._in_backward = True
         try:
-            with phase("backward"):
+            with phase("backward"), self._products.into(self._sync):
                 (loss * weight.to(torch.promote_types(loss.dtype, torch.float32))).sum().backward()
         finally:
             self._in_backward = False

@@ -56,7 +56,7 @@ class _Sandwich:
     def install(self, context: Context) -> None:
         def block(forward: Forward, *args: Any, **kwargs: Any) -> Any:
             given = [*args, *kwargs.values()]
-            inputs = context.enter(self.region, given, self.module.training, self.columns)
+            inputs = context.enter(self.region, given, self.module.training)
             self._entered = inputs
             try:
                 result = forward(*inputs[: len(args)], **_named(kwargs, inputs[len(args) :]))
@@ -73,10 +73,10 @@ class _Sandwich:
             return total if bias is None else total + bias.to(total.dtype)
 
         override(self.module, block, compiles=True)
-        override(self.row.base, lambda _, x: self.row.product(x))
+        self.row.install(context, first=False)
         override(self.row.module, row)
         for index, projection in enumerate(self.columns):
-            projection.defer_to(context.deferral_for)
+            projection.install(context, first=True)
             override(projection.module, self._column(index))
 
     def _column(self, index: int) -> Forward:

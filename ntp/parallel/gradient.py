@@ -41,6 +41,13 @@ class Gradient:
             apply(*self._pairs(self._runs, gradient))
         self.touched = True
 
+    def add_product(self, left: Tensor, right: Tensor) -> None:
+        """With no temporary, where the bucket stores it as the shard is, and in its dtype."""
+        if not (self.plain and self.pieces and self.total.dtype == left.dtype):
+            return self.accumulate(left @ right)
+        self.pieces[0][0].addmm_(left, right, beta=int(self.touched))  # 0 ignores even a NaN
+        self.touched = True
+
     def assemble(self, runs: Sequence[Run]) -> None:
         """Fill `total`, which may overlap those runs."""
         if runs:

@@ -1,7 +1,7 @@
 """One view of `nn.Linear`, transformers' `Conv1D`, and either inside a LoRA layer."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ntp.config.errors import UsageError
-from ntp.parallel.deferral import Deferral
+from ntp.parallel.region import Context
 
 
 def override(module: nn.Module, replacement: Callable[..., Any], compiles: bool = False) -> None:
@@ -18,13 +18,17 @@ def override(module: nn.Module, replacement: Callable[..., Any], compiles: bool 
     torch.compile leaves it alone; with `compiles`, it takes up again in what that calls. So no
     graph has a collective or a shard in it, and a resize changes only the shapes of activations.
     """
-    original, replacement = module.forward, torch.compiler.disable(replacement, not compiles)
+    original = module.forward
+    if compiles:
+        replacement = torch.compiler.disable(replacement, recursive=False)
 
     @functools.wraps(original)
     def forward(*args: Any, **kwargs: Any) -> Any:
+        if not compiles and not args and len(kwargs) == 1:  # layers differ in their input's name
+            return replacement(original, *kwargs.values())
         return replacement(original, *args, **kwargs)
 
-    module.forward = torch.compiler.disable(forward, not compiles)
+    module.forward = torch.compiler.disable(forward, recursive=not compiles)
     vars(module)["__deepcopy__"] = _refuse_copy
 
 
@@ -68,13 +72,17 @@ class Projection:
         weight: Tensor = self.base.weight
         return F.linear(x, weight.t() if self._transposed else weight)
 
-    def defer_to(self, current: Callable[["Projection"], Deferral | None]) -> None:
-        def linear(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-            if (deferral := current(self)) is None:
-                return forward(x)
-            return deferral.linear(x, self.base.weight, self.base.bias)
+    def install(self, context: Context, first: bool) -> None:
+        """The `first` projections of a block defer their gradients. The last adds no bias."""
+        base, transposed = self.base, self._transposed
 
-        override(self.base, linear)
+        def forward(x: Tensor) -> Tensor:
+            weight, bias = base.weight, base.bias if first else None
+            if weight.requires_grad and weight.numel() and torch.is_grad_enabled():
+                return context.products.linear(x, weight, bias, transposed, first)
+            return F.linear(x, weight.t() if transposed else weight, bias)
+
+        base.forward = forward
 
     def refresh(self) -> None:
         """Make the layer's stated sizes those of its shard."""
@@ -87,10 +95,3 @@ class Projection:
         if self._lora:
             yield from ((layer.weight, a) for layer in self.module.lora_A.values())
             yield from ((layer.weight, b) for layer in self.module.lora_B.values())
-
-
-def defer(projections: Sequence[Projection]) -> Deferral | None:
-    transposed = bool(projections) and projections[0]._transposed
-    alike = (p.base.weight for p in projections if p._transposed == transposed)
-    weights = [weight for weight in alike if weight.requires_grad and weight.numel()]
-    return Deferral(weights, transposed) if weights else None

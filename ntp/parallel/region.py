@@ -18,8 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ntp.config.errors import Interrupted, UsageError
 from ntp.hardware.device import generator
 from ntp.layout.samples import derive_seed
-from ntp.parallel.deferral import Deferral
-from ntp.parallel.projection import Projection, defer
+from ntp.parallel.linear import Products
 
 
 class Waitable(Protocol):
@@ -54,7 +53,7 @@ class Context:
         self._tokens: Tensor | None = None
         self._bound: tuple[Reducer, Observer] | None = None
         self._halted = False
-        self.deferral: Deferral | None = None  # of the present block
+        self.products = Products()
         self._outer_stream: Tensor | None = None
 
     @contextlib.contextmanager
@@ -94,17 +93,8 @@ class Context:
         return tokens
 
     @torch.compiler.disable
-    def enter(
-        self,
-        region: int,
-        inputs: Sequence[Any],
-        random: bool = False,
-        columns: Sequence[Projection] = (),
-    ) -> list[Any]:
-        """With `random`, draws until `leave` come from a stream of this worker's own.
-
-        The weight gradients of `columns` are put under the sum of the inputs' gradients.
-        """
+    def enter(self, region: int, inputs: Sequence[Any], random: bool = False) -> list[Any]:
+        """With `random`, draws until `leave` come from a stream of this worker's own."""
         group, observer = self.current()
         kind = self.device.type
         if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
@@ -116,20 +106,17 @@ class Context:
             stream = generator(self.device)
             self._outer_stream = stream.get_state()
             stream.manual_seed(seed)
-        entered, self.deferral = list(inputs), None
+        entered = list(inputs)
         places = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
         if places and torch.is_grad_enabled():
-            sums: list[tuple[Tensor, Waitable]] = []
-            outputs = _Await.apply(self, region, sums, *(inputs[i] for i in places))
-            self.deferral = defer(columns) if group.size > 1 else None
-            outputs = _Issue.apply(self, region, sums, *outputs)
+            outputs = _Enter.apply(self, region, *(inputs[i] for i in places))
             for place, output in zip(places, outputs, strict=True):
                 entered[place] = output
         return entered
 
     def leave(self, partial: Tensor, block: nn.Module, entered: Sequence[Any] = ()) -> Tensor:
         """Sum `partial` over the replica, in place: no earlier operation may have saved it."""
-        (group, _), self.deferral = self.current(), None
+        group, _ = self.current()
         if self._outer_stream is not None:
             generator(self.device).set_state(self._outer_stream)
             self._outer_stream = None
@@ -145,14 +132,6 @@ class Context:
             group.all_reduce(total.data).wait()
         return total
 
-    def deferral_for(self, projection: Projection) -> Deferral | None:
-        """Outside the block's own forward pass too, since a part of it that is recomputed must save
-        the tensors that it saved before."""
-        if self.deferral is not None and self.deferral.covers(projection.base.weight):
-            return self.deferral
-        shared = self._bound is not None and self._bound[0].size > 1
-        return defer([projection]) if shared and torch.is_grad_enabled() else None
-
 
 def refuse_fp16(dtype: torch.dtype) -> None:
     if dtype == torch.float16:
@@ -162,41 +141,29 @@ def refuse_fp16(dtype: torch.dtype) -> None:
         )
 
 
-class _Issue(torch.autograd.Function):
+class _Enter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, context: Context, region: int, sums: list[Any], *inputs: Tensor) -> Any:
-        ctx.context, ctx.region, ctx.sums = context, region, sums
+    def forward(ctx: Any, context: Context, region: int, *inputs: Tensor) -> Any:
+        ctx.context, ctx.region = context, region
         return tuple(x.detach() for x in inputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """The sums go on by `sums`, since nothing may read them before the wait."""
         group, observer = ctx.context.current()
         totals = [gradient.contiguous() for gradient in gradients]
         observer.before_reducing(ctx.region)
-        ctx.sums[:] = [(total, group.all_reduce(total)) for total in totals]
-        return (None,) * (3 + len(totals))
-
-
-class _Await(_Issue):
-    @staticmethod
-    def forward(ctx: Any, context: Context, region: int, sums: list[Any], *inputs: Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        return _Issue.forward(ctx, context, region, sums, *inputs)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        sums, ctx.sums[:] = ctx.sums[:], []
-        ctx.context.current()[1].after_backward(ctx.region)
-        for _total, reduction in sums:
-            reduction.wait()
-        return None, None, None, *(total for total, _reduction in sums)
+        sums = [group.all_reduce(total) for total in totals]
+        ctx.context.products.settle()
+        observer.after_backward(ctx.region)
+        for pending in sums:
+            pending.wait()
+        return None, None, *totals
 
 
 class _Leave(torch.autograd.Function):
     """Gives a worker that computed nothing here the same backward pass as its peers.
 
-    Taking the inputs makes `_Issue.backward` run, and the output need a gradient if the peers'
+    Taking the inputs makes `_Enter.backward` run, and the output need a gradient if the peers'
     does. Saving a tensor makes a checkpoint's recomputation start, and stop early, at the same
     place in every worker.
     """

@@ -7,7 +7,6 @@ turns of that sequence, one for each stage, so that a stage rarely has to wait f
 The stages run on a side stream, which the compute stream waits for once, in `squared_norm`.
 """
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -49,6 +48,7 @@ class GradientSync:
         self._buckets: list[Bucket] = []
         self._regions: list[set[int]] = []
         self._routed: list[bool] = []
+        self._places: dict[int, tuple[int, Gradient]] = {}  # by parameter: its bucket, and itself
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self.begin()
 
@@ -76,11 +76,23 @@ class GradientSync:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._trainable, self._buckets, self._hooks = [], [], []
+        self._trainable, self._buckets, self._hooks, self._places = [], [], [], {}
         self._regions, self._routed, self._bound = [], [], False
 
     def used(self, region: int, change: int) -> None:
         self._uses[region] += change
+
+    def takes(self, weight: Tensor) -> bool:
+        """Unless the user has a hook on it, which only autograd would call."""
+        hooks = len(weight._backward_hooks or ()) + len(weight._post_accumulate_grad_hooks or ())
+        return hooks == 1 and id(weight) in self._places
+
+    def add_product(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
+        gradient = self._open(weight)
+        if self.void is None:
+            gradient.add_product(left, right)
+        else:
+            gradient.accumulate((left @ right).masked_fill_(self.void, 0))
 
     def launch_ready(self) -> None:
         """At an edge of the last backward pass."""
@@ -170,27 +182,31 @@ class GradientSync:
             [(e, mesh[GroupKey("side", e.members)]) for e in self._exchanges],
         )
         for gradient in bucket.gradients:
-            hook = functools.partial(self._accumulate, len(self._buckets), gradient)
-            self._hooks.append(gradient.entry.tensor.register_post_accumulate_grad_hook(hook))
+            parameter = gradient.entry.tensor
+            self._places[id(parameter)] = len(self._buckets), gradient
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._accumulate))
         self._buckets.append(bucket)
         sharded = [entry for entry in entries if entry.placement.segments]
         self._regions.append({region for entry in sharded for region in entry.regions})
         spaces = {space for entry in entries for space in entry.placement.spaces}
         self._routed.append(not spaces.isdisjoint(self._routed_spaces))
 
-    def _accumulate(self, bucket: int, gradient: Gradient, parameter: Tensor) -> None:
-        if parameter.grad is None:
-            return
+    def _accumulate(self, parameter: Tensor) -> None:
+        if (values := parameter.grad) is not None:
+            parameter.grad = None
+            self._open(parameter).accumulate(
+                values if self.void is None else values.masked_fill_(self.void, 0)
+            )
+
+    def _open(self, parameter: Tensor) -> Gradient:
+        bucket, gradient = self._places[id(parameter)]
         if bucket < self._turn:
             raise UsageError(
                 f"{gradient.entry.name} got a gradient after its block's backward pass. A sharded "
                 "parameter can be used only inside its block, and only step.backward may run a "
                 "backward pass."
             )
-        if self.void is not None:
-            parameter.grad.masked_fill_(self.void, 0)
-        gradient.accumulate(parameter.grad)
-        parameter.grad = None
+        return gradient
 
 
 def _bytes(entries: Sequence[Entry]) -> int:

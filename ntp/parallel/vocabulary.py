@@ -92,10 +92,9 @@ class ShardedHead:
         embedding = self._embedding
 
         def head(forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            (x,) = context.enter(self.region, [x], columns=[self._projection])
+            (x,) = context.enter(self.region, [x])
             empty = len(embedding.held) == 0
             logits: Tensor = self._projection.product(x) if empty else forward(x, *args, **kwargs)
-            context.deferral = None
             if not self._gather:
                 return logits
             whole = logits.new_zeros(*logits.shape[:-1], embedding.size)
@@ -114,7 +113,7 @@ class ShardedHead:
             context.note_loss(result, loss.targets_of(labels, options)[1])
             return result
 
-        self._projection.defer_to(context.deferral_for)
+        self._projection.install(context, first=True)
         override(self._projection.module, head)
         if self._standard or hasattr(self._model, "base_model_prefix"):  # the signature is known
             self._model.loss_function = loss_function
