@@ -247,7 +247,10 @@ def test_the_first_replica_wins_if_workers_built_different_weights():
             torch.manual_seed(0 if job.worker < 3 else job.worker)
             super().train(job)
 
-    run = Unlike(steps=2).check(*shape(2, 3), faults=0)
+    def adagrad(model):  # whose state is there before the first step
+        return torch.optim.Adagrad(model.parameters(), initial_accumulator_value=0.1), None
+
+    run = Unlike(steps=2, optimize=adagrad).check(*shape(2, 3), faults=0)
     assert run.events("layout")[0]["moved_bytes"] > 0
 
 

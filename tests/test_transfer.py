@@ -57,10 +57,11 @@ def test_weights_come_in_time_and_all_state_passes_through_two_chunks():
     def move(holdings, wire, moves):
         transfer = Transfer(holdings, wire, moves, CHUNK_BYTES, lambda: None)
         weights = [slot for slot in holdings.slots() if slot.key == WEIGHTS]
-        for region in range(len(holdings.model.regions)):
+        last = len(holdings.model.regions) - 1
+        for region in range(last + 1):
             transfer.require(region)
             check(holdings, [slot for slot in weights if region in slot.entry.regions])
-            transfer.prefetch(region)
+            transfer.prefetch(min(region + 2, last))
         transfer.pace(0.8)
         transfer.finish()
         check(holdings, holdings.slots())
@@ -81,3 +82,20 @@ def test_weights_come_in_time_and_all_state_passes_through_two_chunks():
             list(pool.map(move, map(workers.get, members), wires, [moves] * len(members)))
         for worker, holdings in workers.items():
             holdings.reset(holdings.model.share if worker in live else geometry.nothing)
+
+
+def test_small_stages_share_a_collective():
+    whole = Llama(Shape(vocab=60, hidden=24, layers=4, heads=6, kv_heads=2, channels=96))
+    holdings = holdings_of(whole, 2)
+    geometry, sent = holdings.model.geometry, []
+    assert holdings.model.long_regions >= {2, 4, 6, 8}, "the MLPs"
+    held, planner = {worker: geometry.home_of(worker) for worker in range(5)}, Planner(geometry, 4)
+    moves = planner.moves(planner.layout({worker: worker for worker in held}, held), held)
+
+    def all_to_all(output, input, *sizes):
+        sent.append(len(input))
+        return SimpleNamespace(wait=lambda: None)
+
+    wire = SimpleNamespace(members=(2, 3, 4), rank=0, all_to_all=all_to_all)
+    Transfer(holdings, wire, moves, 32 << 20, lambda: None).finish()
+    assert len(sent) == 2 and sent[0] == sent[1] > 0, "the weights, and their moments"

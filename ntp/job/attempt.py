@@ -57,7 +57,8 @@ class Attempt(Observer):
         self._session, self._generation, self._sizes = session, generation, sizes
         self._sync = generation.sync
         model = session.trainer.model
-        self._middle = len(model.regions) // 2
+        self._middle, self._last = len(model.regions) // 2, len(model.regions) - 1
+        self._long = model.long_regions
         self._losses, self._products = WeightedSum(model.context), model.context.products
         self._done = 0  # backward passes
         self._in_backward = False
@@ -75,10 +76,12 @@ class Attempt(Observer):
             with self._session.stopwatch.on(RECOVERY), phase("transfer"):
                 with self.meter.stalled():
                     transfer.require(region)
-                transfer.prefetch(region)
+                if region in self._long or not region:
+                    later = (other for other in self._long if other > region)
+                    transfer.prefetch(min(later, default=self._last))
         if not self._in_backward:
             self._sync.used(region, +1)
-            self._pace()
+            self._pace(region)
             if region >= self._middle:
                 self._session.reach("forward")
 
@@ -95,7 +98,7 @@ class Attempt(Observer):
             with self.meter.aside(), phase("sync"):
                 self._sync.launch_ready()
         else:
-            self._pace()
+            self._pace(region - 1)
 
     def backward(self, loss: Tensor, weight: Tensor | float | None) -> None:
         if self._done == len(self._sizes):
@@ -144,9 +147,10 @@ class Attempt(Observer):
     def _next_micro_batch(self) -> None:
         begin_batch(self._session, self._generation.index, self._done)
 
-    def _pace(self) -> None:
+    def _pace(self, coming: int) -> None:
+        """The replica's next collective follows the chunks, so they go under the long blocks."""
         self._edges += 1
-        if (transfer := self._generation.transfer) is not None:
+        if (transfer := self._generation.transfer) is not None and coming in self._long:
             with self._session.stopwatch.on(RECOVERY), phase("transfer"):
                 transfer.pace(self._edges / self._paced_edges)
 

@@ -1,5 +1,8 @@
 """A model with a plan applied: its geometry, its tensors and the share that it stores."""
 
+import functools
+import math
+import statistics
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -54,6 +57,17 @@ class ShardedModel:
         for entry in self.parameters:
             if entry.tensor.requires_grad:
                 refuse_fp16(entry.tensor.dtype)
+
+    @functools.cached_property
+    def long_regions(self) -> frozenset[int]:
+        """Those with at least the median work, counted in parameters: as a rule, the MLPs."""
+        work = [0] * len(self.regions)
+        for entry in self.parameters:
+            for region in entry.regions if entry.placement.segments else ():
+                if not isinstance(self.regions[region][1], nn.Embedding):
+                    work[region] += math.prod(entry.placement.shape)
+        typical = statistics.median_high(work)
+        return frozenset(region for region, size in enumerate(work) if size >= typical)
 
     def shard(self, share: Share, source: Source | None = None) -> None:
         """Keep that share alone, on the device. One whole tensor is freed at a time."""

@@ -26,7 +26,6 @@ from ntp.state.shipment import Corrupt as Corrupt
 from ntp.state.shipment import Piece, Shipment, chunked, pieces_of
 
 _IN_FLIGHT = 2
-_AHEAD = 2  # regions: a block's compute hides the weights of the like block of the next layer
 _LEAST_FILL = 1 / 8  # of a chunk, by all senders together
 REPLICATED_STAGE = -1
 
@@ -86,11 +85,11 @@ class Transfer:
             self._stream.join(self._marks.popleft()[1])
 
     def prefetch(self, region: int) -> None:
-        """Send for the weights that can come under that region's forward pass."""
+        """Send for the weights up to that region's."""
         if region > self._prefetched:
             self._prefetched = region
             with self._stream.entered():
-                self._issue(min(region + _AHEAD, self._regions - 1))
+                self._issue(region)
 
     def pace(self, fraction: float) -> None:
         """Have issued that part of the bytes."""
