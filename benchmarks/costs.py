@@ -1,11 +1,10 @@
 """CPU time that goes to a runtime and not to training, which is far steadier than a step's time."""
 
-import contextlib
 import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +23,11 @@ class Costs:
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         self._own = [True]  # a stack
         self.reset()
-        model.forward = self._counted(model.forward, own=False)
-        torch.autograd.backward = self._counted(torch.autograd.backward, own=False)
-        optimizer.step = self._counted(optimizer.step, own=False)
+        model.forward = self.counted_as(model.forward, own=False)
+        torch.autograd.backward = self.counted_as(torch.autograd.backward, own=False)
+        optimizer.step = self.counted_as(optimizer.step, own=False)
         for edge in ("before_forward", "before_reducing", "after_backward"):
-            setattr(Attempt, edge, self._counted(getattr(Attempt, edge), own=True))
+            setattr(Attempt, edge, self.counted_as(getattr(Attempt, edge), own=True))
 
     def reset(self) -> None:
         self._own_s, self._since, self._threads_s = 0.0, time.thread_time(), _python_threads_s()
@@ -36,25 +35,20 @@ class Costs:
     def read(self) -> dict[str, float]:
         return {"own_s": self._own_s, "threads_s": _python_threads_s() - self._threads_s}
 
-    @contextlib.contextmanager
-    def aside(self, own: bool = False) -> Iterator[None]:
-        self._charge()
-        self._own.append(own)
-        try:
-            yield
-        finally:
-            self._charge()
-            self._own.pop()
-
     def _charge(self) -> None:
         since, self._since = self._since, time.thread_time()
         self._own_s += (self._since - since) * self._own[-1]
 
-    def _counted(self, call: Callable[..., Any], own: bool) -> Callable[..., Any]:
+    def counted_as(self, call: Callable[..., Any], own: bool) -> Callable[..., Any]:
         @functools.wraps(call)
         def counted(*arguments: Any, **options: Any) -> Any:
-            with self.aside(own):
+            self._charge()
+            self._own.append(own)
+            try:
                 return call(*arguments, **options)
+            finally:
+                self._charge()
+                self._own.pop()
 
         return counted
 

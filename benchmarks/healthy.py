@@ -32,11 +32,11 @@ INTERVAL = 10  # of audits, and with several replicas of snapshots
 WARM_UP = INTERVAL + 1  # by then both snapshot buffers have their pages
 # Each with its number of intervals.
 CASES = [
-    ("2 x 2", Workload(tp=2), 3),
-    ("2 x 4", Workload(tp=4), 2),
-    ("2 x 8", Workload(tp=8), 1),
-    ("2 x 2, ten times the model", Workload(LARGE), 1),
-    ("1 x 4", Workload(replicas=1, tp=4), 2),
+    ("2 x 2", Workload(tp=2), 8),
+    ("2 x 4", Workload(tp=4), 5),
+    ("2 x 8", Workload(tp=8), 3),
+    ("2 x 2, ten times the model", Workload(LARGE), 3),
+    ("1 x 4", Workload(replicas=1, tp=4), 4),
 ]
 
 
@@ -56,9 +56,11 @@ class Gate:
             costs.reset()
         if len(self._losses) == self._steps:
             note(self._folder, "workers", {"losses": self._losses, **costs.read()})
-        with costs.aside():
-            self._done.release()
-            self._go[worker].acquire()
+        costs.counted_as(self._pass, own=False)(worker)
+
+    def _pass(self, worker: int) -> None:
+        self._done.release()
+        self._go[worker].acquire()
 
     def gather(self, job: Child) -> None:
         for _ in self._go:

@@ -18,8 +18,8 @@ from benchmarks.common import SHAPE, Figure, estimate, events, note, notes, rand
 from ntp.comm.group import Group
 from ntp.recipe.llama import Llama
 
-REPLICAS, TP, KILLS = 2, 8, 8
-SEQ_LEN = 48  # for a step of under a second, on two cores
+REPLICAS, TP, KILLS = 2, 8, 20
+SEQ_LEN = 80  # for a step of about a second, on two cores
 _HEAD_BYTES = 3 * 4 * 2 * SHAPE.hidden * SHAPE.hidden // SHAPE.heads  # K and V, with moments
 
 
@@ -44,6 +44,7 @@ def train(job: ntp.Job) -> None:
 
     data = [{key: ids[:SEQ_LEN] for key, ids in row.items()} for row in random_tokens()]
     for step in job.steps(data, optimizer, count=10**6, global_batch=4, micro_batch=2):
+        began = time.time()
         with step:
             for batch in step.batches:
                 step.backward(model(**batch).loss)
@@ -57,6 +58,7 @@ def train(job: ntp.Job) -> None:
                 "replicated": stored(False),
                 "kv_heads": sum(len(key) for key in keys) * SHAPE.heads // SHAPE.hidden,
                 "wire": wire_bytes,
+                "began": began,
             }
             note(job.run_dir, "facts", facts)
             wire_bytes = 0
@@ -116,15 +118,24 @@ def measure(folder: Path) -> Iterator[Figure | str]:
         # Its own KV heads are among those that gain a holder, and must not count twice.
         moved.append(wire / (victim["sharded"] + (gained - victim["kv_heads"]) * _HEAD_BYTES))
         moved_alone.append(wire / victim["sharded"])
-    pauses = [
-        (b["time"] - a["time"]) / healthy_s - 1
-        for a, b in itertools.pairwise(steps)
-        if min(a["degrees"]) < min(b["degrees"]) == TP
-    ]
+    pairs = list(itertools.pairwise(steps))
+    returns = [(a, b) for a, b in pairs if min(a["degrees"]) < min(b["degrees"]) == TP]
+    calm = [(a, b) for a, b in pairs if a["generation"] == b["generation"]]
+
+    def gap_s(before: dict[str, Any], after: dict[str, Any]) -> float:
+        """From a commit until the last worker has begun the next step."""
+        return (
+            max(f["began"] for f in facts.values() if f["step"] == after["step"]) - before["time"]
+        )
+
+    usual_s = statistics.median(itertools.starmap(gap_s, calm))
+    pauses = [(gap_s(a, b) - usual_s) / healthy_s for a, b in returns]
+    slowed = [(b["time"] - a["time"]) / healthy_s - 1 for a, b in returns]
     yield f"{len(lost)} kills and {len(pauses)} returns, with a healthy step of {healthy_s:.2f} s"
     for name, values, target in (
         ("lost to a kill", lost, 1),
         ("of pause at a return", pauses, 0.25),
+        ("lost to a return, with the work under its step", slowed, 0.25),
     ):
         mean = estimate(values, statistics.fmean)
         yield Figure(f"steps {name}, mean", *mean, at_most=target, plot="steps")

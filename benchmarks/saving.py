@@ -35,7 +35,7 @@ def train(job: ntp.Job) -> None:
         timed(name)
     model = job.parallelize(Llama(SHAPE))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    for step in job.steps(random_tokens(), optimizer, count=STEPS, global_batch=8, micro_batch=4):
+    for step in job.steps(random_tokens(), optimizer, count=STEPS, global_batch=16, micro_batch=4):
         paused_s = 0.0
         with step:
             for batch in step.batches:
