@@ -113,7 +113,7 @@ class Controller:
             case m.Saved() if (message.worker, message.incarnation) in self.record.evicted:
                 pass  # it woke, and its timeline may not be the job's
             case m.Saved():  # a durable part stays good if its writer dies
-                course.actions += self._ladder.saved(message)
+                course.actions += self._ladder.saved(message, self.record.went_back)
             case m.Sealed():
                 self._ladder.sealed(message.archive)
             case m.Fired():

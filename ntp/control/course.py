@@ -191,7 +191,6 @@ class Course:
             saved_step = min(self.ladder.saved_step, record.progress.step)
             record = replace(record, progress=replace(record.progress, saved_step=saved_step))
         if record.restore is not None:
-            self.ladder.went_back(record.generation, record.restore.step)
             cut_off = [worker for worker, why in roster.barred.items() if why == m.CUT_OFF]
             away = {*self.vigil.stranded(range(roster.size), self.now), *cut_off}
             record = replace(record, away=tuple(sorted({roster.hosts.get(w, w) for w in away})))

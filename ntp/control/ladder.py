@@ -16,7 +16,7 @@ class Ladder:
         self._snapshots: dict[int, Archive] = {}  # the latest begun in each slot
         self._unreadable: set[Archive] = set()
         self._parts: dict[Archive, dict[int, Saved]] = {}
-        self._restores: dict[int, int] = {}  # the step that each restoring generation began at
+        self._undone: list[Seal] = []  # whole only after the job went back past them
 
     @property
     def saved_step(self) -> int:
@@ -41,18 +41,17 @@ class Ladder:
     def distrust(self, snapshots: Iterable[Archive | None]) -> None:
         self._unreadable.update(filter(None, snapshots))
 
-    def went_back(self, generation: int, step: int) -> None:
-        """Later checkpoints that are still being written hold steps that are now undone."""
-        self._restores[generation] = step
-
     def unreadable(self, archive: Archive, why: str) -> list[Action]:
         known = archive in self._unreadable
         self._unreadable.add(archive)
-        if known or archive.kind == SNAPSHOT:  # it may just have been cut short by the fault
-            return []
-        return [_warning(f"the checkpoint of step {archive.step} is damaged: {why}")]
+        actions: list[Action] = []
+        if not known and archive.kind != SNAPSHOT:  # which the fault may just have cut short
+            actions.append(_warning(f"the checkpoint of step {archive.step} is damaged: {why}"))
+        if self._undone and self.best() is None:  # better than losing the run
+            actions.append(self._undone.pop())
+        return actions
 
-    def saved(self, part: Saved) -> list[Action]:
+    def saved(self, part: Saved, went_back: tuple[int, int]) -> list[Action]:
         archive = part.archive
         if archive.kind == SNAPSHOT:
             return [_warning(f"worker {part.worker} cannot take snapshots: {part.error}")]
@@ -64,16 +63,18 @@ class Ladder:
             message = f"the checkpoint of step {archive.step} was not saved: {errors[0]}"
             return [_warning(message), Discard(archive)]
         known = self._checkpoints.get(archive.step)
-        undone = any(
-            g > archive.generation and at < archive.step for g, at in self._restores.items()
-        )
-        if undone or (known is not None and known not in self._unreadable):
+        if known is not None and known not in self._unreadable:
             return [Discard(archive)]
-        return [Seal(archive, sum(part.size for part in parts))]
+        seal, (generation, step) = Seal(archive, sum(part.size for part in parts)), went_back
+        if generation > archive.generation and step < archive.step:
+            self._undone.append(seal)
+            return []
+        return [seal]
 
     def sealed(self, archive: Archive) -> None:
         self._checkpoints[archive.step] = archive
         self._parts = {a: parts for a, parts in self._parts.items() if a.step >= archive.step}
+        self._undone = [seal for seal in self._undone if seal.archive.step > archive.step]
         steps = sorted(step for step in self._checkpoints if step <= archive.step)
         for step in steps[: -self._keep]:
             del self._checkpoints[step]

@@ -341,6 +341,7 @@ class Record:
     moves: tuple[Move, ...] = ()
     restore: Archive | None = None  # every worker goes back to it
     away: tuple[int, ...] = ()  # hosts that are not worth asking for their part of it
+    went_back: tuple[int, int] = (0, 0)  # the generation and step of the latest restore
     regroup: bool = False  # take no step in this layout, but report from between two
     stop: bool = False  # take no more steps: save, and end
     resets: tuple[tuple[int, Share], ...] = ()  # workers that hold less than they believe

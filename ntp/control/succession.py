@@ -147,6 +147,7 @@ def _restoring(planner: Planner, record: Record, seats: Seats, archive: Archive)
         layout=layout,
         leader=_leader(record, layout.workers),
         restore=archive,
+        went_back=(record.generation, archive.step),
         resets=tuple((worker, planner.geometry.nothing) for worker, _ in record.members),
     )
 
