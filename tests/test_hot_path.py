@@ -3,9 +3,14 @@
 import functools
 import json
 
+import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import ntp
+from ntp.parallel.linear import Products
 from ntp.state import staging
 from tests.support import families, nccl_rules, strict_device
 from tests.support.launching import inject, launch, shape
@@ -110,3 +115,54 @@ def test_weight_gradients_in_the_bucket_beside_hooks_keywords_and_a_frozen_input
         return model
 
     Case(build, steps=2).check(*shape(1, 2), faults=0)
+
+
+class Conditioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
+
+    def forward(self, x, condition=0):
+        return self.down(self.up(x + condition).tanh())
+
+
+class Implicit(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.condition = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.a, self.b, self.c = Conditioned(), Conditioned(), Conditioned()
+
+    def forward(self, x):
+        x = self.a(self.embed(x))
+        x = x + self.b(x, self.condition(x))  # both inputs get one and the same gradient tensor
+
+        @torch.enable_grad()
+        def refine(gradient):  # which asks for no weight's gradient
+            again = x.detach().requires_grad_()
+            return gradient + torch.autograd.grad(self.c(again), again, gradient)[0]
+
+        y = self.c(x)
+        y.register_hook(refine)
+        return y.square().mean()
+
+
+def test_inputs_that_share_a_gradient_and_a_backward_pass_inside_a_hook():
+    Case(
+        lambda: Implicit().double(),
+        list(torch.linspace(-2, 2, 288, dtype=torch.float64).view(24, 3, 4).sin()),
+        loss=lambda model, batch, step: model(batch),
+        steps=2,
+        global_batch=4,
+        parallelize={"plan": [ntp.MLP(name, inputs="up", output="down") for name in "abc"]},
+    ).check(*shape(1, 2), faults=0)
+
+
+def test_selective_checkpointing_still_sees_a_saved_product_change():
+    keep = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    x, weight = torch.ones(2, 3, requires_grad=True), torch.ones(3, 3, requires_grad=True)
+
+    def block(x):
+        return F.silu(Products().linear(x, weight, None, False, False), inplace=True)
+
+    with pytest.raises(RuntimeError, match="has been mutated"):
+        checkpoint(block, x, use_reentrant=False, context_fn=keep).sum().backward()

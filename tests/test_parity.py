@@ -254,6 +254,26 @@ def test_the_first_replica_wins_if_workers_built_different_weights():
     assert run.events("layout")[0]["moved_bytes"] > 0
 
 
+def test_a_joiner_whose_optimizer_starts_two_states_as_one_tensor():
+    class Eager(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {"lr": 0.01})
+            for p in self.param_groups[0]["params"]:
+                self.state[p] = dict.fromkeys("mv", torch.zeros_like(p))
+
+        @torch.no_grad()
+        def step(self):
+            for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+                state = self.state[p] or dict.fromkeys("mv", 0)
+                m, v = 0.9 * state["m"] + p.grad, 0.9 * state["v"] + p.grad.square()
+                self.state[p] = {"m": m, "v": v}
+                p -= self.param_groups[0]["lr"] * m / (v.sqrt() + 1e-4)
+
+    case = Case(optimize=lambda model: (Eager(model.parameters()), None), steps=4, regrown_by=(3,))
+    run = case.check(*shape(2, 2), inject((1, 1)), faults=1)
+    assert len(run.events("layout")) == 3, "the start, the loss and the return, and no restore"
+
+
 def test_whole_logits_with_a_loss_of_the_users_own():
     def loss(model, batch, step):
         logits = model(batch["input_ids"]).logits

@@ -48,7 +48,8 @@ class Products:
 
     def add(self, weight: Tensor, left: Tensor, right: Tensor, defer: bool) -> Tensor | None:
         """Returns the product, if it is autograd's to accumulate."""
-        if self._sink is None or not self._sink.takes(weight):
+        accumulating = torch.autograd._is_checkpoint_valid()  # and not under `autograd.grad`
+        if self._sink is None or not (accumulating and self._sink.takes(weight)):
             return left @ right
         if defer:
             self._deferred.append((weight, left, right))
@@ -72,7 +73,7 @@ class _Linear(torch.autograd.Function):
             x, weight = (tensor.to(torch.get_autocast_dtype(kind)) for tensor in (x, weight))
         ctx.save_for_backward(x, weight)
         # Not a view of the product, which the model's code could not change in place.
-        return F.linear(x, weight, bias).data
+        return F.linear(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -150,7 +150,9 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         group, observer = ctx.context.current()
-        totals = [gradient.contiguous() for gradient in gradients]
+        # Several inputs may have been given the same tensor, and each is summed in place.
+        totals = [gradients[0].contiguous()]
+        totals += [other.clone(memory_format=torch.contiguous_format) for other in gradients[1:]]
         observer.before_reducing(ctx.region)
         sums = [group.all_reduce(total) for total in totals]
         ctx.context.products.settle()

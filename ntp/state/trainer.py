@@ -140,9 +140,8 @@ class Trainer:
                 self.optimizer.state[entry.tensor].update(known["scalars"])
             own = had.pop(id(entry))
             for key, name in known["tensors"].items():
-                dtype = vars(torch)[name]
-                tensor = own[key] if key in own else torch.empty_like(entry.tensor, dtype=dtype)
-                self.set_state(entry, key, tensor.to(dtype))
+                tensor = torch.empty_like(entry.tensor, dtype=vars(torch)[name])
+                self.set_state(entry, key, tensor.copy_(own[key]) if key in own else tensor)
         self._adopt_settings(values)
 
     def adopt_settings(self, description: bytes) -> None:
