@@ -252,14 +252,14 @@ def test_prometheus_scrapes_a_run_through_a_kill_and_a_new_controller():
 
 
 def writes_the_log(pid):
-    """Descriptors come and go meanwhile, and the sink has one for the log too."""
-    numbers = []
+    """The sink reads this log, and forks inherit other logs that earlier tests left open."""
+    paths, log = [], Path("run/events.jsonl").stat().st_ino
     with contextlib.suppress(OSError):
-        numbers = os.listdir(f"/proc/{pid}/fd")
-    for number in numbers:
+        paths = list(Path(f"/proc/{pid}/fdinfo").iterdir())
+    for path in paths:
         with contextlib.suppress(OSError):
-            flags = int(Path(f"/proc/{pid}/fdinfo/{number}").read_text().split()[3], 8)
-            if flags & os.O_APPEND and os.readlink(f"/proc/{pid}/fd/{number}").endswith(".jsonl"):
+            facts = dict(re.findall(r"(?m)^(flags|ino):\s+(\d+)$", path.read_text()))
+            if int(facts["flags"], 8) & os.O_APPEND and int(facts["ino"]) == log:
                 return True
     return False
 
