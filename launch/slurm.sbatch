@@ -31,7 +31,10 @@ store_pid=$!
 trap 'kill -KILL "$store_pid"' EXIT
 read -r store <&"${STORE[0]}"
 
-# Slurm requeues a preempted job itself. The notice before the time limit is for this script.
+logged() { stat --format=%s -- "$run_dir/events.jsonl" 2>/dev/null || echo 0; }
+logged_before=$(logged)
+
+# The notice before the time limit comes to this script alone.
 noticed=
 trap 'noticed=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 trap : TERM
@@ -44,10 +47,18 @@ srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c 'exec "$@" "cluster.node=$S
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 
-# torchrun exits with a code of its own, and a lost node's is not the job's.
-code=$("$python" -m ntp status "$run_dir" --json |
-    "$python" -c 'import json, sys; print(json.load(sys.stdin).get("exit_code", 1))')
-if [[ $noticed && $code == 75 ]]; then
+# torchrun exits with a code of its own, and a lost node's is not the job's. A launch that logged
+# nothing has failed, however the one before it ended.
+code=1
+if (($(logged) != logged_before)); then
+    code=$("$python" -m ntp status "$run_dir" --json |
+        "$python" -c 'import json, sys; print(json.load(sys.stdin).get("exit_code", 1))')
+fi
+
+# Slurm may not requeue a preempted job that ends by itself within the partition's GraceTime.
+job=$(SLURM_TIME_FORMAT=standard scontrol --oneliner show job "$SLURM_JOB_ID") || exit "$code"
+if [[ $job == *" JobState=RUNNING "* ]] &&
+    [[ ($noticed && $code == 75) || ($job == *" PreemptTime="[0-9]* && $code != 0) ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$code"

@@ -43,3 +43,14 @@ def make_gpus(_nvml_library, _isolated, tmp_path, monkeypatch):
     from tests.support import fake_nvml
 
     return fake_nvml.install(_nvml_library, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def network():
+    from tests.support.network import Network
+
+    made = Network()
+    yield made
+    made.close()
+    for process in made.processes:
+        print(f"--- {process.log}\n{process.output[-6000:]}")

@@ -20,6 +20,7 @@ from ntp.control.channel import Channel, DeposedError
 from ntp.control.messages import encode
 from ntp.goodput.events import EventLog, take_over_log
 from tests.scripts.endless import train
+from tests.support.endless import trains_at
 from tests.support.launching import (
     ROOT,
     alive,
@@ -33,7 +34,6 @@ from tests.support.launching import (
     wait_until,
 )
 from tests.support.parity import Case
-from tests.test_hosts import trains_at
 
 QUICK = ["recovery.hang_timeout_s=6", "recovery.host_timeout_s=3"]
 

@@ -4,28 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
-from torch.utils.data import default_collate
 
-import ntp
-from ntp.state.export import export
+from tests.support.endless import compare, trains_at
 from tests.support.launching import ROOT, inject, read_events, shape, torchrun, wait_until
-from tests.support.network import SWITCH, Network
-from tests.support.parity import TOLERANCE, adamw, llama, tokens
+from tests.support.network import SWITCH
 
 SCRIPT = [ROOT / "tests/scripts/endless.py", "run.dir=run", "run.device=cpu"]
 TIMEOUTS = ["recovery.hang_timeout_s=6", "recovery.host_timeout_s=4"]
 TORCHRUN = ["-m", "torch.distributed.run"]
-
-
-@pytest.fixture
-def network():
-    made = Network()
-    yield made
-    made.close()
-    for process in made.processes:
-        print(f"--- {process.log}\n{process.output[-6000:]}")
 
 
 def outside_store(network):
@@ -35,44 +21,15 @@ def outside_store(network):
     return f"cluster.store={json.loads(store.output)['address']}"
 
 
-def trains_at(*degrees):
-    """Wait for two more steps in that shape."""
-    before = len(read_events("run", "step"))
-
-    def reached():
-        assert not read_events("run", "end")[ended:]
-        return [e["degrees"] for e in read_events("run", "step")[before:][-2:]] == [[*degrees]] * 2
-
-    ended = len(read_events("run", "end"))
-    wait_until(reached, f"steps at degrees {degrees}")
-
-
 def commits(worker):
     return [int(line) for line in Path(f"commits-{worker}").read_text().split()]
 
 
 def preempt_and_compare(node):
-    """Every logged step, and the weights in the last checkpoint, are those of one process."""
     ended = len(read_events("run", "end"))
     node.popen.terminate()
     assert wait_until(lambda: read_events("run", "end")[ended:], "the end")[0]["exit_code"] == 75
-    count = export(Path("run"), Path("weights"), print)["step"]
-    events = read_events("run", "step")
-    assert {event["step"] for event in events} >= set(range(count)), "a step is not in the log"
-    torch.manual_seed(0)
-    model, data, losses = llama()(), tokens(), []
-    optimizer = adamw(model)[0]
-    for step in range(count):
-        order = ntp.sample_order(len(data), 6 * step, 6, seed=0)
-        losses.append(model(**default_collate([data[index] for index in order])).loss)
-        losses[-1].backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        optimizer.step()
-        optimizer.zero_grad()
-    for event in (event for event in events if event["step"] < count):
-        assert abs(event["loss"] - losses[event["step"]].item()) <= TOLERANCE
-    for name, value in load_file("weights/model.safetensors").items():
-        torch.testing.assert_close(value, model.state_dict()[name], rtol=0, atol=TOLERANCE)
+    compare()
 
 
 def test_with_an_outside_store_node_0_dies_and_returns_and_a_partition_heals(network):

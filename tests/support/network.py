@@ -68,9 +68,15 @@ class Network:
         return f"10.77.0.{host + 1}"
 
     def start(self, host, *arguments):
-        command = ["ip", "netns", "exec", self._names[host], sys.executable, *map(str, arguments)]
-        self.processes.append(Process(command, f"host-{host}.{len(self.processes)}.log"))
+        return self.spawn(host, sys.executable, *arguments)
+
+    def spawn(self, host, *command):
+        log = f"host-{host}.{len(self.processes)}.log"
+        self.processes.append(Process([*self.inside(host), *map(str, command)], log))
         return self.processes[-1]
+
+    def inside(self, host):
+        return ["ip", "netns", "exec", self._names[host]]
 
     def plug(self, host, plugged):
         """Unplugged, it vanishes without a word."""
