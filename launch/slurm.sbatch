@@ -21,8 +21,8 @@ python=${PYTHON:-python3}
 workers=${WORKERS:-${SLURM_GPUS_PER_NODE##*:}}
 grace_s=${GRACE_S:-240} # less than the notice above, and than the partition's GraceTime
 
-# The store lives beside this script, whose node Slurm cannot do without either. It ignores the
-# SIGTERM of a preemption, since the job needs it to save.
+# The store lives beside this script. It ignores the SIGTERM of a preemption, since the job needs it
+# to save.
 coproc STORE {
     trap '' TERM
     exec "$python" -m ntp store --host "${STORE_HOST:-$(hostname)}" --port 0
@@ -31,19 +31,41 @@ store_pid=$!
 trap 'kill -KILL "$store_pid"' EXIT
 read -r store <&"${STORE[0]}"
 
+facts() { SLURM_TIME_FORMAT=standard scontrol --oneliner show job "$SLURM_JOB_ID"; }
+requeue() { # but not a job that is cancelled, or requeued already
+    [[ $(facts) != *" JobState=RUNNING "* ]] || scontrol requeue "$SLURM_JOB_ID"
+}
+
+# If this script's node dies, --no-kill can leave the job idle until its time limit. So a node that
+# has lost the store requeues the job. One that never reached it would do so for ever, and does not.
+# shellcheck disable=SC2016,SC2317 # other shells run it
+node() {
+    local store=$1 host=${1%:*} reached code
+    shift
+    answers() { timeout 10 bash -c ': <"$0"' "/dev/tcp/${host//[][]/}/${store##*:}" 2>/dev/null; }
+    trap : TERM USR1 # Slurm sends them to torchrun as well
+    answers && reached=1
+    "$@" "cluster.store=$store" "cluster.node=$SLURM_NODEID"
+    code=$?
+    if [[ $reached && $code != 0 ]] && ! answers; then
+        requeue
+    fi
+    return "$code"
+}
+
 logged() { stat --format=%s -- "$run_dir/events.jsonl" 2>/dev/null || echo 0; }
 logged_before=$(logged)
 
 # The notice before the time limit comes to this script alone.
 noticed=
-trap 'noticed=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+trap 'noticed=1; scancel --signal=USR1 "$SLURM_JOB_ID" || true' USR1
 trap : TERM
 
-# shellcheck disable=SC2016 # each node expands its own index
-srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c 'exec "$@" "cluster.node=$SLURM_NODEID"' - \
+srun --no-kill --kill-on-bad-exit=0 --wait=0 \
+    bash -c "$(declare -f facts requeue node); node \"\$@\"" - "$store" \
     "$python" -m torch.distributed.run --standalone "--nproc-per-node=$workers" \
     --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 "--shutdown-timeout=$((grace_s + 10))" \
-    "$@" "run.dir=$run_dir" "preemption.grace_s=$grace_s" "cluster.store=$store" &
+    "$@" "run.dir=$run_dir" "preemption.grace_s=$grace_s" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 
@@ -56,9 +78,7 @@ if (($(logged) != logged_before)); then
 fi
 
 # Slurm may not requeue a preempted job that ends by itself within the partition's GraceTime.
-job=$(SLURM_TIME_FORMAT=standard scontrol --oneliner show job "$SLURM_JOB_ID") || exit "$code"
-if [[ $job == *" JobState=RUNNING "* ]] &&
-    [[ ($noticed && $code == 75) || ($job == *" PreemptTime="[0-9]* && $code != 0) ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+if [[ ($noticed && $code == 75) || ($code != 0 && $(facts) == *" PreemptTime="[0-9]*) ]]; then
+    requeue
 fi
 exit "$code"

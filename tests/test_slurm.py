@@ -60,21 +60,42 @@ def test_a_preempted_job_saves_and_is_requeued(slurm, partition):
     compare()
 
 
-def test_a_job_saves_before_its_time_limit_and_outlives_a_node(slurm):
+def test_a_job_saves_before_each_time_limit_and_outlives_a_node(slurm):
     job = submit(slurm, ENDLESS)
     trains_at(1, 1)
 
     def shorten():
+        ended = len(read_events("run", "end"))
         slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=4")  # within the notice
-        wait_until(lambda: read_events("run", "end"), "the notice")
+        wait_until(lambda: read_events("run", "end")[ended:], "the notice")
         slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
 
+    resumes_after(shorten)
     resumes_after(shorten)
     slurm.nodes[1].kill()
     trains_at(1, 0)
     wait_until(lambda: slurm.show(job)["NodeList"] == "node0", "Slurm to give the node up")
     trains_at(1, 0)
+
+    def notice():  # by hand: without a database, Slurm updates no job that has shrunk
+        slurm.run("scancel", "--batch", "--signal=USR1", job)
+        wait_until(lambda: slurm.show(job)["Restarts"] == "3", "the requeue")
+        slurm.boot(1)
+
+    resumes_after(notice)
+    compare()
+
+
+def test_a_job_is_requeued_when_the_node_of_its_script_dies(slurm):
+    job = submit(slurm, ENDLESS, "checkpoint.every=5")
+    wait_until(lambda: read_events("run", "checkpoint"), "a checkpoint")
+    slurm.nodes[0].kill()
+    wait_until(lambda: slurm.show(job)["Restarts"] == "1", "the other node to requeue it")
+    slurm.boot(0)
+    wait_until(lambda: len(read_events("run", "start")) == 2, "the requeued job")
+    trains_at(1, 1)
+    assert "resuming at step" in Path(f"slurm-{job}.out").read_text()
     slurm.run("scancel", job)
     assert outcome(slurm, job)[0] == "CANCELLED"
-    assert [event["exit_code"] for event in read_events("run", "end")] == [75, 75]
+    assert [event["exit_code"] for event in read_events("run", "end")][-1] == 75
     compare()

@@ -57,10 +57,15 @@ class Slurm:
         }.items():
             (self._folder / name).write_text(text)
         network.spawn(SWITCH, *self._on(SWITCH), "slurmctld", "-D")
+        self.nodes = {}
+        for host in range(hosts):
+            self.boot(host)
+        wait_until(lambda: self.run("sinfo", "-hp", "low", "-o%t") == "idle", "the nodes", 30)
+
+    def boot(self, host):
         # Job steps detach from slurmd. In a process namespace, they still die with their node.
         slurmd = ["unshare", "--pid", "--fork", "--mount-proc", "bash", "-c", "slurmd -D & wait"]
-        self.nodes = [network.spawn(host, *self._on(host), *slurmd) for host in range(hosts)]
-        wait_until(lambda: self.run("sinfo", "-hp", "low", "-o%t") == "idle", "the nodes", 30)
+        self.nodes[host] = self._network.spawn(host, *self._on(host), *slurmd)
 
     def run(self, *command, **environment):
         done = subprocess.run(
