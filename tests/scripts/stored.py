@@ -1,0 +1,24 @@
+"""The program that wrote the runs in tests/stored. Its first argument is the number of steps."""
+
+import sys
+
+import torch
+
+import ntp
+from ntp.recipe.llama import Llama, Shape
+
+
+def train(job):
+    model = job.parallelize(Llama(Shape(20, 8, 1, 2, 2, 8)).double())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.arange(256).view(32, 8) ** 2 % 19]
+    options = {"count": int(sys.argv[1]), "global_batch": 4, "micro_batch": 2}
+    for step in job.steps(data, optimizer, scheduler=scheduler, **options):
+        with step:
+            for batch in step.batches:
+                step.backward(model(**batch).loss)
+
+
+if __name__ == "__main__":
+    ntp.run(train, ["run.device=cpu", *sys.argv[2:]])
