@@ -56,7 +56,7 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
     "faults",
     [
         pytest.param([(4, 1, "forward"), (3, 1, "transfer")], marks=pytest.mark.soak),
-        [(4, 1, "vote"), (0, 1, "groups")],
+        pytest.param([(4, 1, "vote"), (0, 1, "groups")], marks=pytest.mark.soak),
         [(1, 1, "commit"), (0, 2, "transfer")],
     ],
     ids=str,
@@ -69,7 +69,8 @@ def test_second_faults_under_nccl_rules(faults):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param("llama", marks=pytest.mark.soak), "gpt2", "mixtral"]
+    "family",
+    [*(pytest.param(name, marks=pytest.mark.soak) for name in ("llama", "gpt2")), "mixtral"],
 )
 def test_stock_models_under_nccl_rules(family):
     case = Case(families.builder(family), steps=3, regrown_by=(2,))

@@ -84,6 +84,7 @@ def test_a_replica_that_spans_hosts_with_a_slow_link_a_kill_and_a_host_cut_off(n
     preempt_and_compare(second)
 
 
+@pytest.mark.soak
 def test_with_static_rendezvous_a_node_rejoins_and_node_0_ends_the_job_resumably(network):
     network.build(2)
     rendezvous = ["--nnodes=2", f"--master-addr={network.address(0)}", "--master-port=29500"]

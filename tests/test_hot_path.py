@@ -37,6 +37,7 @@ def test_a_trace_names_the_phases_and_shows_weight_gradients_under_the_all_reduc
     assert [len(inside("aten::addmm_", edge)) for edge in edges] == [1, 2, 3]
 
 
+@pytest.mark.soak
 def test_compiled_layers_train_alike_and_compile_a_bounded_number_of_times():
     """Degrees 3, 2, 3, 2, 3: a layout that comes again compiles nothing."""
     graphs = []

@@ -59,7 +59,7 @@ def test_a_kill_inside_the_vote_rolls_everyone_forward():
         os.chdir("..")
 
 
-@pytest.mark.parametrize("mode", ["overlapped", "blocking"])
+@pytest.mark.parametrize("mode", ["overlapped", pytest.param("blocking", marks=pytest.mark.soak)])
 @pytest.mark.parametrize(
     ("victim", "phase"), [(5, "groups"), (6, "transfer"), (2, "transfer"), (7, "commit")]
 )
