@@ -65,12 +65,14 @@ def test_with_an_outside_store_node_0_dies_and_returns_and_a_partition_heals(net
 
 def test_a_replica_that_spans_hosts_with_a_slow_link_a_kill_and_a_host_cut_off(network):
     settings = [*SCRIPT, *TIMEOUTS, *shape(1, 3), outside_store(network.build(2))]
-    settings += [inject((2, 3, "commit")), "checkpoint.every=5", "recovery.rejoin_after_s=1"]
+    settings += [inject((2, 3, "commit")), "checkpoint.every=5", "recovery.rejoin_after_s=null"]
     network.throttle(1, "8mbit")
     first = network.start(0, *torchrun(2), *settings, "cluster.node=0")
     second = network.start(1, *torchrun(1), *settings, "cluster.node=1")
     trains_at(2)
     assert read_events("run", "layout")[1]["restored"] == "snapshot", "from the other host"
+    restore = network.start(1, "-m", "ntp", "restore", "run", "2")
+    assert restore.popen.wait(60) == 0, restore.output
     trains_at(3)
     wait_until(lambda: read_events("run", "checkpoint"), "a checkpoint")
     assert len(read_events("run", "lost")) == 1 and not read_events("run", "corruption")

@@ -100,10 +100,12 @@ def test_a_flapping_worker_waits_longer_each_time_and_is_then_quarantined():
     process = start(LOOP, "--forever", "run.dir=run", *shape(2, 2), *settings)
     try:
         wait_until(lambda: len(read_events("run", "probe")) == 3, "three losses")
-        first, second, third = read_events("run", "probe")
-        assert first["stay_out_s"] <= 0.5 < second["stay_out_s"] and third["quarantined"]
+        assert [event["quarantined"] for event in read_events("run", "probe")] == [0, 0, 1]
         wait_until(lambda: operate.status(Path("run"))["workers"][3] == "quarantined", "the status")
-        assert len(read_events("run", "worker")) == 6
+        deaths, returns = read_events("run", "fault"), read_events("run", "worker")[4:]
+        assert (len(deaths), len(returns)) == (3, 2)
+        for death, back, wait_s in zip(deaths, returns, (0.5, 1), strict=False):
+            assert back["time"] - death["time"] >= wait_s  # and more, if its probe was slow
         operate.request(Path("run"), 3, drain=False)
         wait_until(lambda: len(read_events("run", "lost")) > 3, "its return, and its next failure")
     finally:

@@ -1,4 +1,4 @@
-"""A death is reported before the process is gone, and its device is probed only afterwards."""
+"""A worker's death, its probe and its wait to return, on a made-up clock where time matters."""
 
 import os
 import select
@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from ntp.config.settings import RecoveryConfig
-from ntp.control.messages import Lost, Record
+from ntp.control.messages import Lost, Probed, Record
 from ntp.launcher.child import Child
 from ntp.launcher.slot import Slot
 from ntp.launcher.spawn import Assignment
@@ -66,3 +66,36 @@ def test_the_probe_waits_for_the_process_and_for_the_survivors(rejoin_s, gone_s,
         slot.advance(began + now, Record())
         channel.send.assert_called_once_with(Lost(0, 0, "killed"))
     assert probes == [probe_s]
+
+
+@pytest.mark.parametrize(
+    ("lives_s", "probe_s", "waits_s"),
+    [
+        ([1] * 4, 1, [4, 8, 16]),
+        ([1] * 4, 10, [12, 11, 16]),
+        ([1, 1, 99, 1, 1, 1], 1, [4, 8, 4, 8, 16]),
+    ],
+    ids=["flapping", "a probe longer than the wait", "a long life forgives"],
+)
+def test_each_short_life_doubles_the_wait_until_quarantine(lives_s, probe_s, waits_s):
+    channel, began, now, deaths, births = Mock(), round(time.monotonic()), 0, [], []
+    channel.store.add.return_value, channel.store.check.return_value = 1, False
+
+    def start(assignment):
+        ends = now + (probe_s if assignment.probe else lives_s[len(births)])
+        if not assignment.probe:
+            births.append(now)
+            deaths.append(ends)
+        child = Mock(dying=lambda: now >= ends, exit_code=0, fate="killed")
+        child.poll = lambda: 0 if now >= ends else None
+        return child
+
+    recovery = RecoveryConfig(rejoin_after_s=4, stable_after_s=50, quarantine_after=4)
+    slot = Slot(Assignment(0, None, None, None), SimpleNamespace(start=start), channel, recovery)
+    for now in range(300):
+        slot.advance(began + now, Record())
+    assert [birth - death for death, birth in zip(deaths, births[1:], strict=False)] == waits_s
+    probes = [call.args[0] for call in channel.send.mock_calls if isinstance(call.args[0], Probed)]
+    assert [probe.quarantined for probe in probes] == [False] * len(waits_s) + [True]
+    stays_s = [probe.stay_out_s for probe in probes]
+    assert stays_s[-1] is None and stays_s[1] == max(0, 8 - probe_s), "what is left of the wait"
