@@ -1,7 +1,9 @@
 """The `ntp` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import argparse
+import atexit
 import dataclasses
+import gc
 import json
 import signal
 import sys
@@ -66,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     simulate.add_parser(commands)
     doctor.add_parser(commands)
     arguments = parser.parse_args(argv)
+    atexit.register(gc.freeze)  # a last collection of torch's objects would take a second
     try:
         arguments.command(arguments)
     except UsageError as error:
