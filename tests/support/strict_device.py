@@ -3,9 +3,10 @@
 Its streams check the order of all operations: see `stream_order`.
 """
 
+import functools
+
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.support import stream_order
 
@@ -14,8 +15,10 @@ aten = torch.ops.aten
 reads = []  # the operations that made the host wait for the device
 _libraries = []
 
-_COPIES = (aten.copy_.default, aten._to_copy.default)
-_READS = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten.is_nonzero)
+_NESTED = list, tuple
+_CPU = torch.device("cpu")
+_COPIES = {aten.copy_.default, aten._to_copy.default}
+_READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten.is_nonzero}
 
 
 class StrictTensor(torch.Tensor):
@@ -42,14 +45,13 @@ class StrictTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        kwargs, mutable = kwargs or {}, op._schema.is_mutable
+        tensors = _tensors((*args, *kwargs.values()))
         if op not in _COPIES and any(not isinstance(x, cls) and x.dim() for x in tensors):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {op}")
-        if op not in _COPIES and op._schema.is_mutable:
-            target = tree_leaves(kwargs.get("out", args[0]))
-            if not all(isinstance(x, cls) for x in target if isinstance(x, torch.Tensor)):
-                raise RuntimeError(f"Cannot write a device result to a host tensor, in {op}")
+        target = _tensors(kwargs.get("out", args[0])) if mutable and op not in _COPIES else []
+        if not all(isinstance(x, cls) for x in target):
+            raise RuntimeError(f"Cannot write a device result to a host tensor, in {op}")
         to_host = str(kwargs.get("device")) == "cpu" or (
             op is aten.copy_.default and not isinstance(args[0], cls)
         )
@@ -57,40 +59,59 @@ class StrictTensor(torch.Tensor):
         if waits:
             reads.append(str(op))
 
-        def unwrap(x):
-            if isinstance(x, torch.device):
-                return torch.device("cpu")
-            return x.host if isinstance(x, cls) else x
-
-        result = op(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
+        result = op(*_map(_unwrap, args), **{k: _map(_unwrap, x) for k, x in kwargs.items()})
         if not (op.is_view or op.overloadpacket is aten.set_):
             _check_order(op, args, kwargs, tensors, [] if to_host else result)
         if waits and not (kwargs.get("non_blocking") or args[2:] == (True,)):
             stream_order.current_stream().synchronize()
         if to_host:
             return result
-        wrappers = {id(x.host): x for x in tensors if isinstance(x, cls)}
+        wrappers = {id(x.host): x for x in tensors if isinstance(x, cls)} if mutable else {}
 
         def wrap(inner):
-            if not op._schema.is_mutable or id(inner) not in wrappers:
-                return cls(inner)
+            if id(inner) not in wrappers:
+                return cls(inner) if isinstance(inner, torch.Tensor) else inner
             wrapper = wrappers[id(inner)]
             if (wrapper.shape, wrapper.stride()) != (inner.shape, inner.stride()):
                 wrapper.data = cls(inner)  # as after `set_`, or a resized `out`
             return wrapper
 
-        return tree_map_only(torch.Tensor, wrap, result)
+        return _map(wrap, result)
+
+
+# An operator's values nest only in lists and tuples. torch's pytree is far slower.
+def _tensors(value):
+    if isinstance(value, _NESTED):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _map(function, value):
+    if isinstance(value, _NESTED):
+        return type(value)([_map(function, item) for item in value])
+    return function(value)
+
+
+def _unwrap(value):
+    if isinstance(value, StrictTensor):
+        return value.host
+    return _CPU if isinstance(value, torch.device) else value
 
 
 def _check_order(op, args, kwargs, tensors, result):
-    written = [] if op._schema.is_mutable else tree_leaves(result)
-    for place, argument in enumerate(op._schema.arguments if op._schema.is_mutable else ()):
-        if argument.alias_info and argument.alias_info.is_write:
-            given = tree_leaves(args[place] if place < len(args) else kwargs.get(argument.name))
-            written += [x.host for x in given if isinstance(x, StrictTensor)]
+    written = [] if op._schema.is_mutable else _tensors(result)
+    for place, name in _outputs(op):
+        given = _tensors(args[place] if place < len(args) else kwargs.get(name))
+        written += [x.host for x in given if isinstance(x, StrictTensor)]
     shaped_like = "_like" in op.__name__ or op.__name__.startswith("new_")
     read = [x.host for x in tensors if isinstance(x, StrictTensor) and not shaped_like]
-    stream_order.current_stream().run(op, read, [x for x in written if torch.is_tensor(x)])
+    stream_order.current_stream().run(op, read, written)
+
+
+@functools.cache
+def _outputs(op):
+    arguments = enumerate(op._schema.arguments)
+    return [(place, x.name) for place, x in arguments if x.alias_info and x.alias_info.is_write]
 
 
 def _allocated(inner):
