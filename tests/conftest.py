@@ -29,6 +29,10 @@ def _isolated(request, tmp_path, monkeypatch):
         if mark.kwargs["gpus"] > GPUS:
             pytest.skip(f"needs {mark.kwargs['gpus']} CUDA devices, and this machine has {GPUS}")
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE or ",".join(map(str, range(GPUS))))
+    yield
+    from tests.support.launching import end_leftovers
+
+    end_leftovers()
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ import ntp
 ROOT = Path(__file__).resolve().parents[2]
 LOOP = ROOT / "tests/scripts/loop.py"
 TIMEOUT_S = 240
+_commands = []
 
 
 @dataclass
@@ -94,6 +95,7 @@ def begin(train, *overrides, setup=None, name="run"):
     folder, log = Path(name).resolve(), Path(f"{name}.log")
 
     def main():
+        os.setsid()  # Linux shares the cores by session, so another test's job cannot starve this
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         for number in (1, 2):
             os.dup2(descriptor, number)
@@ -110,7 +112,7 @@ def begin(train, *overrides, setup=None, name="run"):
 
 def start(*arguments, python=sys.executable):
     environment = {**os.environ, "PYTHONPATH": str(ROOT)} if python == sys.executable else None
-    return subprocess.Popen(
+    process = subprocess.Popen(
         [python, *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -119,6 +121,27 @@ def start(*arguments, python=sys.executable):
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
+    _commands.append(process)
+    return process
+
+
+def end_leftovers():
+    """A failed test's job may be endless, and would slow every later test."""
+    for process in multiprocessing.active_children():
+        kill_family(process.pid)
+    while _commands:
+        if (process := _commands.pop()).poll() is None:
+            kill_family(process.pid)
+            process.wait()
+
+
+def kill_family(pid):
+    """It and all that it started, at once."""
+    family = [pid, *descendants(pid)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for member in family:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(member, number)
 
 
 def finish(process, folder="run"):

@@ -1,16 +1,14 @@
 """Test hosts: network namespaces on a bridge that is in a namespace of its own, the switch."""
 
-import contextlib
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.launching import ROOT, descendants
+from tests.support.launching import ROOT, kill_family
 
 SWITCH = 200  # as a host's number
 
@@ -20,20 +18,17 @@ class Process:
         self.log = Path(log)
         environment = {**os.environ, "PYTHONPATH": str(ROOT)}
         with self.log.open("w") as file:
-            self.popen = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
+            self.popen = subprocess.Popen(
+                command, stdout=file, stderr=file, env=environment, start_new_session=True
+            )
 
     @property
     def output(self):
         return self.log.read_text()
 
     def kill(self):
-        """It and all that it started, at once."""
         if self.popen.poll() is None:
-            family = [self.popen.pid, *descendants(self.popen.pid)]
-            for number in (signal.SIGSTOP, signal.SIGKILL):
-                for pid in family:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, number)
+            kill_family(self.popen.pid)
         self.popen.wait()
 
 
