@@ -3,17 +3,21 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test simulate soak bench gpu-test gpu-bench finetune
+.PHONY: demo test lint pytest simulate soak bench gpu-test gpu-bench finetune
 
 demo: .venv/.runtime
 	@PYTHON=$(BIN)/python launch/demo.sh
 
-test: .venv/.dev
+test: lint pytest
+
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/python -m pytest --numprocesses=2 -m "not soak"
+
+pytest: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "not soak"
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation

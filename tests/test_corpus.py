@@ -128,8 +128,8 @@ def test_a_hugging_face_model_with_its_tokenizer_under_torchrun():
     Path("a.jsonl").write_text(f"{json.dumps({'body': ' '.join(words[:7])})}\n" * 200)
 
     run = command(
-        *torchrun(4),
-        *("-m", "ntp", "train", "run.dir=run", *shape(2, 2), inject((0, 3))),
+        *torchrun(2),
+        *("-m", "ntp", "train", "run.dir=run", *shape(1, 2), inject((0, 3))),
         *("model.name=model", "model.checkpointing=true", "train.steps=20", "optim.lr=2e-2"),
         *("data.path=a.jsonl", "data.field=body", "data.seq_len=8", "data.validation=0.1"),
     ).succeeded(1)

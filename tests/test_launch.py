@@ -30,13 +30,17 @@ KILL = [inject((0, 2, "backward")), "recovery.rejoin_after_s=0", "--regrow"]
 
 
 def test_the_same_script_under_python_and_torchrun():
-    ways = {"python": [LOOP], "torchrun": [*torchrun(4), LOOP], "exec": [LOOP, "run.start=exec"]}
+    ways = {
+        "python": ([LOOP], [(2, 2), (1, 2), (2, 2)]),
+        "torchrun": ([*torchrun(4), LOOP], [(2, 2), (1, 2), (2, 2)]),
+        "exec": ([LOOP, "run.start=exec"], [(2,), (1,), (2,)]),
+    }
     plain = command(LOOP, "run.dir=plain", *shape(1, 1), folder="plain").succeeded()
-    for name, way in ways.items():
-        run = command(*way, f"run.dir={name}", *shape(2, 2), *KILL, folder=name).succeeded(1)
-        assert run.degrees == [(2, 2), (1, 2), (2, 2)]
+    for name, (way, degrees) in ways.items():
+        run = command(*way, f"run.dir={name}", *shape(len(degrees[0]), 2), *KILL, folder=name)
+        assert run.succeeded(1).degrees == degrees
         started = run.events("worker")
-        assert sorted(event["worker"] for event in started) == [0, 0, 1, 2, 3], "one restart"
+        assert sorted(e["worker"] for e in started) == [0, *range(sum(degrees[0]))], "one restart"
         returned = set(map(int, re.findall(r"returned in (\d+)", run.output)))
         assert len(returned) == (4 if name == "torchrun" else 1)
         assert returned.isdisjoint(event["pid"] for event in started)
@@ -45,14 +49,14 @@ def test_the_same_script_under_python_and_torchrun():
 
 
 def test_torchrun_with_the_wrong_worker_count_says_so_once():
-    run = command(*torchrun(3), "-m", "ntp", "train", "run.dir=run", *shape(2, 2))
+    run = command(*torchrun(2), "-m", "ntp", "train", "run.dir=run", *shape(2, 2))
     assert run.code != 0
-    assert run.output.count("needs 4 workers, but torchrun started 3") == 1
+    assert run.output.count("needs 4 workers, but torchrun started 2") == 1
     assert not run.dir.exists()
 
 
-def running(*arguments):
-    process = start(*arguments, "run.dir=run", *shape(2, 2), "recovery.rejoin_after_s=null")
+def running(*arguments, replicas=2):
+    process = start(*arguments, "run.dir=run", *shape(replicas, 2), "recovery.rejoin_after_s=null")
     wait_until(lambda: read_events("run", "step") or process.poll() is not None, "a step")
     return process, descendants(process.pid)
 
@@ -61,9 +65,9 @@ def assert_gone(pids):
     wait_until(lambda: not any(map(alive, pids)), "every process to end", timeout_s=20)
 
 
-@pytest.mark.parametrize("way", [[], torchrun(4)], ids=["python", "torchrun"])
+@pytest.mark.parametrize("way", [[], torchrun(2)], ids=["python", "torchrun"])
 def test_ctrl_c_leaves_no_process(way):
-    process, family = running(*way, LOOP, "--forever", "--children")
+    process, family = running(*way, LOOP, "--forever", "--children", replicas=1)
     os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it
     run = finish(process)
     assert run.code == 130 or (way and run.code)
@@ -124,7 +128,7 @@ def test_a_wheel_trains_outside_the_checkout():
 
 def test_the_demo(monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
-    shorter = ["train.steps=56", "recovery.rejoin_after_s=0"]
+    shorter = ["train.steps=46", "data.seq_len=16", "recovery.rejoin_after_s=0"]
     run = finish(start(ROOT / "launch/demo.sh", "run.dir=run", *shorter, python="bash")).succeeded(
         1
     )

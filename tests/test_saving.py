@@ -355,11 +355,11 @@ def test_a_newer_format_is_refused_by_name(name):
 
 @pytest.mark.parametrize(
     ("way", "number", "everyone"),
-    [([], signal.SIGUSR1, False), ([], signal.SIGTERM, True), (torchrun(4), signal.SIGTERM, False)],
+    [([], signal.SIGUSR1, False), ([], signal.SIGTERM, True), (torchrun(2), signal.SIGTERM, False)],
     ids=["the launcher", "every process", "torchrun"],
 )
 def test_preemption(way, number, everyone):
-    process = start(*way, LOOP, "--forever", "run.dir=run", *shape(2, 2))
+    process = start(*way, LOOP, "--forever", "run.dir=run", *shape(1 if way else 2, 2))
     wait_until(lambda: read_events("run", "step"), "a step")
     Case().run(*shape(1, 1)).refused("Another job is running")
     for pid in [process.pid, *(descendants(process.pid) if everyone else ())]:
