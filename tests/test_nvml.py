@@ -5,9 +5,7 @@ import ctypes
 import json
 import os
 import re
-import signal
 import sys
-import time
 from pathlib import Path
 
 import pynvml
@@ -23,7 +21,7 @@ from ntp.hardware.health import Health, Sample, sample
 from ntp.hardware.identity import bind, identify, nvml_gpus
 from ntp.hardware.limits import state_dir
 from ntp.hardware.supply import Supply
-from tests.support.launching import ROOT, descendants, start, wait_until
+from tests.support.launching import ROOT, alive, descendants, kill_family, start, wait_until
 
 CPU = torch.device("cpu")
 
@@ -239,10 +237,10 @@ def test_limits_that_outlived_their_guardians_come_back(make_gpus, capsys):
     with pytest.raises(SystemExit):
         main(["power", "restore"])
     assert capsys.readouterr().out.count("a running job") == 4
-    for pid in (*descendants(owner.pid), owner.pid):
-        os.kill(pid, signal.SIGKILL)
+    guardians = descendants(owner.pid)
+    kill_family(owner.pid)
     owner.communicate()
-    time.sleep(0.1)
+    wait_until(lambda: not any(map(alive, guardians)), "the guardians to go")
     assert Boosted().supply.usual_w == fakes[0].limit_w == 500
     fakes[2].set(limit_mw=450_000)
     note = state_dir(None) / f"{fakes[3].uuid}.json"
