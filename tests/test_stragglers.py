@@ -17,16 +17,27 @@ def test_unequal_workers_train_alike_through_a_kill_under_nccl_rules():
     nccl_rules.assert_one_order()
 
 
-def test_a_slow_worker_is_relieved_and_gets_its_units_back_and_a_crawler_is_drained():
-    def throttle(worker, step, speed):
-        return {"kind": "throttle", "worker": worker, "step": step, "speed": speed}
-
-    faults = inject(throttle(1, 0, 0.5), throttle(1, 7, 1), throttle(2, 14, 0.08))
-    case = Case(llama(12, 3, layers=1, channels=48), steps=21, global_batch=2)
-    run = case.check(*shape(1, 3), "pace.sample_s=0.09", "stragglers.steps=3", faults, faults=3)
-    slow, well, crawler = run.events("straggler")
-    assert (slow["worker"], well["worker"], crawler["worker"]) == (1, 1, 2)
-    assert 0.4 <= slow["speed"] <= 0.6 and well["speed"] == 1
-    assert run.degrees == [(3,), (3,), (3,), (2,)]
+def throttled(steps, sample_s, *throttles):
+    """Each is a worker, a step, and its speed from then on."""
+    faults = [{"kind": "throttle", "worker": w, "step": at, "speed": x} for w, at, x in throttles]
+    case = Case(llama(12, 3, layers=1, channels=48), steps=steps, global_batch=2)
+    settings = [*shape(1, 3), f"pace.sample_s={sample_s}", "stragglers.steps=3", inject(*faults)]
+    run = case.check(*settings, faults=len(faults))
     assert all(event["moved_bytes"] for event in run.events("layout")[1:])
+    return run
+
+
+def test_a_slow_worker_is_relieved_and_gets_its_units_back():
+    """The pace must dwarf the host's own time, which does not shrink with a worker's share."""
+    run = throttled(13, 0.6, (1, 0, 0.5), (1, 7, 1))
+    slow, well = run.events("straggler")
+    assert (slow["worker"], well["worker"]) == (1, 1)
+    assert 0.4 <= slow["speed"] <= 0.6 and well["speed"] == 1
+    assert run.degrees == [(3,), (3,), (3,)]
+
+
+def test_a_crawler_is_drained():
+    run = throttled(7, 0.09, (2, 0, 0.08))
+    assert [event["worker"] for event in run.events("straggler")] == [2]
+    assert run.degrees == [(3,), (2,)]
     assert "of its peers' speed" in run.events("drain")[0]["reason"]
