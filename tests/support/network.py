@@ -18,9 +18,7 @@ class Process:
         self.log = Path(log)
         environment = {**os.environ, "PYTHONPATH": str(ROOT)}
         with self.log.open("w") as file:
-            self.popen = subprocess.Popen(
-                command, stdout=file, stderr=file, env=environment, start_new_session=True
-            )
+            self.popen = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
 
     @property
     def output(self):
