@@ -128,7 +128,7 @@ def test_a_wheel_trains_outside_the_checkout():
 
 def test_the_demo(monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
-    shorter = ["train.steps=46", "data.seq_len=16", "recovery.rejoin_after_s=0"]
+    shorter = ["train.steps=46", "data.seq_len=16", "model.layers=1", "recovery.rejoin_after_s=0"]
     run = finish(start(ROOT / "launch/demo.sh", "run.dir=run", *shorter, python="bash")).succeeded(
         1
     )

@@ -172,7 +172,8 @@ def test_faults_by_time_and_by_seeded_rate():
     ]
 
     def fired(name, seed):
-        run = Case(steps=12).run(*shape(2, 2), inject(*faults), f"run.seed={seed}", name=name)
+        case = Case(llama(layers=1), steps=12, micro_batch=3)
+        run = case.run(*shape(2, 2), inject(*faults), f"run.seed={seed}", name=name)
         events = run.succeeded().events("fault")
         assert [e["step"] for e in events if e["kind"] == "slow"] == [0, 1]
         poisoned = [(e["step"], e["worker"]) for e in events if e["kind"] == "nonfinite"]

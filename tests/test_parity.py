@@ -39,7 +39,7 @@ def test_eight_to_seven_to_eight():
     ("heads", "kv_heads", "tp"), [(28, 4, 8), (6, 1, 4), (2, 2, 3), (9, 3, 5)], ids=str
 )
 def test_heads_that_the_degree_does_not_divide(heads, kv_heads, tp):
-    case = Case(llama(heads, kv_heads, head_dim=2), steps=4, regrown_by=(3,))
+    case = Case(llama(heads, kv_heads, head_dim=2), steps=4, micro_batch=3, regrown_by=(3,))
     run = case.check(*shape(2, tp), inject((tp + 1, 1, "forward")), faults=1)
     assert run.degrees == [(tp, tp), (tp, tp - 1), (tp, tp)]
 
@@ -165,7 +165,7 @@ def test_a_return_during_warm_up_with_two_parameter_groups(mode):
         ]
         return optimizer, lr_scheduler.SequentialLR(optimizer, phases, [5])
 
-    case = Case(optimize=optimize, steps=9, regrown_by=(3,))
+    case = Case(optimize=optimize, steps=9, micro_batch=3, regrown_by=(3,))
     case.check(*shape(2, 3), inject((0, 1)), f"reshard.mode={mode}", faults=1)
 
 
@@ -196,7 +196,9 @@ class Lion(torch.optim.Optimizer):
     ids=["own", "SGD", "NAdam", "Adagrad"],
 )
 def test_other_optimizers(make):
-    case = Case(optimize=lambda m: (make(m.parameters()), None), steps=4, regrown_by=(3,))
+    case = Case(
+        optimize=lambda m: (make(m.parameters()), None), steps=4, micro_batch=3, regrown_by=(3,)
+    )
     case.check(*shape(2, 2), inject((1, 1)), faults=1)
 
 

@@ -52,7 +52,7 @@ def scheduled(model):
 
 
 def test_a_single_replica_goes_from_8_to_7_and_back():
-    case = Case(llama(16, 4, head_dim=2), optimize=scheduled, steps=6, regrown_by=(4,))
+    case = Case(llama(16, 4, head_dim=2), optimize=scheduled, micro_batch=6, regrown_by=(4,))
     run = case.check(*shape(1, 8), inject((3, 2, "commit")), faults=1)
     assert run.degrees == [(8,), (7,), (8,)]
     assert restores(run) == [("snapshot", 2)]
@@ -62,7 +62,7 @@ def test_a_single_replica_goes_from_8_to_7_and_back():
 @pytest.mark.parametrize("phase", ["forward", "sync", "vote", "optimizer"])
 def test_a_single_replica_loses_at_most_one_step(phase):
     """The second kill comes just after the step that regrew, and the third in the last step."""
-    case = Case(steps=8, regrown_by=(3, 7), shuffle=True, optimize=scheduled)
+    case = Case(steps=8, micro_batch=3, regrown_by=(3, 7), shuffle=True, optimize=scheduled)
     faults = inject((0, 1, phase), (1, 4, phase), (2, 7, phase))
     run = case.check(*shape(1, 3), faults, faults=3)
     undone = [event["lost_steps"] for event in run.events("layout")]
@@ -201,6 +201,7 @@ def test_too_little_shared_memory_is_found_at_the_start():
 def test_resuming_at_any_shape(later):
     """It is saved while degraded. Blocks of channels and rows differ with the degree."""
     options = {"build": llama(6, 2, channels=256), "optimize": scheduled, "shuffle": True}
+    options["micro_batch"] = 6
     Case(steps=3, **options).run(*shape(2, 4), inject((5, 1))).succeeded(1)
     run = Case(steps=7, **options).check(*shape(*later), faults=1)
     assert restores(run) == [("checkpoint", 3)] and "resuming at step 3" in run.output
@@ -208,7 +209,7 @@ def test_resuming_at_any_shape(later):
 
 
 def test_each_unit_is_written_once_and_old_checkpoints_go():
-    case = Case(llama(6, 2), steps=7)
+    case = Case(llama(6, 2), steps=7, micro_batch=3)
     run = case.check(*shape(2, 4), "checkpoint.every=2", "checkpoint.keep=3", faults=0)
     assert [event["step"] for event in run.events("checkpoint")] == [2, 4, 6, 7]
     assert saved_steps() == ["step-00000004", "step-00000006", "step-00000007"]
@@ -383,9 +384,8 @@ def test_the_grace_period_is_kept_when_a_worker_is_stuck():
 @pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "mixtral", "glm4_moe"])
 def test_from_pretrained_loads_an_export(family, monkeypatch):
     # In float32, to which from_pretrained rounds GLM's router whatever was saved.
-    Case(families.builder(family, torch.float32), steps=2).run(
-        *shape(2, 3), inject((1, 1))
-    ).succeeded(1)
+    case = Case(families.builder(family, torch.float32), steps=2, micro_batch=3)
+    case.run(*shape(2, 3), inject((1, 1))).succeeded(1)
     monkeypatch.setattr(exporting, "FILE_BYTES", 10_000)
     assert len(exporting.export(Path("run"), Path("out"), pytest.fail)["files"]) > 3
     loaded, notes = transformers.AutoModelForCausalLM.from_pretrained(

@@ -8,7 +8,7 @@ from tests.test_gpu_path import STRICT
 
 def test_unequal_workers_train_alike_through_a_kill_under_nccl_rules():
     """Worker 1 keeps part of its home, worker 4 none of its heads, and both still sum them."""
-    case = Case(llama(6, 2), steps=5, regrown_by=(4,))
+    case = Case(llama(6, 2), steps=5, micro_batch=3, regrown_by=(4,))
     speeds = "layout.speeds=[2,1,2,2,0.2,2]"
     settings = [*shape(2, 3), *STRICT, speeds, "audit.every=1", inject((2, 2, "backward"))]
     run = case.check(*settings, faults=1, setup=nccl_rules.install)
