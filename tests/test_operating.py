@@ -96,16 +96,16 @@ def test_calls_that_do_not_match_end_the_job_with_advice():
 
 def test_a_flapping_worker_waits_longer_each_time_and_is_then_quarantined():
     flap = inject({"kind": "kill", "worker": 3, "rate": 1})
-    settings = [flap, "recovery.rejoin_after_s=0.5", "recovery.quarantine_after=3"]
+    settings = [flap, "recovery.rejoin_after_s=1", "recovery.quarantine_after=3"]
     process = start(LOOP, "--forever", "run.dir=run", *shape(2, 2), *settings)
     try:
         wait_until(lambda: len(read_events("run", "probe")) == 3, "three losses")
         assert [event["quarantined"] for event in read_events("run", "probe")] == [0, 0, 1]
         wait_until(lambda: operate.status(Path("run"))["workers"][3] == "quarantined", "the status")
-        deaths, returns = read_events("run", "fault"), read_events("run", "worker")[4:]
-        assert (len(deaths), len(returns)) == (3, 2)
-        for death, back, wait_s in zip(deaths, returns, (0.5, 1), strict=False):
-            assert back["time"] - death["time"] >= wait_s  # and more, if its probe was slow
+        assert len(read_events("run", "fault")) == 3 and len(read_events("run", "worker")) == 6
+        # A death may be logged late, but a start is logged before that worker trains.
+        first, second, third = (e["time"] for e in read_events("run", "worker") if e["worker"] == 3)
+        assert second - first >= 1 and third - second >= 2
         operate.request(Path("run"), 3, drain=False)
         wait_until(lambda: len(read_events("run", "lost")) > 3, "its return, and its next failure")
     finally:
