@@ -179,7 +179,7 @@ def test_a_bad_adapter_is_named_and_evicted_under_nccl_rules():
     run = Case(steps=4).check(*settings, faults=1, setup=nccl_rules.install)
     assert findings(run) == [(2, "link", [1])] and run.degrees == [(2, 2), (1, 2)]
     assert "links 0 -> 1, 3 -> 1 garbled a known message, worker 1 evicted" in run.output
-    nccl_rules.assert_one_order()
+    nccl_rules.assert_obeyed()
 
 
 def test_one_bad_link_is_named_and_then_left_out_and_a_slow_one_is_only_slow():

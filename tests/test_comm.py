@@ -1,11 +1,9 @@
 """Groups, with threads for workers."""
 
-import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from unittest import mock
+from datetime import timedelta
 
 import pytest
 import torch
@@ -13,8 +11,7 @@ from torch.distributed import HashStore
 
 from ntp.comm.gloo import GlooTransport
 from ntp.comm.group import GroupKey
-from ntp.comm.mesh import Mesh, _abort
-from ntp.comm.nccl import NcclTransport
+from ntp.comm.mesh import Mesh
 from ntp.comm.transport import Network
 from ntp.config.errors import Interrupted
 from tests.support.launching import launch, shape
@@ -58,10 +55,14 @@ def test_a_timed_out_receive_closes_the_groups_sockets(isolated):
         store = HashStore()
         transports = [GlooTransport(CPU, Network(100, "127.0.0.1")) for _ in range(3)]
         each(lambda rank: transports[rank].connect(store, rank, 3), range(3))
-        waiting = [t.backend.allreduce([torch.ones(1)]) for t in transports[:2]]
-        assert not transports[0].wait_slice(waiting[0])
+        backends = [t.backend for t in transports[:2]]  # whose destructors would wait
+        waiting = [backend.allreduce([torch.ones(1)]) for backend in backends]
+        with pytest.raises(RuntimeError, match="timed out"):
+            waiting[0].wait(timedelta(milliseconds=20))
+        assert not waiting[0].is_completed()
         began = time.monotonic()
-        GlooTransport.abort([t.backend for t in transports[:2]])
+        for transport in transports[:2]:
+            transport.abort()
         for work in waiting:
             with pytest.raises(RuntimeError):
                 work.wait()
@@ -109,28 +110,6 @@ def test_a_halt_frees_waiters_and_spares_idle_groups(isolated):
     isolated(body)
 
 
-def test_a_halt_reaches_a_launch_that_blocks(isolated):
-    """As NCCL's does when the device's queue is full."""
-
-    def body():
-        pair, key = meshes(2), GroupKey("side", (0, 1))
-        each(lambda mesh: mesh.form([key]), pair)
-        launching, aborted = threading.Event(), threading.Event()
-
-        def launch_blocked(tensors):
-            launching.set()
-            assert aborted.wait(20), "the abort never came"
-            raise torch.distributed.DistBackendError("NCCL communicator was aborted")
-
-        pair[0][key].transport.backend = SimpleNamespace(allreduce=launch_blocked)
-        GlooTransport.abort = staticmethod(lambda backends: aborted.set())
-        threading.Thread(target=lambda: launching.wait() and pair[0].halt(0)).start()
-        with pytest.raises(Interrupted):
-            summed(pair[0], key)
-
-    isolated(body)
-
-
 def test_deadlines_name_who_was_waited_for(isolated):
     def body():
         a, b = meshes(2, timeout_s=1)
@@ -144,23 +123,3 @@ def test_deadlines_name_who_was_waited_for(isolated):
         assert a.error == "waited 1 s for the side group of workers 0, 1"
 
     isolated(body)
-
-
-@pytest.mark.parametrize("moment", ["made", "connecting"])
-def test_an_abort_that_comes_before_a_communicator_exists_still_reaches_it(monkeypatch, moment):
-    """Its first collective would wait for peers that have left, and block the whole device."""
-    transport, calls = NcclTransport(torch.device("cpu"), Network(5, None)), []
-
-    def reach(now):
-        if now == moment:
-            _abort([transport], threading.Event())
-        calls.append(now)
-
-    backend = mock.Mock(abort=lambda: reach("aborted"))
-    backend.eager_connect_single_device = lambda device: reach("connecting")
-    nccl = mock.Mock(side_effect=lambda *_: reach("made") or backend)
-    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", nccl, raising=False)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    with pytest.raises(torch.distributed.DistError):
-        transport.connect(None, 0, 2)
-    assert calls[-2:] == ["connecting", "aborted"] and not backend.allreduce.called

@@ -46,7 +46,7 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
     )
     assert run.degrees == [(4, 4), (4, 3), (3, 3), (4, 4)]
     assert Path("garbage").exists(), "no abort ever left garbage"
-    nccl_rules.assert_one_order()
+    nccl_rules.assert_obeyed()
     for step in (0, 1, 4, 5, 6):  # healthy, degraded, and with a transfer under way
         counts = [len(json.loads(path.read_text())) for path in run.dir.glob(f"reads-{step}-*")]
         assert set(counts) == {1}
@@ -65,7 +65,7 @@ def test_second_faults_under_nccl_rules(faults):
     case = Case(llama(3, 1), steps=5, global_batch=5, regrown_by=(4,))
     settings = [*shape(2, 3), *STRICT, "layout.min_tp=1", inject(*faults)]
     case.check(*settings, faults=2, setup=nccl_rules.install)
-    nccl_rules.assert_one_order()
+    nccl_rules.assert_obeyed()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_second_faults_under_nccl_rules(faults):
 def test_stock_models_under_nccl_rules(family):
     case = Case(families.builder(family), steps=3, regrown_by=(2,))
     case.check(*shape(2, 3), *STRICT, inject((4, 1)), faults=1, setup=nccl_rules.install)
-    nccl_rules.assert_one_order()
+    nccl_rules.assert_obeyed()
 
 
 def test_a_fault_reaches_the_loop_from_autograds_device_thread():
@@ -84,11 +84,11 @@ def test_a_fault_reaches_the_loop_from_autograds_device_thread():
     run = command(LOOP, "--strict", *settings, inject((4, 1, "backward"), error)).succeeded(2)
     assert run.degrees == [(3, 3), (3, 2), (2, 2)]
     assert [event["reason"] for event in run.events("lost")][1] == "device error"
-    nccl_rules.assert_one_order()
+    nccl_rules.assert_obeyed()
 
 
 def test_a_crossed_order_is_noticed():
     Path("order-1").write_text("a/0\nb/0\n")
     Path("order-2").write_text("b/0\na/0\n")
     with pytest.raises(ValueError, match="cycle"):
-        nccl_rules.assert_one_order()
+        nccl_rules.assert_obeyed()

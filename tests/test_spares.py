@@ -67,7 +67,7 @@ def test_calls_between_steps_and_a_second_fault_under_nccl_rules():
     settings = [*shape(2, 2), *STRICT, "layout.spares=2", inject((0, 1), (4, 1, "transfer"))]
     run = case.check(*settings, faults=2, setup=nccl_rules.install)
     assert {tuple(event["degrees"]) for event in run.events("step")} == {(2, 2)}
-    nccl_rules.assert_one_order()
+    nccl_rules.assert_obeyed()
 
 
 @pytest.mark.parametrize("help", ["layout.spares=1", "recovery.rejoin_after_s=0.5"])

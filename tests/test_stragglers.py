@@ -14,7 +14,7 @@ def test_unequal_workers_train_alike_through_a_kill_under_nccl_rules():
     run = case.check(*settings, faults=1, setup=nccl_rules.install)
     assert run.degrees == [(3, 3), (2, 3), (3, 3)]
     assert run.events("layout")[0]["moved_bytes"] > 0
-    nccl_rules.assert_one_order()
+    nccl_rules.assert_obeyed()
 
 
 def throttled(steps, sample_s, *throttles):

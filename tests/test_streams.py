@@ -50,7 +50,7 @@ def test_the_compute_stream_waits_only_for_what_it_needs():
     )
     settings = [*shape(2, 3), *STRICT, "snapshot.every=0", "recovery.rejoin_after_s=null"]
     run = case.check(*settings, inject((5, 1)), faults=1, setup=nccl_rules.install)
-    nccl_rules.assert_one_order()
+    nccl_rules.assert_obeyed()
 
     def joins(step, worker):
         return json.loads((run.dir / f"joins-{step}-{worker}").read_text())

@@ -6,17 +6,37 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed import ProcessGroupGloo, Store, Work
 
-from ntp.comm.transport import Transport
+from ntp.comm.transport import Call, Collective, Transport
 
 _SLICE = timedelta(milliseconds=20)
 _UNUSED_TAG = 0x6E7470
 
 
+class _GlooCollective(Collective):
+    def __init__(self, work: Work) -> None:
+        self._work = work
+
+    def wait_slice(self) -> bool:
+        # Closing the sockets does not free a half-read message, hence slices.
+        try:
+            self._work.wait(_SLICE)
+        except RuntimeError:
+            return self.has_ended()  # it ended just after the slice, or this raises its real error
+        return True
+
+    def has_ended(self) -> bool:
+        return self._work.is_completed() and self._work.wait()
+
+
 class GlooTransport(Transport):
     star_bytes = 256 << 10  # its ring takes 2n rounds, however little there is to send
-    await_abort = False  # see `drain`
+
+    @staticmethod
+    def configure(device: torch.device) -> None:
+        """It needs no settings."""
 
     def connect(self, store: Store, rank: int, size: int) -> None:
         gloo: Any = ProcessGroupGloo
@@ -31,32 +51,28 @@ class GlooTransport(Transport):
         backend.set_timeout(self.network.backstop)
         self.backend = backend
 
-    def wait_slice(self, work: Work) -> bool:
-        # Closing the sockets does not free a half-read message, hence slices.
-        try:
-            work.wait(_SLICE)
-        except RuntimeError:
-            if not work.is_completed():
-                return False
-            work.wait()  # it ended just after the slice, or it raises its real error
+    def await_built(self) -> bool:
         return True
 
-    def confirm(self, work: Work) -> None:
-        work.wait()
+    def launch(self, call: Call, tensors: Sequence[Tensor]) -> Collective:
+        return _GlooCollective(call(self.backend, True))
 
     def failure(self) -> str | None:
         return None
 
-    @staticmethod
-    def abort(backends: Sequence[Any]) -> None:
+    def abort(self) -> None:
         # A receive that times out closes all of its group's sockets. That is undocumented, and
         # tests/test_comm.py pins it. A peer that is gone refuses the receive, so try each.
-        for backend in backends:
-            for peer in range(backend.size()):
-                if peer != backend.rank():
-                    with contextlib.suppress(RuntimeError):
-                        work = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
-                        work.wait(timedelta(milliseconds=1))
+        backend, self.backend = self.backend, None
+        for peer in range(0 if backend is None else backend.size()):
+            if peer != backend.rank():
+                with contextlib.suppress(RuntimeError):
+                    work = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                    work.wait(timedelta(milliseconds=1))
+
+    @staticmethod
+    def catch_up(device: torch.device, but: int = 0) -> None:
+        """A wait holds the host, which is therefore never ahead."""
 
     @staticmethod
     def drain(device: torch.device) -> None:

@@ -3,20 +3,27 @@
 Every member issues a group's collectives in the same order, from its training thread. A collective
 or a wait raises `Interrupted` once the generation is halted; its output is then garbage, and its
 buffers may still be written to, so they are never used again.
+
+Other threads only ask whether the group is busy, and abort it. Neither blocks them.
 """
 
+import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed import Work
+from torch.distributed import AllreduceOptions, AllToAllOptions, DistError, Store
 
-from ntp.comm.transport import Transport
+from ntp.comm.transport import Call, Collective, Transport
+
+# How many collectives the host may be ahead of the device. A launch blocks when about 1,000 kernels
+# are queued behind a stuck one, and its communicator cannot be aborted until it has timed out.
+_AHEAD = 8
 
 
 @dataclass(frozen=True, order=True)
@@ -31,7 +38,6 @@ Garble = Callable[[int, Tensor], None]  # gets a sender, and what came from it
 
 
 class Halt(Protocol):
-    lock: threading.RLock
     garble: Garble | None
 
     def check(self) -> None: ...
@@ -42,15 +48,15 @@ class Halt(Protocol):
 class Pending:
     """A collective in flight."""
 
-    def __init__(self, group: "Group", work: Work | None) -> None:
+    def __init__(self, group: "Group", collective: Collective | None) -> None:
         self._group = group
-        self._work = work
+        self._collective = collective
         self.arrivals: list[tuple[int, Tensor]] = []  # for an injected fault to garble
 
     def wait(self) -> None:
-        if self._work is not None:
-            self._group.wait(self._work, self.arrivals)
-            self._work = None
+        if self._collective is not None:
+            self._group.wait(self._collective, self.arrivals)
+            self._collective = None
 
 
 class Group:
@@ -63,12 +69,16 @@ class Group:
         self.rank = key.members.index(worker)
         self.size = len(key.members)
         self.transport = transport
+        self.built = self.size == 1
         self.issued = 0
-        self.events = 0  # starts and ends of collectives, those of a lone member too
         self.broken = False
+        self.aborted = False
         self._halt = halt
+        self._calls = 0  # to issue a collective, those of a lone member too
         self._issuing_since: float | None = None
-        self._in_flight: deque[tuple[float, Work]] = deque()
+        self._in_flight: deque[tuple[float, Collective]] = deque()
+        self._in_transport = threading.Lock()  # no call to a communicator may overlap its abort
+        self._abort_begun = threading.Lock()  # never released
 
     def __str__(self) -> str:
         return f"the {self.key.lane} group of workers {', '.join(map(str, self.members))}"
@@ -79,7 +89,13 @@ class Group:
         if small and self.size > 2 and self.key.lane != "side":  # whose callers wait much later
             self.sum_to_first(tensor)
             return self.broadcast(tensor, self.members[0])
-        pending = self._issue(lambda backend: backend.allreduce([tensor]))
+
+        def call(backend: Any, asynchronous: bool) -> Any:
+            options = AllreduceOptions()
+            options.asyncOp = asynchronous
+            return backend.allreduce([tensor], options)
+
+        pending = self._issue(call, tensor)
         if self._halt.garble is not None:  # as in a ring, the sum comes from a neighbour
             pending.arrivals = [(self.members[self.rank - 1], tensor)]
         return pending
@@ -90,13 +106,14 @@ class Group:
         """Send each member its run of the flat `input`. Runs may differ in length, or be empty."""
         if self.size == 1:
             output.copy_(input)
-        pending = self._issue(lambda b: b.alltoall_base(output, input, output_sizes, input_sizes))
+        pending = self._issue(_all_to_all(output, input, output_sizes, input_sizes), output, input)
         if self._halt.garble is not None:
             pending.arrivals = list(zip(self.members, output.split(output_sizes), strict=True))
         return pending
 
     def broadcast(self, tensor: Tensor, source: int) -> Pending:
-        return self._issue(lambda backend: backend.broadcast(tensor, self.members.index(source)))
+        """In a group on the host."""
+        return self._issue(lambda backend, _: backend.broadcast(tensor, self.members.index(source)))
 
     def share_bytes(self, data: bytes, source: int) -> bytes:
         """`source`'s bytes, in every member of a host group."""
@@ -116,13 +133,13 @@ class Group:
         """Leave the sum in the first member's tensor, with one message from each other member."""
         parts = torch.empty(self.size, *tensor.shape, dtype=tensor.dtype, device=tensor.device)
         outputs: Sequence[Tensor] = parts.unbind() if self.rank == 0 else []
-        self._issue(lambda backend: backend.gather(outputs, tensor, 0)).wait()
+        self._issue(lambda backend, _: backend.gather(outputs, tensor, 0)).wait()
         if self.rank == 0 and self.size > 1:
             torch.sum(parts, dim=0, out=tensor)
 
-    def wait(self, work: Work, arrivals: Sequence[tuple[int, Tensor]]) -> None:
+    def wait(self, collective: Collective, arrivals: Sequence[tuple[int, Tensor]]) -> None:
         try:
-            while not self.transport.wait_slice(work):
+            while not collective.wait_slice():
                 self._halt.check()
         except RuntimeError as error:
             self._fail(error)
@@ -130,38 +147,106 @@ class Group:
             if self._halt.garble is not None and sender != self.members[self.rank]:
                 self._halt.garble(sender, values)
 
-    def busy_since(self) -> float | None:
-        """When the oldest unfinished collective was issued. Call with the halt's lock."""
-        while self._in_flight and self._in_flight[0][1].is_completed():
-            self.events += 1
-            try:
-                self.transport.confirm(self._in_flight.popleft()[1])
-            except RuntimeError:
-                self.broken = True
-        return self._in_flight[0][0] if self._in_flight else self._issuing_since
+    def connect(self, store: Store) -> None:
+        """This and the next two make the group ready for use, from a thread that may block."""
+        with self._calling():
+            self.transport.connect(store, self.rank, self.size)
 
-    def _issue(self, collective: Callable[[Any], Work]) -> Pending:
-        with self._halt.lock:
+    def await_built(self) -> None:
+        while not self.built:
+            with self._calling():
+                self.built = self.transport.await_built()
+
+    def warm_up(self) -> None:
+        """The first all-to-all. It is a collective like any other, in the job's one order."""
+        sent, received = torch.zeros(2, self.size, device=self.transport.device)
+        call = _all_to_all(received, sent, [1] * self.size, [1] * self.size)
+        with self._calling():
+            first = self.transport.launch(call, (received, sent))
+            self._in_flight.append((time.monotonic(), first))
+        self.issued += 1
+        first.wait_slice()
+
+    @property
+    def cold(self) -> bool:
+        return self.size > 1 and self.transport.connects_lazily and not self.issued
+
+    def state(self) -> tuple[int, float | None]:
+        """A count that grows as collectives start and end, and when the oldest that may not have
+        ended was issued."""
+        since = self._issuing_since  # first: by the time it is cleared, its collective is listed
+        busy = [began for began, one in list(self._in_flight) if not self._has_ended(one)]
+        return 2 * self._calls - len(busy), busy[0] if busy else since
+
+    def forget_ended(self) -> None:
+        while self._in_flight and self._has_ended(self._in_flight[0][1]):
+            self._in_flight.popleft()
+
+    def abort(self) -> None:
+        """In a thread of its own, since one abort may wait for the kernels that another ends."""
+
+        def run() -> None:
+            with self._in_transport:  # the call in progress is the last
+                pass
+            with contextlib.suppress(RuntimeError):  # a failed device is found when it is drained
+                self.transport.abort()
+
+        self.aborted = True
+        if self.size > 1 and self._abort_begun.acquire(blocking=False):
+            threading.Thread(target=run, name="ntp-abort", daemon=True).start()
+
+    def _issue(self, call: Call, *tensors: Tensor) -> Pending:
+        self._calls += 1
+        if self.size == 1:
             self._halt.check()
-            self.events += 1
-            if self.size == 1:
-                return Pending(self, None)
-            self.busy_since()
-            backend, began = self.transport.backend, time.monotonic()
-            self._issuing_since = began
-        # Without the lock: a launch blocks when the device's queue is full, until an abort.
+            return Pending(self, None)
+        self.forget_ended()
+        # Set before the check, so a halt either finds this group busy or is found here.
+        began = self._issuing_since = time.monotonic()
         try:
-            work = collective(backend)
-        except torch.distributed.DistError as error:
-            self._fail(error)
-        with self._halt.lock:
+            self._halt.check()
+            self.transport.catch_up(self.transport.device, but=_AHEAD - 1)
+            with self._calling():
+                collective = self.transport.launch(call, tensors)
+                self._in_flight.append((began, collective))
             self.issued += 1
+        except RuntimeError as error:
+            self._fail(error)
+        finally:
             self._issuing_since = None
-            self._in_flight.append((began, work))
-        return Pending(self, work)
+        return Pending(self, collective)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        with self._in_transport:
+            if self.aborted:
+                raise DistError("it was aborted")
+            yield
+
+    def _has_ended(self, collective: Collective) -> bool:
+        try:
+            return collective.has_ended()
+        except RuntimeError:
+            self.broken = True
+            return True
 
     def _fail(self, error: RuntimeError) -> NoReturn:
-        if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
-            raise error  # this worker's own trouble, not a peer's
+        if is_own_trouble(error):
+            raise error
         self.broken = True
-        self._halt.fail(f"a collective failed in {self}: {str(error).splitlines()[0]}")
+        cause = str(error).partition("\n")[0]
+        self._halt.fail(f"a collective failed in {self}: {cause}")
+
+
+def is_own_trouble(error: BaseException | None) -> bool:
+    """Any other error of a collective may be a peer's doing, whatever its type and text."""
+    return isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
+
+
+def _all_to_all(output: Tensor, input: Tensor, *sizes: list[int]) -> Call:
+    def call(backend: Any, asynchronous: bool) -> Any:
+        options = AllToAllOptions()
+        options.asyncOp = asynchronous
+        return backend.alltoall_base(output, input, *sizes, options)
+
+    return call

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.distributed import DistStoreError
 
-from ntp.comm.mesh import STORE_PREFIX
+from ntp.comm.builder import STORE_PREFIX
 from ntp.comm.store import Address
 from ntp.control.messages import Message, Record, decode, encode
 from ntp.control.outbox import Outbox

@@ -36,6 +36,8 @@ class Outbox:
             self._push(self._term, message)
 
     def follow(self, term: int) -> None:
+        if term <= self._term:  # as nearly always: so no sender holds up the news of a halt
+            return
         with self._lock:
             if term > self._term:
                 self._term = term

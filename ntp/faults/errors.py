@@ -6,7 +6,7 @@ import torch
 
 _DEVICE = re.compile(
     r"CUDA (driver )?error|CUDA kernel errors|CU(BLAS|DNN|SPARSE|FFT|SOLVER)_STATUS_\w+"
-    r"|cuDNN error|NCCL error|Triton Error \[CUDA\]",
+    r"|cuDNN error|Triton Error \[CUDA\]",
     re.IGNORECASE,
 )
 _MEMORY = re.compile(r"out of memory|ALLOC(ATION)?_FAILED", re.IGNORECASE)

@@ -7,12 +7,12 @@ from ntp.comm.mesh import Mesh
 from ntp.config.settings import Config
 from ntp.control.messages import Record
 from ntp.faults.injector import Injector
-from ntp.layout.units import REPLICATED
+from ntp.job.membership import Membership
 from ntp.parallel.sync import GradientSync
 from ntp.state.fingerprints import Fingerprints
 from ntp.state.holdings import Holdings
 from ntp.state.trainer import Trainer
-from ntp.state.transfer import REPLICATED_STAGE, Transfer, transfer_group
+from ntp.state.transfer import REPLICATED_STAGE, Transfer
 
 
 class Generation:
@@ -34,34 +34,29 @@ class Generation:
         self._mesh = mesh
         self._holdings, self._layout = holdings, layout
         active = worker in layout.indices
-        firsts = tuple(replica.workers[0] for replica in layout.replicas if replica.workers)
-        self._firsts = GroupKey("host", firsts) if worker in firsts else None
-
-        keys: list[GroupKey | None] = []
+        groups = Membership(model.geometry, layout, record.moves, worker)
+        self._firsts = groups.firsts
         if active:
             self.index, self.replica = layout.indices[worker], layout.replica_of(worker)
-            self.sync = GradientSync(model, layout, mesh, config.sync.bucket_bytes)
-            keys += [GroupKey(lane, self.replica.workers) for lane in ("tensor", "host")]
-            keys += [*self.sync.groups, self._firsts]
-        movers = transfer_group(record.moves)
-        tutor, pupils = _tutoring(record, worker)
-        keys += [movers if worker in movers.members else None, pupils]
-        injector.reach("groups")
-        mesh.form(key for key in keys if key is not None)
-
-        if pupils is not None:
-            description = mesh[pupils].share_bytes(
-                trainer.describe() if worker == tutor else b"", tutor
+            self.sync = GradientSync(
+                model, layout, groups.exchanges, mesh, config.sync.bucket_bytes
             )
-            if worker != tutor:
+        injector.reach("groups")
+        mesh.form(groups.keys)
+
+        if groups.pupils is not None:
+            description = mesh[groups.pupils].share_bytes(
+                trainer.describe() if worker == groups.tutor else b"", groups.tutor
+            )
+            if worker != groups.tutor:
                 trainer.adopt(description)
         if active:
             holdings.rearrange(self.replica.share(model.geometry, worker))
         self.transfer: Transfer | None = None
-        if worker in movers.members:
+        if groups.movers is not None:
             self.transfer = Transfer(
                 holdings,
-                mesh[movers],
+                mesh[groups.movers],
                 record.moves,
                 config.reshard.chunk_bytes,
                 lambda: injector.reach("transfer"),
@@ -90,13 +85,3 @@ class Generation:
     def close(self) -> None:
         if self._active:
             self.sync.close()
-
-
-def _tutoring(record: Record, worker: int) -> tuple[int, GroupKey | None]:
-    """Who sends a worker the replicated tensors also describes the optimizer to it."""
-    lessons = [move for move in record.moves if move.space == REPLICATED]
-    for move in lessons:
-        if worker in (move.source, move.target):
-            pupils = [other.target for other in lessons if other.source == move.source]
-            return move.source, GroupKey("host", tuple(sorted([move.source, *pupils])))
-    return worker, None

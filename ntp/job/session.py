@@ -242,7 +242,7 @@ class Session(Member[Generation]):
     def _pulse(self) -> tuple[object, str | None, bool]:
         events, group = self.mesh.pulse()
         steady = self.stepping and self.progress.step > self.record.progress.step
-        steady = steady and not self.saver.blocked
+        steady = (steady and not self.saver.blocked) or self.mesh.draining
         return (events, self.progress.votes), self._link.awaited or group, steady
 
     def _damage(self, fault: Fault) -> None:

@@ -19,7 +19,8 @@ from ntp.comm.mesh import Mesh
 from ntp.config.errors import UsageError
 from ntp.hardware.streams import side_stream
 from ntp.layout.layout import Layout
-from ntp.layout.routes import exchanges, routed_spaces
+from ntp.layout.routes import Exchange, routed_spaces
+from ntp.layout.units import Geometry
 from ntp.parallel.bucket import Bucket
 from ntp.parallel.gradient import Gradient
 from ntp.parallel.model import ShardedModel
@@ -30,18 +31,31 @@ def gradient_dtype(parameter: Tensor) -> torch.dtype:
     return torch.promote_types(parameter.dtype, torch.float32)
 
 
+def sync_groups(
+    geometry: Geometry, layout: Layout, worker: int, exchanges: Sequence[Exchange]
+) -> list[GroupKey]:
+    """That of the worker's column, and then one for each of its exchanges."""
+    column = layout.columns(geometry)[layout.replica_of(worker).column(geometry.tp, worker)]
+    return [GroupKey("side", members) for members in (column, *(e.members for e in exchanges))]
+
+
 class GradientSync:
-    def __init__(self, model: ShardedModel, layout: Layout, mesh: Mesh, bucket_bytes: int) -> None:
+    def __init__(
+        self,
+        model: ShardedModel,
+        layout: Layout,
+        exchanges: Sequence[Exchange],
+        mesh: Mesh,
+        bucket_bytes: int,
+    ) -> None:
         geometry, worker = model.geometry, mesh.worker
         self._model, self._mesh, self._bucket_bytes = model, mesh, bucket_bytes
-        self._exchanges = exchanges(geometry, layout, worker)
+        self._column, *keys = sync_groups(geometry, layout, worker, exchanges)
+        self._exchanges = list(zip(exchanges, keys, strict=True))
         self._routed_spaces = routed_spaces(geometry, layout)
         replica = layout.replica_of(worker)
-        column = replica.column(geometry.tp, worker)
-        self._column = GroupKey("side", layout.columns(geometry)[column])
-        self._owned = geometry.owned[column]
+        self._owned = geometry.owned[replica.column(geometry.tp, worker)]
         self._first = replica.workers[0] == worker
-        self.groups = [self._column, *(GroupKey("side", e.members) for e in self._exchanges)]
         self.void: Tensor | None = None  # if true, the present backward pass adds nothing
         self._stream, self._bound = side_stream(model.device, "sync"), False
         self._trainable: list[Entry] = []
@@ -179,7 +193,7 @@ class GradientSync:
             self._model.share,
             self._owned,
             mesh[self._column],
-            [(e, mesh[GroupKey("side", e.members)]) for e in self._exchanges],
+            [(exchange, mesh[key]) for exchange, key in self._exchanges],
         )
         for gradient in bucket.gradients:
             parameter = gradient.entry.tensor

@@ -4,20 +4,87 @@ Each stream has a vector clock, and each storage remembers who used which of its
 error to use bytes that another stream wrote, or to write those that it read, with no event or read
 by the host between the two. So is freeing memory that another stream may still be using, since
 CUDA's allocator gives it at once to the next tensor of the stream that allocated it.
+
+Only a collective's kernel takes time. An operation behind one waits for its output. If the kernel
+is stuck, that is garbage, and the host runs ahead as it does on a GPU: until it reads from the
+device, or the launch queue is full.
 """
 
 import contextlib
 import threading
+
+queue_depth = 1024  # launches that fit behind a stuck kernel
+violations = "violations"  # the file in which all processes list the rules that they broke
+_FREEING_THREADS = "ntp-records", "ntp-heartbeat", "ntp-deadlines"  # which must never block
 
 _local = threading.local()
 _lock = threading.RLock()
 _streams = []
 _host = {}  # the clock of what the host has waited for
 joins = []  # the side streams that the compute stream waited for
+kernels = []  # that have not ended, in launch order
+blocked = set()  # the threads that wait for the device
 
 
 class StreamOrderError(AssertionError):
     pass
+
+
+def violation(rule):
+    with open(violations, "a") as file:
+        file.write(f"{rule}, in the thread {threading.current_thread().name}\n")
+
+
+def device_call():
+    if threading.current_thread().name in _FREEING_THREADS:
+        violation("N3: a call to the device, which may block")
+
+
+class Kernel:
+    """A collective's, as the latest operation of its stream."""
+
+    def __init__(self, stream):
+        self.stream, self.tick = stream, stream.clock[stream]
+        self.written = threading.Event()  # its output is there, or garbage is
+        self.ended = threading.Event()
+        self.queued = 0  # launches behind it since it is stuck
+        stream.kind = "nccl"
+        kernels.append(self)
+
+    @property
+    def stuck(self):
+        return self.written.is_set() and not self.ended.is_set()
+
+    def end(self):
+        kernels.remove(self)
+        self.ended.set()
+        self.written.set()
+
+
+def _ahead_of(clock):
+    return [kernel for kernel in list(kernels) if clock.get(kernel.stream, 0) >= kernel.tick]
+
+
+def _await_kernels(chosen):
+    device_call()
+    blocked.add(threading.get_ident())
+    for kernel in chosen:
+        kernel.ended.wait()
+    blocked.discard(threading.get_ident())
+
+
+def await_all_kernels():
+    """As freeing device memory does."""
+    for kernel in list(kernels):
+        kernel.ended.wait()
+
+
+def enqueue(clock):
+    """Count a launch. Returns the stuck kernels that it finds a full queue behind."""
+    stuck = [kernel for kernel in _ahead_of(clock) if kernel.stuck]
+    for kernel in stuck:
+        kernel.queued += 1
+    return [kernel for kernel in stuck if kernel.queued > queue_depth]
 
 
 def _merge(clock, other):
@@ -39,21 +106,28 @@ class Stream:
     def wait_stream(self, other):
         self.wait_event(other.record_event())
 
-    def record_event(self):
-        event = Event()
+    def record_event(self, event=None):
+        event = event or Event()
         event.record(self)
         return event
 
     def synchronize(self):
-        _merge(_host, self.clock)
+        self.record_event().synchronize()
+
+    def admit(self):
+        """Before an operation."""
+        if kernels:
+            for kernel in _ahead_of(self.clock):
+                kernel.written.wait()
+            if full := enqueue(self.clock):
+                _await_kernels(full)
 
     def run(self, what, read, written):
         """An operation on those host tensors."""
         with _lock:
             while self.freed:
                 for other, uses in self.freed.pop().items():
-                    # NCCL holds on to its tensors for as long as it needs them.
-                    if other.kind != "nccl" and self._unordered(other, max(uses.values())):
+                    if self._unordered(other, max(uses.values())):
                         raise StreamOrderError(f"memory freed in use by a {other.kind} stream")
             self.clock[self] += 1
             for tensors, writes in ((read, False), (written, True)):
@@ -82,10 +156,11 @@ class Stream:
 
 
 class Event:
-    def __init__(self, **_):
-        self.stream, self.clock = compute, {}
+    def __init__(self, blocking=False, **_):
+        self.stream, self.clock, self._blocking = compute, {}, blocking
 
     def record(self, stream=None):
+        device_call()
         with _lock:
             self.stream = stream or current_stream()
             self.clock = dict(self.stream.clock)
@@ -94,7 +169,18 @@ class Event:
         (stream or current_stream()).wait_event(self)
 
     def synchronize(self):
-        _merge(_host, self.clock)
+        _await_kernels(_ahead_of(self.clock))
+        # ntp sleeps on a collective's event only to learn of progress, whenever it likes. That
+        # must not hide a race.
+        if not (self._blocking and self.stream.kind == "nccl"):
+            _merge(_host, self.clock)
+
+    def query(self):
+        device_call()
+        if blocked and any(kernel.stuck for kernel in list(kernels)):
+            violation("N3: a query, with the GIL held, while another thread waits for the device")
+            _await_kernels(list(kernels))
+        return not _ahead_of(self.clock)
 
 
 class _History:

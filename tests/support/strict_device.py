@@ -58,6 +58,8 @@ class StrictTensor(torch.Tensor):
         waits = op.overloadpacket in _READS or (to_host and op in _COPIES)
         if waits:
             reads.append(str(op))
+        if not op.is_view:
+            stream_order.current_stream().admit()
 
         result = op(*_map(_unwrap, args), **{k: _map(_unwrap, x) for k, x in kwargs.items()})
         if not (op.is_view or op.overloadpacket is aten.set_):

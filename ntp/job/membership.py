@@ -1,0 +1,41 @@
+"""The groups that a worker belongs to under a layout. It is computed without communicating."""
+
+from collections.abc import Sequence
+
+from ntp.comm.group import GroupKey
+from ntp.layout.layout import Layout, Move
+from ntp.layout.routes import exchanges
+from ntp.layout.units import REPLICATED, Geometry
+from ntp.parallel.sync import sync_groups
+from ntp.state.transfer import transfer_group
+
+
+class Membership:
+    """Each group is None unless the worker is in it. A parked one may be among the movers."""
+
+    def __init__(
+        self, geometry: Geometry, layout: Layout, moves: Sequence[Move], worker: int
+    ) -> None:
+        def if_member(key: GroupKey) -> GroupKey | None:
+            return key if worker in key.members else None
+
+        firsts = tuple(replica.workers[0] for replica in layout.replicas if replica.workers)
+        self.firsts = if_member(GroupKey("host", firsts))
+        self.movers = if_member(transfer_group(moves))
+        self.tutor, self.pupils = _tutoring(moves, worker)
+        self.keys = {key for key in (self.firsts, self.movers, self.pupils) if key is not None}
+        if worker in layout.indices:
+            self.exchanges = exchanges(geometry, layout, worker)
+            peers = layout.replica_of(worker).workers
+            self.keys |= {GroupKey("tensor", peers), GroupKey("host", peers)}
+            self.keys |= set(sync_groups(geometry, layout, worker, self.exchanges))
+
+
+def _tutoring(moves: Sequence[Move], worker: int) -> tuple[int, GroupKey | None]:
+    """Returns the worker that sends this one the optimizer's settings, and the group for them."""
+    lessons = [move for move in moves if move.space == REPLICATED]
+    for move in lessons:
+        if worker in (move.source, move.target):
+            pupils = [other.target for other in lessons if other.source == move.source]
+            return move.source, GroupKey("host", tuple(sorted([move.source, *pupils])))
+    return worker, None
