@@ -20,7 +20,11 @@ from tests.support import nccl_rules, stream_order, strict_device
 from tests.support.launching import TIMEOUT_S, shape, wait_until
 from tests.support.parity import Case, llama
 
-TRIO, PAIR, IDLE = GroupKey("tensor", (0, 1, 2)), GroupKey("side", (0, 1)), GroupKey("tensor", (0, 1))
+TRIO, PAIR, IDLE = (
+    GroupKey("tensor", (0, 1, 2)),
+    GroupKey("side", (0, 1)),
+    GroupKey("tensor", (0, 1)),
+)
 NEVER_S = 10 * TIMEOUT_S
 
 

@@ -5,6 +5,7 @@ ready 0 1 [weights=7] [count=9]          `all` for every worker
 report 0 1 [votes=3] [step=3] [boundary] [error] [group=name:size:issued]
 commit 0 step=2 | lost 3 | probed 3 pass | finished 0 1 votes=5 | wait 10 | bug
 beat 0 1 idle=5 [waiting] [steady] | drain 3 | restore 3 | preempt | saved 0 1 step=4
+prepared 0 1 [group=name:size] [proposal=1]
 A report may add snapshot=step:slot, or unreadable.
 """
 
@@ -74,6 +75,10 @@ class Scenario:
                 m.Archive(m.SNAPSHOT, taken[0], 0, record.generation, taken[1]) if taken else None,
                 "unreadable" in options,
             )
+        if verb == "prepared":
+            name, _, size = options.get("group", "").partition(":")
+            number = int(options.get("proposal", record.proposals))
+            return m.Prepared(*who, number, ((name, int(size)),) if name else ())
         if verb == "lost":
             self.lives[worker] += 1
             return m.Lost(*who, "killed")
@@ -129,6 +134,8 @@ class Scenario:
         more = more if record.state == m.RUN or record.evicted else ""
         if record.restore and record.state == m.RUN:
             more = f"; back to the {record.restore.kind} of step {record.restore.step}"
+        if record.proposal and record.state == m.RUN:
+            more += f"; proposal {record.proposal.number}: {record.proposal.layout.degrees}"
         more += "" if record.final_votes is None else f"; last vote {record.final_votes}"
         return f"publish {record.generation} {record.state}, leader {record.leader}{more}"
 

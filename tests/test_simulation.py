@@ -20,7 +20,7 @@ def test_the_invariants_hold_and_the_job_ends():
     assert seen["finished"] > 0.9 * len(SEEDS)
     for rare in (
         *("a roll forward", "a regrouping", "a corruption", "a partition"),
-        *("a restore from a snapshot", "a restore from a checkpoint"),
+        *("a restore from a snapshot", "a restore from a checkpoint", "a prepared group was used"),
         *("a takeover in run", "a takeover in pause", "a takeover in halt"),
         *("an evicted worker woke", "a deposed controller woke", "a parked worker handed over"),
     ):
@@ -44,7 +44,12 @@ def hear_the_dead(self, message):
     return False
 
 
+def keep_whatever_was_built(prepared, successor):
+    return tuple({name for one in prepared for name, _ in one.groups})
+
+
 BUGS = [
+    (succession, "built_everywhere", keep_whatever_was_built),
     (succession, "verdict", the_slowest_decides),
     (Outbox, "follow", only_readdress),
     (Ladder, "distrust", trust_every_snapshot),

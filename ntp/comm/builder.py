@@ -57,7 +57,8 @@ class Builder:
             self.abandon()
         finally:
             self.done.set()
-        self._on_done()
+        with contextlib.suppress(DistError):  # the store is gone, and so is the job
+            self._on_done()
 
     def _build(self, client: Store) -> None:
         for group, prefix in self._new:

@@ -38,7 +38,9 @@ class Mesh:
         self.garble: Garble | None = None  # an injected fault
         self._network = network
         self._connect = connect
-        self._halts: dict[int, str | None] = {}  # by generation: this worker's reason, if it had one
+        self._halts: dict[
+            int, str | None
+        ] = {}  # by generation: this worker's reason, if it had one
         self._groups: dict[GroupKey, Group] = {}
         self._draining = False
         self._builder: Builder | None = None
@@ -162,7 +164,9 @@ class Mesh:
         self._prepared.update((group.name, group) for group in groups)
 
         def report() -> None:
-            on_done({group.name: group.size for group in groups if group.built and not group.aborted})
+            on_done(
+                {group.name: group.size for group in groups if group.built and not group.aborted}
+            )
 
         self._preparer = Builder(groups, self._connect, on_done=report)
 

@@ -144,6 +144,8 @@ class Controller:
                 self._lose(message)
             case m.Ready():
                 self._enrol(message)
+            case m.Prepared() if self.record.proposal and message.proposal == self.record.proposals:
+                course.prepared[worker] = message
             case m.Report() if message.generation == self.record.generation:
                 self._take_report(message)
             case m.Committed() if message.result.generation == self.record.generation:
@@ -211,6 +213,8 @@ class Controller:
         self._inquest.lost(loss, needed or self.record.generation < 0)
         if needed:
             course.halt()
+        elif self.record.proposal and worker in dict(self.record.proposal.members):
+            course.withdraw_proposal()
 
     def _enrol(self, ready: m.Ready) -> None:
         course = self._course

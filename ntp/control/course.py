@@ -1,7 +1,8 @@
 """The job's record, and every change of its state or generation.
 
 start --every worker ready or lost--> RUN
-RUN   --a waiting worker could train; a drain; a straggler; preemption--> PAUSE
+RUN   --a waiting worker could train; a drain; a straggler--> RUN, with a proposal
+RUN   --all have built the proposal's groups, or are late with them; preemption--> PAUSE
 RUN, PAUSE --a worker is lost or hung, or a collective fails--> HALT
 PAUSE, HALT --every live member has reported--> RUN, in the next generation
 any   --all have finished; a bug; no copy or archive of a unit is left--> ended
@@ -46,6 +47,8 @@ class Course:
         self.first: m.Ready | None = None
         self.planner: Planner | None = None
         self.reports: dict[int, m.Report] = {}
+        self.prepared: dict[int, m.Prepared] = {}  # for the record's proposal
+        self._proposed_at = now
         self.unfired = set(range(len(config.faults.inject))) - history.fired
         self.roster = Roster(config.layout, record)
         self.commits = Commits(history.next_step)
@@ -75,21 +78,31 @@ class Course:
         elif self.record.state != m.RUN and len(self.reports) == len(roster.members):
             self.planner = self.tuning.tuned(self.planner)
             self._succeed(self.planner)
+        elif self._may_pause and (proposal := self.record.proposal) is not None:
+            late = self.now - self._proposed_at >= self._config.recovery.hang_timeout_s
+            if late or len(self.prepared) == len(proposal.members):
+                self._propose(late)
 
     def halt(self) -> None:
         if self.record.state != m.HALT:
             self.amend(state=m.HALT)
 
     def pause_if_useful(self) -> None:
+        """By way of a proposal, unless no step is to follow."""
         record = self.record
-        if record.generation < 0 or record.state != m.RUN or record.final_votes is not None:
+        if not self._may_pause:
             return
         if record.preempted:
-            useful = not record.stop
-        else:
-            useful = bool(self.tuning.reason) or self._could_improve(record.layout)
-        if useful:
-            self.amend(state=m.PAUSE)
+            if not record.stop:
+                self.amend(state=m.PAUSE)
+        elif record.proposal is None:  # else this is looked into when that one is built
+            self._propose()
+
+    def withdraw_proposal(self) -> None:
+        """One of its members is lost."""
+        self.amend(proposal=None)
+        self.prepared = {}
+        self.pause_if_useful()
 
     def layout_of(self, available: set[int], layout: Layout) -> Layout:
         """What a pause in `layout` would lead to."""
@@ -118,6 +131,27 @@ class Course:
 
     def log(self, event: str, **fields: Any) -> None:
         self.actions.append(Log(event, fields))
+
+    @property
+    def _may_pause(self) -> bool:
+        record = self.record
+        return record.generation >= 0 and record.state == m.RUN and record.final_votes is None
+
+    def _propose(self, late: bool = False) -> None:
+        """If the present proposal is still what a pause would lead to, or is late, pause."""
+        old, new = self.record.proposal, None
+        if self.planner and (self.tuning.reason or self._could_improve(self.record.layout)):
+            try:
+                new = succession.propose(self.tuning.tuned(self.planner), self.record, self.roster)
+            except StateLostError:  # the reports will show whether an archive is needed
+                return self.amend(state=m.PAUSE)
+            if old and (
+                late or (old.members, old.layout.workers) == (new.members, new.layout.workers)
+            ):
+                return self.amend(state=m.PAUSE)
+        if new or old:
+            self.amend(proposal=new, proposals=self.record.proposals + (new is not None))
+            self.prepared, self._proposed_at = {}, self.now
 
     def _could_improve(self, layout: Layout) -> bool:
         if self.planner is not None:
@@ -206,7 +240,8 @@ class Course:
             self.actions.append(layout_line(geometry, record, reason, logged, trained, item_bytes))
             if not record.regroup:
                 self.actions += self.tuning.begin(self.planner, record.layout)
-        self.record, self.reports = record, {}
+        built = succession.built_everywhere(self.prepared.values(), record)
+        self.record, self.reports, self.prepared = replace(record, keep=record.keep + built), {}, {}
         self.commits.next = record.progress.step
         roster.begin(record)
         inquest.begin()

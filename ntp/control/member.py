@@ -4,9 +4,11 @@
 - A halted worker reports what it finished and what it holds. Then it obeys only the verdict: if
   that is one vote ahead, it runs `on_pass` in the old layout; otherwise the call is repeated.
 - The new layout is taken up later, by `adopt`, at the start of the next such call.
+- A proposal's groups are built beside all that, and used only if the next record says to keep them.
 """
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -41,7 +43,8 @@ class Line(Protocol):
 
 
 class Groups(Protocol):
-    error: str | None
+    @property
+    def error(self) -> str | None: ...
 
     @property
     def halted(self) -> bool: ...
@@ -53,6 +56,8 @@ class Groups(Protocol):
     def halt(self, generation: int) -> None: ...
 
     def begin(self, generation: int, keep: Collection[str]) -> None: ...
+
+    def drop_prepared(self, keep: Collection[str]) -> None: ...
 
 
 class Member(ABC, Generic[G]):
@@ -72,10 +77,15 @@ class Member(ABC, Generic[G]):
         self._last_step: m.StepResult | None = None
         self._evidence: m.Evidence | None = None
         self._alarm = self._unreadable = False
+        self._proposal: int | None = None  # the number of the latest record's
 
     @abstractmethod
     def _take_up(self) -> G:
         """Restore what the record says, form its groups, and start its transfer."""
+
+    @abstractmethod
+    def _prepare(self, record: m.Record, on_done: Callable[[dict[str, int]], None]) -> None:
+        """Start to build the groups that the record's proposal has, and its layout has not."""
 
     @abstractmethod
     def _let_go(self, successor: m.Record) -> None:
@@ -214,6 +224,16 @@ class Member(ABC, Generic[G]):
         if record.state == m.HALT:
             self._groups.halt(record.generation)
         self._check_company(record)
+        number = None if record.proposal is None else record.proposal.number
+        if number != self._proposal:
+            self._proposal = number
+            self._groups.drop_prepared(record.keep)
+            if record.proposal is not None and self._who in record.proposal.members:
+                self._prepare(record, functools.partial(self._prepared, record.proposal.number))
+
+    def _prepared(self, proposal: int, sizes: dict[str, int]) -> None:
+        if proposal == self._proposal:  # only the latest message is repeated to a new controller
+            self._line.send(m.Prepared(*self._who, proposal, tuple(sizes.items())))
 
     def _cast(
         self, on_pass: OnPass, evidence: m.Evidence | None, tally: Callable[[bool], m.Totals]

@@ -155,6 +155,14 @@ class Report(FromWorker):
 
 
 @dataclass(frozen=True)
+class Prepared(FromWorker):
+    """The worker has built what it could of a proposal's new groups."""
+
+    proposal: int
+    groups: tuple[tuple[str, int], ...] = ()  # name and size
+
+
+@dataclass(frozen=True)
 class Committed(FromWorker):
     result: StepResult
     snapshot: Archive | None = None
@@ -323,6 +331,17 @@ DRAINED, QUARANTINED, CUT_OFF = "drained", "quarantined", "cut off"
 
 
 @dataclass(frozen=True)
+class Proposal:
+    """What a pause would lead to. Its members build its groups while they train, and only then is
+    the pause asked for. It binds nobody: the next layout is planned from the reports."""
+
+    number: int
+    members: tuple[tuple[int, int], ...]
+    layout: Layout
+    moves: tuple[Move, ...]
+
+
+@dataclass(frozen=True)
 class Record:
     """Verdict, members and layout in one value, so that nobody sees one without the others.
 
@@ -346,6 +365,8 @@ class Record:
     stop: bool = False  # take no more steps: save, and end
     resets: tuple[tuple[int, Share], ...] = ()  # workers that hold less than they believe
     keep: tuple[str, ...] = ()  # groups that carry over
+    proposal: Proposal | None = None
+    proposals: int = 0  # made so far
     final_votes: int | None = None  # a worker returned from `train` after this many
     evicted: tuple[tuple[int, int], ...] = ()  # processes that their supervisors must kill
     recalled: tuple[tuple[int, int], ...] = ()  # lost processes to replace without more delay
@@ -366,7 +387,7 @@ _CLASSES = {
     cls.__name__: cls
     for cls in (
         *(Fault, Layout, Memory, Move, Replica, Space),
-        *(Archive, Evidence, JobShape, Progress, Record, StepResult, Totals),
+        *(Archive, Evidence, JobShape, Progress, Proposal, Record, StepResult, Totals),
         *(HostBeat, Refused, Failed, Preempted, Drain, Restore, Tick),
         *(Ailing, Energy, Power, Remark),
         *FromWorker.__subclasses__(),

@@ -6,7 +6,16 @@ from dataclasses import replace
 from operator import attrgetter
 
 from ntp.config.errors import InvariantError, StateLostError
-from ntp.control.messages import RUN, SNAPSHOT, Archive, Progress, Record, Report
+from ntp.control.messages import (
+    RUN,
+    SNAPSHOT,
+    Archive,
+    Prepared,
+    Progress,
+    Proposal,
+    Record,
+    Report,
+)
 from ntp.control.roster import Roster
 from ntp.layout.layout import Layout
 from ntp.layout.planner import Planner
@@ -85,6 +94,7 @@ def next_record(
         regroup=False,
         resets=(),
         keep=_intact_everywhere(reports.values()),
+        proposal=None,
     )
     if record.final_votes is not None and record.final_votes > progress.votes:
         successor = replace(successor, final_votes=None)  # all who had finished it are lost
@@ -129,6 +139,26 @@ def next_record(
         moves=moves,
         resets=tuple(resets.items()),
     )
+
+
+def propose(planner: Planner, record: Record, roster: Roster) -> Proposal:
+    """The next record's layout, if those who train pass one more vote and nobody is lost."""
+    shares, before = shares_of(planner.geometry, record.layout), record.progress
+    after = replace(before, votes=before.votes + 1)
+    reports = {
+        w: Report(w, life, record.generation, after if w in shares else before, shares.get(w), True)
+        for w, life in roster.members.items()
+    }
+    likely = next_record(planner, record, reports, roster, None)
+    return Proposal(record.proposals + 1, likely.members, likely.layout, likely.moves)
+
+
+def built_everywhere(prepared: Collection[Prepared], successor: Record) -> tuple[str, ...]:
+    """The groups of a proposal that all their members have built, and come along with."""
+    members = set(successor.members)
+    present = (one for one in prepared if (one.worker, one.incarnation) in members)
+    tally = Counter(group for one in present for group in one.groups)
+    return tuple(name for (name, size), count in tally.items() if count == size)
 
 
 def _restoring(planner: Planner, record: Record, seats: Seats, archive: Archive) -> Record:

@@ -4,7 +4,7 @@ import functools
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -27,6 +27,7 @@ from ntp.job.checks import Checks
 from ntp.job.flops import count_flops
 from ntp.job.generation import Generation
 from ntp.job.heartbeat import leave_evicted, start_heartbeat
+from ntp.job.membership import Membership
 from ntp.job.meter import Meter
 from ntp.job.pace import Pace
 from ntp.job.profiling import phase
@@ -198,6 +199,14 @@ class Session(Member[Generation]):
         return Generation(
             self.record, self.mesh, self.trainer, self.holdings, self.config, self.injector
         )
+
+    def _prepare(self, record: m.Record, on_done: Callable[[dict[str, int]], None]) -> None:
+        proposal, geometry = record.proposal, self.holdings.model.geometry
+        assert proposal is not None
+        now, then = (
+            Membership(geometry, x.layout, x.moves, self.worker).keys for x in (record, proposal)
+        )
+        self.mesh.prepare(f"{record.generation + 1}/{proposal.number}", then - now, on_done)
 
     def _let_go(self, successor: m.Record) -> None:
         if self._generation is not None:

@@ -138,13 +138,18 @@ class Rig:
 
     def _settle(self) -> Change:
         first, restored = self.record, False
-        while (record := self.record).state != m.RUN and record.exit_code is None:
+        while (record := self._prepared()).state != m.RUN and record.exit_code is None:
             self._send(self._reports(record))
             assert self.record.generation > record.generation or self.record.exit_code is not None
             restored |= self.record.restore is not None
             self._estimates, self._watch = {}, _WATCHED_STEPS
         halted = not self._down.isdisjoint(first.layout.workers)
         return Change(halted, restored, not halted and self.record.generation > first.generation)
+
+    def _prepared(self) -> m.Record:
+        while self.record.state == m.RUN and (proposal := self.record.proposal) is not None:
+            self._send(m.Prepared(*who, proposal.number) for who in proposal.members)
+        return self.record
 
     def _reports(self, record: m.Record) -> Iterable[m.Report]:
         """Those who trained have taken a step in this layout, and a snapshot after it."""

@@ -63,6 +63,7 @@ class Line:
 class Groups:
     def __init__(self):
         self.generation, self._halted, self.error = -1, -2, None
+        self.prepared = set()  # groups, by name
 
     @property
     def halted(self):
@@ -82,6 +83,9 @@ class Groups:
 
     def begin(self, generation, keep):
         self.generation, self.error = generation, None
+
+    def drop_prepared(self, keep):
+        self.prepared &= set(keep)
 
 
 class Worker(Member):
@@ -162,6 +166,20 @@ class Worker(Member):
             world.seen["a parked worker handed over"] += not self.active
         return record.generation
 
+    def _prepare(self, record, on_done):
+        """One group of all, which takes a while, and now and then for ever."""
+        proposal, world = record.proposal, self.world
+        name = f"proposal {proposal.number}"
+        world.proposed[name] = proposal.members
+        self.groups.prepared.add(name)
+
+        def built():
+            if self.alive and not self.frozen:
+                on_done({name: len(proposal.members)})
+
+        if world.random.random() < 0.99:
+            world.after(world.delay(), built)
+
     def _ship(self, record, entered):
         offers = {process.worker: offer for process, offer in entered.items()}
         for move in record.moves:
@@ -196,6 +214,11 @@ class Worker(Member):
         world.seen[f"a restore from a {archive.kind}"] += 1
 
     def _let_go(self, successor):
+        for name in successor.keep:
+            members = self.world.proposed[name]
+            assert set(members) <= set(successor.members), "a group was kept without a member"
+            assert self.who not in members or name in self.groups.prepared, "it has no such group"
+            self.world.seen["a prepared group was used"] += 1
         self._arriving = self._staged = self._planned = None
         self.held = dict(successor.resets).get(self.worker, self.held)
 

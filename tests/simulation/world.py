@@ -167,6 +167,7 @@ class World:
         self.invariants = Invariants(self)
         self.workers, self.lives, self.buffers = {}, Counter(), {}
         self.meetings, self.parts, self.shelf = {}, defaultdict(dict), []
+        self.proposed = {}  # the members of each group that was prepared
         self.cut, self.doom = None, {}
         self._lease_at = 0.0
         size = rng.choice([layout.workers, layout.tp, 2])

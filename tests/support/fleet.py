@@ -71,7 +71,9 @@ class Fleet:
         return 32 / max(seconds)
 
     def _regroup(self):
-        record = self.controller.record
+        while (record := self.controller.record).state == m.RUN and record.proposal:
+            for who in record.proposal.members:
+                self.tell(m.Prepared(*who, record.proposal.number))
         if record.state != m.RUN:
             shares = shares_of(self.planner.geometry, record.layout)
             for who in record.members:
