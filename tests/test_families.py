@@ -69,24 +69,10 @@ def test_checkpointing_where_some_workers_experts_get_no_token(reentrant):
     case.check(*shape(2, 3), inject((5, 1)), "sync.bucket_bytes=1", faults=1)
 
 
-@pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
-def test_the_other_expert_kernels(implementation):
-    options = {"experts_implementation": implementation, "hidden_size": 16, "intermediate_size": 8}
-    case = Case(families.builder("mixtral", torch.float32, **options), steps=2)
-    case.check(*shape(2, 3), inject((5, 1)), faults=1, tolerance=1e-4)
-
-
 @pytest.mark.parametrize("tp", [2, 6])
 def test_the_load_balancing_loss_does_not_grow_with_the_degree(tp):
-    class SameMicroBatches(Case):
-        def reference_loss(self, model, samples, index, run):
-            batches = [default_collate([sample]) for sample in samples]
-            counts = [(batch["labels"][:, 1:] != -100).sum() for batch in batches]
-            losses = [model(**batch).loss * n for batch, n in zip(batches, counts, strict=True)]
-            return sum(losses) / sum(counts)
-
     build = families.builder("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
-    case = SameMicroBatches(build, steps=3, micro_batch=1, global_batch=4, regrown_by=(2,))
+    case = families.SameMicroBatches(build, steps=3, micro_batch=1, global_batch=4, regrown_by=(2,))
     case.check(*shape(2, tp), inject((1, 1)), faults=1)
 
 

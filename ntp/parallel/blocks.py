@@ -1,10 +1,9 @@
-"""Sharded attention, MLP and experts. Each keeps the model's own forward code.
+"""Sharded attention and MLP. Each keeps the model's own forward code.
 
 A worker with no head or channel of a block still runs that code, on one of zeros that the output
 projection ignores. So no forward code or kernel ever meets an empty dimension.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -157,45 +156,6 @@ class ShardedAttention(_Sandwich):
         if pick is None:
             return output
         return output.unflatten(-1, (-1, self._dim)).index_select(-2, pick).flatten(-2)
-
-
-class ShardedExperts:
-    """Every worker sees all tokens, and computes those routed to its own experts."""
-
-    def __init__(self, survey: Survey, name: str, module: nn.Module, spec: plan.Experts) -> None:
-        sizes = {tensor.shape[0] if tensor.dim() else 0 for tensor in module.parameters()}
-        if len(sizes) != 1 or any("." in part for part, _ in module.named_parameters()):
-            raise UsageError(
-                f"{name} must keep its experts stacked, in parameters of its own whose first "
-                "dimension is the expert. LoRA on experts is not supported."
-            )
-        self.module = module
-        self.region = survey.region(name, module)
-        self._space = survey.space(f"{name} experts", sizes.pop())
-        self._resize = spec.resize
-        for tensor in module.parameters():
-            survey.claim(tensor, self.region, 0, [(self._space, 1)])
-
-    def install(self, context: Context) -> None:
-        signature = inspect.signature(self.module.forward)
-
-        def experts(forward: Forward, *args: Any, **kwargs: Any) -> Tensor:
-            given = signature.bind(*args, **kwargs)
-            inputs = context.enter(self.region, given.args, self.module.training)
-            hidden, ids, *rest = inputs
-            if self._count == 0:
-                return context.leave(torch.zeros_like(hidden), self.module, inputs)
-            local = self._local.index_select(0, ids.flatten()).view_as(ids)
-            partial = forward(hidden, local, *rest, **given.kwargs).clone()
-            return context.leave(partial, self.module, inputs)
-
-        override(self.module, experts)
-
-    def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
-        self._count = ranges.count(share[self._space])
-        self._local = local_index(geometry, self._space, share, self._count).to(device)
-        if self._resize is not None and self._count:
-            self._resize(self.module, self._count)
 
 
 def local_index(geometry: Geometry, space: int, share: Share, absent: int) -> Tensor:

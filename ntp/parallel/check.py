@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ntp.config.errors import UsageError
 from ntp.layout.balance import balance
+from ntp.parallel.experts import is_stock
 from ntp.parallel.families import unwrap
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plan import Plan
@@ -38,6 +39,10 @@ def check_plan(
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UsageError("check_plan needs real weights: build a small version of the model.")
     whole = copy.deepcopy(model).to(_CPU, torch.float64).eval()
+    experts: Any
+    for experts in filter(is_stock, whole.modules()):
+        if experts.config._experts_implementation != "batched_mm":
+            experts.config._experts_implementation = "eager"  # the others take no float64
     noise = torch.Generator().manual_seed(0)
     for parameter in whole.parameters():  # zeros and ones would hide mistakes
         parameter.requires_grad_()

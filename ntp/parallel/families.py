@@ -25,11 +25,6 @@ def _gpt2(module: Any, heads: int, kv_heads: int) -> None:
     module.num_heads, module.split_size = heads, heads * module.head_dim
 
 
-def _experts(module: Any, experts: int) -> None:
-    module.num_experts = experts
-    module._is_expert_parallel = True  # its batched and grouped kernels then skip absent experts
-
-
 def _decoder(model: Any, base: str) -> list[Block]:
     """Llama and its kin, whose layers are dense or have routed, and perhaps shared, experts."""
     blocks: list[Block] = []
@@ -40,7 +35,7 @@ def _decoder(model: Any, base: str) -> list[Block]:
         if not hasattr(layer.mlp, "experts"):
             blocks.append(MLP(f"{name}.mlp"))
             continue
-        blocks.append(Experts(f"{name}.mlp.experts", resize=_experts))
+        blocks.append(Experts(f"{name}.mlp.experts"))
         if hasattr(layer.mlp, "shared_experts"):
             blocks.append(MLP(f"{name}.mlp.shared_experts"))
     return blocks

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ntp.config.errors import UsageError
 from ntp.layout.units import Geometry, Share
 from ntp.parallel import plan as forms
-from ntp.parallel.blocks import ShardedAttention, ShardedExperts, ShardedMLP
+from ntp.parallel.blocks import ShardedAttention, ShardedMLP
+from ntp.parallel.experts import ShardedExperts
 from ntp.parallel.families import plan_for, unwrap
 from ntp.parallel.placement import Cut
 from ntp.parallel.region import Context, refuse_fp16

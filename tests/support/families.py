@@ -2,8 +2,9 @@
 
 import torch
 import transformers
+from torch.utils.data import default_collate
 
-from tests.support.parity import randomized
+from tests.support.parity import Case, randomized
 
 _COMMON = {
     "vocab_size": 67,
@@ -17,7 +18,7 @@ _COMMON = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}  # the others lack float64
+_EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}  # grouped_mm lacks float64
 OPTIONS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "mistral": {"sliding_window": 3},
@@ -58,3 +59,13 @@ def builder(family, dtype=torch.float64, **changes):
     settings = config(family, **changes)
     build()  # imports its code before any fork
     return build
+
+
+class SameMicroBatches(Case):
+    """The load-balancing loss couples the samples of a micro-batch, so each has one."""
+
+    def reference_loss(self, model, samples, index, run):
+        batches = [default_collate([sample]) for sample in samples]
+        counts = [(batch["labels"][:, 1:] != -100).sum() for batch in batches]
+        losses = [model(**batch).loss * n for batch, n in zip(batches, counts, strict=True)]
+        return sum(losses) / sum(counts)
