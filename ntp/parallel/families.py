@@ -1,12 +1,14 @@
 """Plans for the transformers architectures that need none from the user."""
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from ntp.config.errors import UsageError
+from ntp.config.versions import refuse_older
 from ntp.parallel.plan import MLP, Attention, Block, Experts, Plan, Vocabulary
 
 
@@ -58,6 +60,13 @@ FAMILIES: dict[str, Callable[[Any, str], list[Block]]] = {
 
 def from_transformers(thing: object) -> bool:
     return getattr(thing, "__module__", "").startswith("transformers.")
+
+
+def refuse_old_transformers(model: nn.Module) -> None:
+    """Only if the model has code from it."""
+    kinds = {type(module) for module in model.modules()}
+    if any(from_transformers(base) for kind in kinds for base in kind.__mro__):
+        refuse_older(sys.modules["transformers"])
 
 
 def unwrap(model: nn.Module) -> nn.Module:

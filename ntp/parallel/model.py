@@ -14,7 +14,7 @@ from ntp.layout.units import Geometry, Share
 from ntp.parallel import plan as forms
 from ntp.parallel.blocks import ShardedAttention, ShardedMLP
 from ntp.parallel.experts import ShardedExperts
-from ntp.parallel.families import plan_for, unwrap
+from ntp.parallel.families import plan_for, refuse_old_transformers, unwrap
 from ntp.parallel.placement import Cut
 from ntp.parallel.region import Context, refuse_fp16
 from ntp.parallel.survey import Entry, Survey, matching
@@ -43,6 +43,7 @@ class ShardedModel:
     ) -> None:
         if not isinstance(module, nn.Module):
             raise UsageError(f"job.parallelize takes an nn.Module, not a {type(module).__name__}.")
+        refuse_old_transformers(module)
         self.module, self.device = module, device
         self.root = unwrap(module)
         self.context = Context(device)
