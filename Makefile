@@ -2,13 +2,16 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+OLDEST_TORCH := torch==2.11.0
+OLDEST_TRANSFORMERS := transformers==5.17.0
+PYTEST := -m pytest --numprocesses=2 --dist=worksteal -m "not soak"
 
-.PHONY: demo test lint pytest simulate soak bench gpu-test gpu-bench finetune
+.PHONY: demo test lint pytest pytest-experts test-oldest simulate soak bench gpu-test gpu-bench finetune
 
 demo: .venv/.runtime
 	@PYTHON=$(BIN)/python launch/demo.sh
 
-test: lint pytest
+test: lint pytest pytest-experts
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -17,7 +20,15 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-logo
 
 pytest: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m "not soak"
+	$(BIN)/python $(PYTEST)
+
+# The experts are what differs most between versions of transformers.
+pytest-experts: .venv/.dev .venv/oldest-transformers
+	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers $(BIN)/python -m pytest -m "not soak" tests/test_experts.py
+
+# That torch is a CUDA build of several GB. ARGS go to pytest: make test-oldest ARGS="-k lora"
+test-oldest: .venv-oldest/.dev
+	.venv-oldest/bin/python $(PYTEST) $(ARGS)
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation
@@ -46,6 +57,16 @@ finetune: .venv/.dev
 
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	@touch $@
+
+.venv/oldest-transformers: .venv/.dev
+	@rm -rf $@ $@.partial
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@.partial $(OLDEST_TRANSFORMERS)
+	@mv $@.partial $@
+
+.venv-oldest/.dev: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(OLDEST_TORCH) $(OLDEST_TRANSFORMERS) --editable ".[dev]"
 	@touch $@
 
 # torchft comes without its dependencies, which would bring a second torch.
