@@ -94,14 +94,14 @@ def test_who_is_blamed_for_a_replicated_parameter(values, copied, culprits):
 
 def test_a_garbled_snapshot_does_not_spread_to_sound_workers():
     def garble_worker_0():
-        write = saving.write_part
+        write = saving.map_part
 
-        def garbled(fd, pieces, about, checksums):
-            if not checksums and os.getpid() == pid_of(0):
+        def garbled(mapping, pieces, about):
+            if os.getpid() == pid_of(0):
                 pieces = [replace(p, values=p.values + 1) if p.dim == 0 else p for p in pieces]
-            return write(fd, pieces, about, checksums)
+            return write(mapping, pieces, about)
 
-        saving.write_part = garbled
+        saving.map_part = garbled
 
     def pid_of(worker):
         started = wait_until(

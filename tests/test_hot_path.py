@@ -1,4 +1,4 @@
-"""Overlap in the backward pass, torch.compile, profiler traces and copies to the host."""
+"""Overlap in the backward pass, torch.compile and profiler traces."""
 
 import functools
 import json
@@ -11,9 +11,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import ntp
 from ntp.parallel.linear import Products
-from ntp.state import staging
-from tests.support import families, nccl_rules, strict_device
-from tests.support.launching import inject, launch, shape
+from tests.support import families
+from tests.support.launching import inject, shape
 from tests.support.parity import Case, llama, model_loss
 
 
@@ -66,21 +65,6 @@ def test_compiled_layers_train_alike_and_compile_a_bounded_number_of_times():
     with open("graphs") as file:
         counts = dict(map(int, line.split()) for line in file)
     assert 0 < counts[0] < counts[2] == counts[4] <= 2 * counts[0]
-
-
-def test_copies_to_the_host_come_in_chunks():
-    def train(job):
-        values = torch.arange(35.0).view(5, 7).t()
-        chunks = [chunk.clone() for chunk in staging.host_chunks(values.to(job.device))]
-        assert list(map(len, chunks)) == [64, 64, 12]
-        assert torch.equal(torch.cat(chunks).view(torch.float32), values.flatten())
-        assert torch.equal(staging.host_copy(values.to(job.device)), values)
-
-    def setup():
-        nccl_rules.install()
-        staging.CHUNK_BYTES = 64
-
-    launch(train, *shape(1, 1), f"run.device={strict_device.NAME}", setup=setup).succeeded()
 
 
 def test_selective_checkpointing_and_a_checkpoint_inside_a_block():

@@ -147,15 +147,15 @@ def test_a_failed_snapshot_does_not_cost_the_older_one():
     def fill_memory():
         from ntp.job import saving
 
-        write = saving.write_part
+        write = saving.map_part
 
-        def failing(fd, pieces, about, checksums):
-            if not checksums and about["step"] in (2, 3) and about["generation"] == 0:
-                os.ftruncate(fd, 0)
-                raise OSError(28, os.strerror(28))
-            return write(fd, pieces, about, checksums)
+        def failing(mapping, pieces, about):
+            if about["step"] in (2, 3) and about["generation"] == 0:
+                mapping.resize(0)
+                mapping.resize(1 << 50)
+            return write(mapping, pieces, about)
 
-        saving.write_part = failing
+        saving.map_part = failing
 
     run = Case(steps=5).check(*shape(1, 2), inject((1, 3, "commit")), faults=1, setup=fill_memory)
     assert restores(run)[-1] == ("snapshot", 1) and "cannot take snapshots" in run.output
@@ -314,10 +314,10 @@ def test_training_and_a_reshard_go_on_during_a_save():
 
         write = saving.write_part
 
-        def late(fd, pieces, about, checksums):
-            if checksums and about["step"] == 3:
+        def late(fd, pieces, about):
+            if about["step"] == 3:
                 wait_until(lambda: len(read_events("run", "step")) == 5, "two more steps")
-            return write(fd, pieces, about, checksums)
+            return write(fd, pieces, about)
 
         saving.write_part = late
 

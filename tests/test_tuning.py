@@ -221,3 +221,12 @@ def test_a_straggler_does_not_set_the_pace_for_a_boost():
     fleet.run(10)
     fleet.speeds[2] = 0.05
     assert fleet.run(80) >= 0.99 and fleet.controller.record.layout.degrees == (7, 7)
+
+
+def test_the_controller_logs_that_saving_is_costly():
+    fleet = Fleet("checkpoint.every=1")
+    for step in range(9):
+        result = m.StepResult(step, 0, 0, (8, 8), 0, 0, 0, 0, False, 2, 0, 1, checkpoint_s=1)
+        fleet.tell(m.Committed(0, 0, result, None))
+    (warning,) = fleet.logged("warning")
+    assert "checkpoint.every=19 " in warning["message"]

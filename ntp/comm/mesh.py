@@ -1,8 +1,8 @@
 """All of one worker's groups: forming them, halting them, and keeping what a halt left intact.
 
 The training thread may be blocked anywhere: in a launch, in a read from the device, or holding a
-lock of CUDA's. So `halt` and `pulse`, which come from other threads, take no lock and ask the device
-nothing. They read `_groups`, which is replaced and never changed in place.
+lock of CUDA's. So `halt` and `pulse`, which come from other threads, take no lock and ask the
+device nothing. They read `_groups`, which is replaced and never changed in place.
 """
 
 import hashlib
@@ -71,7 +71,7 @@ class Mesh:
 
     @property
     def draining(self) -> bool:
-        """Waiting for the device after a halt. That needs no peer, so it is brief on a sound one."""
+        """Waiting for the device after a halt. That needs no peer, so a sound one is quick."""
         return self._draining and self.halted
 
     def check(self) -> None:

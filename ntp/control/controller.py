@@ -19,6 +19,7 @@ from ntp.control.actions import Action, Answer, Publish
 from ntp.control.chronicle import History
 from ntp.control.commits import witnesses
 from ntp.control.course import Course
+from ntp.control.overhead import SavingOverhead
 from ntp.layout.planner import Planner
 from ntp.layout.units import Geometry
 
@@ -36,6 +37,7 @@ class Controller:
         self._config, self._course = config, course
         self._roster, self._ladder, self._inquest = course.roster, course.ladder, course.inquest
         self._tuning, self._vigil = course.tuning, course.vigil
+        self._overhead = SavingOverhead(config)
         self._troubled = now  # the start, or the latest loss
         self._preempted_at = now
         self._ailing: dict[int, m.Ailing] = {}  # to be drained as soon as they can be
@@ -152,6 +154,8 @@ class Controller:
                 self._ladder.begun([message.snapshot])
                 alone = len(witnesses(self.record.layout)) == 1
                 course.log_steps(course.commits.witnessed(worker, message.result, alone))
+                if warning := self._overhead.hear(message):
+                    course.log("warning", message=warning)
             case m.Timed() if message.generation == self.record.generation:
                 self._take_times(message)
             case m.Interlude() if message.generation == self.record.generation:

@@ -1,10 +1,7 @@
 """Choosing a worker's device, and testing it."""
 
-import os
-
 import torch
 
-from ntp.comm.gloo import GlooTransport
 from ntp.comm.mesh import TRANSPORTS
 from ntp.config.errors import UsageError
 from ntp.config.rules import require_choice
@@ -42,14 +39,6 @@ def open_device(kind: str, local_index: int, uuid: str = "") -> torch.device:
     device = torch.device(kind, local_index % torch.cuda.device_count() if kind == "cuda" else 0)
     torch.get_device_module(device).set_device(device)
     return device
-
-
-def share_gpus() -> None:
-    """For tests on too few GPUs. NCCL refuses two ranks on one, unless it is new enough."""
-    if torch.cuda.nccl.version() >= (2, 30, 7):
-        os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
-    else:
-        TRANSPORTS["cuda"] = GlooTransport
 
 
 def memory_bytes(device: torch.device) -> int | None:

@@ -41,6 +41,14 @@ class SideStream:
         self._module.current_stream(self._device).wait_event(self.mark() if mark is None else mark)
 
 
+def sleeping_event(device: torch.device) -> Any:
+    """After all that the current stream was given so far. Waiting for it does not spin."""
+    module = torch.get_device_module(device)
+    event = module.Event() if device.type == "cpu" else module.Event(blocking=True)
+    event.record(module.current_stream(device))
+    return event
+
+
 @functools.cache
 def side_stream(device: torch.device, purpose: str) -> SideStream:
     """One for each purpose and for good, since freed memory is cached for its own stream alone."""

@@ -6,6 +6,7 @@ written only after that vote, which also carries the audit.
 """
 
 import contextlib
+import errno
 import functools
 import os
 from collections.abc import Callable
@@ -26,9 +27,10 @@ from ntp.layout.layout import Layout
 from ntp.layout.units import REPLICATED, Share
 from ntp.state import contents, remote, snapshots
 from ntp.state.checkpoints import Checkpoints
-from ntp.state.holdings import Holdings, checksum
-from ntp.state.parts import LocalPart, Parts, Piece, write_part
-from ntp.state.staging import host_copy
+from ntp.state.checksum import checksum, flat_bytes, like
+from ntp.state.holdings import Holdings
+from ntp.state.mapping import Mapping
+from ntp.state.parts import LocalPart, Parts, Piece, aligned, map_part, write_part
 from ntp.state.trainer import Trainer
 
 
@@ -48,17 +50,20 @@ class Saver:
         self._checkpoints = Checkpoints(Path(assignment.opening.dir))
         self._copier = ThreadPoolExecutor(1, "ntp-copy")
         self._writer = ThreadPoolExecutor(1, "ntp-write")
-        device = trainer.model.device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._device = trainer.model.device
+        self._module = torch.get_device_module(self._device)
+        self._stream = self._module.Stream(priority=-1)  # its copies queue behind its checksums
+        self._mappings: dict[int | None, Mapping] = {}
         self._planned: list[Callable[[], None]] = []
         self._copying: list[Future[None]] = []
         self._writing: Future[None] | None = None
         self._staged: Callable[[], None] | None = None  # writes a checkpoint
-        self._warned = False
+        self._warned: set[str] = set()
         self.failed = False  # to write the planned snapshot
         self.blocked = False  # on a copy or a disk, which is no sign of a hang
         if config.snapshot_every and assignment.incarnation == 0:
             snapshots.check_room(holdings.state_bytes() * assignment.host.count)
+        self._map_buffers()
 
     def plan(self, layout: Layout, chores: Chores) -> None:
         self.abandon()
@@ -134,15 +139,44 @@ class Saver:
         return {**about, **({"job": self._job} if described else {})}
 
     def _copy(self, job: Callable[[], None]) -> None:
-        """On a GPU, on a stream of its own that follows the update."""
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream())
+        """In the copier's thread and stream, after the update."""
+        self._stream.wait_stream(self._module.current_stream(self._device))
 
         def run() -> None:
-            with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            self._module.set_device(self._device)
+            with self._module.stream(self._stream):
                 job()
 
         self._copying.append(self._copier.submit(run))
+
+    def _mapping(self, slot: int | None) -> Mapping:
+        """A snapshot's buffer, or with None the one in which checkpoints wait for the disk."""
+        if slot not in self._mappings:
+            if slot is None:
+                fd = os.memfd_create("ntp-checkpoint")
+            else:
+                fd = os.open(self._assignment.snapshots[slot], os.O_RDWR)
+            self._mappings[slot] = Mapping(fd, self._device)
+        return self._mappings[slot]
+
+    def _map_buffers(self) -> None:
+        """A replacement finds them full, and registers them before the job waits for that."""
+        with contextlib.suppress(OSError):  # the first snapshot reports it
+            for slot in range(len(self._assignment.snapshots)):
+                self._mapping(slot)
+
+    def _warn(self, kind: str, message: m.Message) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self._channel.send(message)
+
+    def _warn_if_unregistered(self, mapping: Mapping) -> None:
+        if mapping.refusal is not None and self._assignment.local_index == 0:
+            warning = (
+                f"the host of worker {self._who[0]} saves slowly, as the driver cannot register "
+                f"its memory ({mapping.refusal}). Raise `ulimit -l`, or give the container IPC_LOCK"
+            )
+            self._warn("unregistered", m.Remark(warning))
 
     def _snapshot(self, archive: m.Archive, description: bytes | None) -> None:
         pieces = list(contents.pieces(self._holdings, self._holdings.model.share, description))
@@ -150,13 +184,11 @@ class Saver:
 
         def write() -> None:
             try:
-                with open(self._assignment.snapshots[archive.slot], "r+b", buffering=0) as file:
-                    write_part(file.fileno(), pieces, about, checksums=False)
+                map_part(mapping := self._mapping(archive.slot), pieces, about)
+                self._warn_if_unregistered(mapping)
             except OSError as error:
                 self.failed = True
-                if not self._warned:
-                    self._warned = True
-                    self._channel.send(m.Saved(*self._who, archive, error=error.strerror))
+                self._warn("failed", m.Saved(*self._who, archive, error=error.strerror))
 
         self._copy(write)
 
@@ -164,38 +196,48 @@ class Saver:
         self, archive: m.Archive, share: Share, description: bytes | None, writers: int
     ) -> None:
         self._await(self._writing)  # one is staged at a time
-        live = list(contents.pieces(self._holdings, share, description))
+        live = aligned(contents.pieces(self._holdings, share, description))
         about = self._about(archive, description is not None)
         if description is not None:
             about["export"] = contents.export_plan(self._trainer)
 
         def stage() -> None:
-            staged = [replace(p, values=host_copy(p.values)) for p in live]
-            self._staged = functools.partial(self._write, archive, staged, about, writers)
-            if self._trainer.model.device.type != "cpu" and _sums(live) != _sums(staged):
-                garbled = f"worker {self._who[0]}'s part was garbled on its way from the device"
-                failure = m.Saved(*self._who, archive, writers, error=garbled)
+            try:
+                mapping = self._mapping(None)
+                mapping.resize(sum(piece.values.nbytes for piece in live))
+            except OSError as error:
+                failure = m.Saved(*self._who, archive, writers, error=error.strerror)
                 self._staged = functools.partial(self._channel.send, failure)
+                return
+            copies, sums = mapping.fill(0, [piece.values for piece in live])
+            self._warn_if_unregistered(mapping)
+            staged = [
+                replace(piece, values=like(copy, piece.values))
+                for piece, copy in zip(live, copies, strict=True)
+            ]
+            self._staged = functools.partial(self._write, archive, staged, sums, about, writers)
 
         self._copy(stage)
 
     def _write(
-        self, archive: m.Archive, pieces: list[Piece], about: dict[str, Any], writers: int
+        self,
+        archive: m.Archive,
+        pieces: list[Piece],
+        sums: list[int],
+        about: dict[str, Any],
+        writers: int,
     ) -> None:
-        folder, size, problem = self._checkpoints.partial(archive), 0, None
+        folder, worker = self._checkpoints.partial(archive), self._assignment.worker
+        size, problem = 0, None
         try:
+            if [int(checksum(flat_bytes(piece.values))) for piece in pieces] != sums:
+                garbled = f"worker {worker}'s part was garbled on its way from the device"
+                raise OSError(errno.EIO, garbled)
             folder.mkdir(parents=True, exist_ok=True)
-            with (folder / f"part-{self._assignment.worker:05d}.safetensors").open("wb") as file:
-                size = write_part(file.fileno(), pieces, about, checksums=True)
+            with (folder / f"part-{worker:05d}.safetensors").open("wb") as file:
+                size = write_part(file.fileno(), pieces, about)
                 self._injector.reach("save")
                 os.fsync(file.fileno())
         except OSError as error:
             problem = error.strerror
         self._channel.send(m.Saved(*self._who, archive, writers, size, problem))
-
-
-def _sums(pieces: list[Piece]) -> list[int]:
-    """Of the tensors of the model and the optimizer, computed where they are."""
-    flat = (piece.values.contiguous().view(-1) for piece in pieces if piece.key[:2] != "::")
-    sums = [checksum(values.view(torch.uint8)) for values in flat if len(values)]
-    return torch.cat(sums).tolist() if sums else []

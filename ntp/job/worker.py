@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from torch.distributed import DistNetworkError
 
+from ntp.comm.environment import set_for_sharing
+from ntp.comm.store import LOOPBACK
 from ntp.config.errors import StateLostError, UsageError
 from ntp.config.loading import resolve
 from ntp.config.settings import Config
@@ -20,7 +22,7 @@ from ntp.control.link import broken_key, unfit_key
 from ntp.control.member import JobEnded
 from ntp.control.messages import Failed, Lost, Started
 from ntp.faults.errors import is_device_error
-from ntp.hardware.device import open_device, probe, share_gpus
+from ntp.hardware.device import open_device, probe
 from ntp.hardware.identity import bind, identify, nvml_gpus, product_name
 from ntp.job.data import seed_host
 from ntp.job.job import Job
@@ -81,8 +83,8 @@ def _work(train: Train, config: Config, assignment: Assignment, channel: Channel
     channel.send(Started(*who, os.getpid(), product_name(gpus, assignment.local_index)))
     try:
         device = _device(channel, assignment)
-        if config.run.share_gpus and device.type == "cuda":
-            share_gpus()
+        if config.run.share_gpus and device.type != "cpu":
+            _share_device(config, assignment, device)
         identity = identify(gpus, device, assignment.local_index)
         if identity is not None:
             channel.set_gpu(assignment.worker, identity.uuid)
@@ -116,6 +118,13 @@ def _work(train: Train, config: Config, assignment: Assignment, channel: Channel
         # Until the supervisor kills it, so that its peers do not take this for a lost device.
         time.sleep(config.recovery.hang_timeout_s)
     return 1
+
+
+def _share_device(config: Config, assignment: Assignment, device: torch.device) -> None:
+    """Unless each worker has its own. Several launchers may be on one machine, so theirs share."""
+    host = assignment.host
+    if not config.layout.workers == host.count <= torch.get_device_module(device).device_count():
+        set_for_sharing(assignment.worker, host.address == LOOPBACK)
 
 
 def _call_site(error: BaseException) -> str:

@@ -35,12 +35,18 @@ def duty(geometry: Geometry, layout: Layout, worker: int) -> Share:
 
 
 def pieces(holdings: Holdings, share: Share, description: bytes | None) -> Iterator[Piece]:
-    """Of the live tensors, which must not change until they are copied."""
+    """Of the live tensors, which must not change until they are copied.
+
+    A forward pass may change a buffer, so those are cloned.
+    """
     for slot in holdings.slots():
         placement, values = slot.entry.placement, holdings.tensor(slot).data
         cut, stored = placement.cut(share), placement.cut(holdings.model.share)
         if any(cut):
-            values = values if cut == stored else placement.extract(values, stored, cut)
+            if cut != stored:
+                values = placement.extract(values, stored, cut)
+            elif not isinstance(slot.entry.tensor, torch.nn.Parameter):
+                values = values.clone()
             yield Piece(_key(slot), values, *_place(placement, cut))
     if description is not None:
         yield Piece(_DESCRIPTION, torch.frombuffer(bytearray(description), dtype=torch.uint8))

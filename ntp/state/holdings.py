@@ -19,6 +19,7 @@ from ntp.parallel.model import store
 from ntp.parallel.placement import Cut, copy_all
 from ntp.parallel.survey import Entry
 from ntp.parallel.sync import gradient_dtype
+from ntp.state.checksum import checksum, flat_bytes
 from ntp.state.trainer import Trainer
 
 WEIGHTS = ""
@@ -130,7 +131,7 @@ class Holdings:
                     cut = placement.only(space, part)
                     values = placement.extract(entry.tensor, placement.cut(share), cut)
                     if values.numel():
-                        raw = checksum(values.view(-1).view(torch.uint8)).cpu().numpy().tobytes()
+                        raw = checksum(flat_bytes(values)).cpu().numpy().tobytes()
                         digests[name] = zlib.crc32(raw, digests.get(name, 0))
         return tuple(digests.items())
 
@@ -156,11 +157,3 @@ class Holdings:
             for segment in placement.segments:
                 totals[segment.index] += whole // placement.shape[placement.dim] * segment.width
         return tuple(totals)
-
-
-def checksum(data: Tensor) -> Tensor:
-    """One int64 for a tensor of bytes, computed on its device. It is not 0 for zeros."""
-    size = data.numel()
-    if odd := size % 8:
-        return checksum(data[:-odd]) + data[-odd:].sum(dtype=torch.int64) + odd
-    return data.view(torch.int64).sum(0, keepdim=True) + (size + 1)

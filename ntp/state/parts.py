@@ -18,7 +18,8 @@ from torch import Tensor
 
 from ntp.config.errors import UsageError
 from ntp.layout import ranges
-from ntp.state.staging import host_chunks
+from ntp.state.checksum import checksum, flat_bytes
+from ntp.state.mapping import Mapping
 
 FORMAT = 1
 _DTYPES = {
@@ -33,6 +34,10 @@ Spans = Sequence[Sequence[int]]  # the same, within a piece
 
 class UnreadableError(Exception):
     """A part is missing, incomplete or damaged."""
+
+
+class DamagedError(UnreadableError):
+    """One piece fails its checksum. Another part may have a sound copy."""
 
 
 @dataclass(frozen=True)
@@ -53,42 +58,65 @@ def check_format(found: object, path: Path) -> None:
 
 
 def raw(tensor: Tensor) -> memoryview:
-    flat = tensor.detach().cpu().contiguous().view(-1)
-    return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
+    return flat_bytes(tensor.cpu()).numpy().data
 
 
-def write_part(fd: int, pieces: Sequence[Piece], about: dict[str, Any], checksums: bool) -> int:
-    """Overwrites the file in place, its header last, so that half a part never reads as one."""
-    pieces = sorted(pieces, key=lambda piece: -piece.values.element_size())  # keeps them aligned
+def write_part(fd: int, pieces: Sequence[Piece], about: dict[str, Any]) -> int:
+    """A checkpoint's part, from the host, into an empty file. Returns its size."""
+    pieces = aligned(pieces)
+    header = _header(pieces, about, [{"crc32": zlib.crc32(raw(p.values))} for p in pieces])
+    position = 8 + len(header)
+    for piece in pieces:
+        position = _write(fd, raw(piece.values), position)
+    _seal(fd, header)
+    return position
+
+
+def map_part(mapping: Mapping, pieces: Sequence[Piece], about: dict[str, Any]) -> None:
+    """A snapshot's part, from the device, over the one that was there."""
+    pieces = aligned(pieces)
+
+    def header(sums: Iterable[int]) -> bytes:
+        return _header(pieces, about, [{"crc32": None, "sum": _digits(sum)} for sum in sums])
+
+    length = len(header([0] * len(pieces)))
+    _write(mapping.fd, bytes(8), 0)
+    mapping.resize(8 + length + sum(piece.values.nbytes for piece in pieces))
+    _, sums = mapping.fill(8 + length, [piece.values for piece in pieces])
+    _seal(mapping.fd, header(sums))
+
+
+def aligned(pieces: Iterable[Piece]) -> list[Piece]:
+    """In an order in which each, end to end, starts at a multiple of its element's size."""
+    return sorted(pieces, key=lambda piece: -piece.values.element_size())
+
+
+def _header(pieces: Sequence[Piece], about: dict[str, Any], sums: list[dict[str, Any]]) -> bytes:
     places = {
-        piece.key: {
-            "dtype": str(piece.values.dtype)[6:],
-            "dim": piece.dim,
-            "runs": piece.runs,
-            "crc32": zlib.crc32(raw(piece.values)) if checksums else None,
-        }
-        for piece in pieces
+        p.key: {"dtype": str(p.values.dtype)[6:], "dim": p.dim, "runs": p.runs, **sum}
+        for p, sum in zip(pieces, sums, strict=True)
     }
     text = json.dumps({"format": FORMAT, **about, "pieces": places})
-    header: dict[str, Any] = {
-        "__metadata__": {"ntp": text, "crc32": str(zlib.crc32(text.encode()))}
-    }
+    crc32 = str(zlib.crc32(text.encode()))
+    header: dict[str, Any] = {"__metadata__": {"ntp": text, "crc32": crc32}}
     size = 0
     for piece in pieces:
         values, start = piece.values, size
         size += values.nbytes
         kind, shape = _DTYPES[values.dtype], list(values.shape)
         header[piece.key] = {"dtype": kind, "shape": shape, "data_offsets": [start, size]}
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    _write(fd, bytes(8), 0)
-    os.ftruncate(fd, 8 + len(encoded) + size)
-    position = _write(fd, encoded, 8)
-    for piece in pieces:
-        for chunk in host_chunks(piece.values):
-            position = _write(fd, chunk.numpy().data, position)
-    _write(fd, len(encoded).to_bytes(8, "little"), 0)
-    return position
+    encoded = json.dumps(header).encode() + b" " * (10 - len(crc32))  # as long for any checksums
+    return encoded + b" " * (-len(encoded) % 8)
+
+
+def _digits(sum: int) -> str:
+    return f"{sum % 2**64:016x}"
+
+
+def _seal(fd: int, header: bytes) -> None:
+    """Its length goes last, so that half a part never reads as one."""
+    _write(fd, header, 8)
+    _write(fd, len(header).to_bytes(8, "little"), 0)
 
 
 def _write(fd: int, data: bytes | memoryview, position: int) -> int:
@@ -134,9 +162,12 @@ class LocalPart:
                 values: Tensor = file.get_tensor(key)
         except (OSError, SafetensorError) as error:
             raise UnreadableError(f"{self.path.name}: {error}") from None
-        intact = place["crc32"] is None or place["crc32"] == zlib.crc32(raw(values))
+        if place["crc32"] is None:
+            intact = place["sum"] == _digits(int(checksum(flat_bytes(values))))
+        else:
+            intact = place["crc32"] == zlib.crc32(raw(values))
         if not intact or str(values.dtype)[6:] != place["dtype"]:
-            raise UnreadableError(f"{key} in {self.path.name} fails its checksum")
+            raise DamagedError(f"{key} in {self.path.name} fails its checksum")
         return [values] if dim is None else [values.narrow(dim, *span) for span in spans]
 
 
@@ -158,7 +189,8 @@ class Parts:
 
     def whole(self, key: str) -> Tensor:
         for part, place in self._pieces_of(key):
-            return part.read(key, place, None, ())[0]
+            if found := self._read(part, key, place, None, ()):
+                return found[0]
         raise self._missing(key)
 
     def read(self, key: str, into: Tensor, dim: int | None, runs: Runs = ()) -> None:
@@ -173,11 +205,21 @@ class Parts:
             if part is None:
                 raise self._missing(key)
             has = ranges.merge((start, start + length) for start, length in place["runs"])
-            if wanted := ranges.intersect(lacking, has):
-                found = part.read(key, place, dim, list(ranges.locate(has, wanted)))
+            wanted = ranges.intersect(lacking, has)
+            spans = list(ranges.locate(has, wanted))
+            if wanted and (found := self._read(part, key, place, dim, spans)):
                 for span, values in zip(ranges.locate(stored, wanted), found, strict=True):
                     into.narrow(dim, *span).copy_(values)
                 lacking = ranges.subtract(lacking, wanted)
+
+    def _read(
+        self, part: Part, key: str, place: dict[str, Any], dim: int | None, spans: Spans
+    ) -> list[Tensor]:
+        try:
+            return part.read(key, place, dim, spans)
+        except DamagedError as error:
+            self._skipped.insert(0, str(error))
+            return []
 
     def _pieces_of(self, key: str) -> Iterator[tuple[Part, dict[str, Any]]]:
         known, given = self._pieces.setdefault(key, []), 0

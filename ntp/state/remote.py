@@ -18,11 +18,10 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ntp.control.channel import Host
-from ntp.state.parts import LocalPart, Part, Spans, UnreadableError
+from ntp.state.parts import DamagedError, LocalPart, Part, Spans, UnreadableError
 
 _LONGEST_REQUEST = 1 << 20
 
@@ -51,7 +50,7 @@ def serve_parts(address: str, job: str, paths: Callable[[int], Sequence[Path]]) 
                 if named != job:
                     raise ValueError("another job")
                 body = make(paths(int(slot)))
-            except (OSError, SafetensorError, ValueError, TypeError, LookupError):
+            except (OSError, UnreadableError, ValueError, TypeError, LookupError):
                 return self.send_error(404)
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
@@ -82,14 +81,9 @@ def _metadata(path: Path) -> dict[str, str]:
         return {}
 
 
-def _rows(path: Path, key: str, dim: int | None, spans: Spans) -> bytes:
-    with safe_open(path, "pt") as file:
-        if dim is None:
-            values = file.get_tensor(key)
-        else:
-            stored, before = file.get_slice(key), (slice(None),) * dim
-            values = torch.cat([stored[(*before, slice(at, at + n))] for at, n in spans], dim)
-    return safetensors.torch.save({"values": values})
+def _rows(path: Path, key: str, place: dict[str, Any], dim: int | None, spans: Spans) -> bytes:
+    found = LocalPart(path).read(key, place, dim, spans)
+    return safetensors.torch.save({"values": found[0] if dim is None else torch.cat(found, dim)})
 
 
 @dataclass(frozen=True)
@@ -102,9 +96,8 @@ class RemotePart:
         return self.header
 
     def read(self, key: str, place: dict[str, Any], dim: int | None, spans: Spans) -> list[Tensor]:
-        values = safetensors.torch.load(self.fetch(json.dumps([key, dim, spans]).encode()))[
-            "values"
-        ]
+        request = json.dumps([key, place, dim, spans]).encode()
+        values = safetensors.torch.load(self.fetch(request))["values"]
         return [values] if dim is None else list(values.split([n for _, n in spans], dim))
 
 
@@ -123,7 +116,7 @@ def parts_of(host: Host, job: str, slot: int, timeout_s: float) -> list[Part]:
         finally:
             connection.close()
         if response.getheader("CRC32") != str(zlib.crc32(data)):
-            raise UnreadableError(f"{where} has no such part, or it came garbled")
+            raise DamagedError(f"{where} has no sound copy of a piece, or it came garbled")
         return data
 
     def part(index: int, header: dict[str, str]) -> Part:

@@ -14,7 +14,8 @@ from ntp.config.errors import InvariantError
 from ntp.layout import ranges
 from ntp.layout.layout import Move
 from ntp.parallel.placement import Cut, copy_all
-from ntp.state.holdings import Holdings, Slot, checksum
+from ntp.state.checksum import checksum
+from ntp.state.holdings import Holdings, Slot
 
 _WORD = 8  # pieces are padded to it, and each message ends with a checksum of that size
 # By sender, a count on the device of messages that failed their checksum.

@@ -13,6 +13,8 @@ device, or the launch queue is full.
 import contextlib
 import threading
 
+import torch
+
 queue_depth = 1024  # launches that fit behind a stuck kernel
 violations = "violations"  # the file in which all processes list the rules that they broke
 _FREEING_THREADS = "ntp-records", "ntp-heartbeat", "ntp-deadlines"  # which must never block
@@ -96,6 +98,7 @@ def _merge(clock, other):
 class Stream:
     def __init__(self, device=None, priority=0, kind="side"):
         self.kind, self.clock, self.freed = kind, {self: 0}, []
+        self.copies = []  # to the host, which has yet to wait for them
         _streams.append(self)
 
     def wait_event(self, event):
@@ -135,6 +138,12 @@ class Stream:
                     if tensor.numel():
                         self._use(what, tensor, writes)
 
+    def copy_later(self, to, source):
+        self.admit()
+        self.run("a copy to the host", [source], [])
+        self.copies.append((self.clock[self], to, source.clone()))
+        return to
+
     def _use(self, what, tensor, writes):
         storage, size = tensor.untyped_storage(), tensor.element_size()
         if not hasattr(storage, "history"):
@@ -170,6 +179,9 @@ class Event:
 
     def synchronize(self):
         _await_kernels(_ahead_of(self.clock))
+        with _lock:
+            while self.stream.copies and self.stream.copies[0][0] <= self.clock[self.stream]:
+                torch.Tensor.copy_(*self.stream.copies.pop(0)[1:])
         # ntp sleeps on a collective's event only to learn of progress, whenever it likes. That
         # must not hide a race.
         if not (self._blocking and self.stream.kind == "nccl"):

@@ -4,6 +4,7 @@ Its streams check the order of all operations: see `stream_order`.
 """
 
 import functools
+from types import SimpleNamespace
 
 import torch
 from torch.utils import backend_registration
@@ -13,6 +14,7 @@ from tests.support import stream_order
 NAME = "strict"
 aten = torch.ops.aten
 reads = []  # the operations that made the host wait for the device
+registered = {}  # the size of each range of host memory that the device can copy into directly
 _libraries = []
 
 _NESTED = list, tuple
@@ -55,6 +57,8 @@ class StrictTensor(torch.Tensor):
         to_host = str(kwargs.get("device")) == "cpu" or (
             op is aten.copy_.default and not isinstance(args[0], cls)
         )
+        if to_host and args[2:] == (True,) and _is_registered(args[0]):
+            return stream_order.current_stream().copy_later(args[0], args[1].host)
         waits = op.overloadpacket in _READS or (to_host and op in _COPIES)
         if waits:
             reads.append(str(op))
@@ -116,6 +120,21 @@ def _outputs(op):
     return [(place, x.name) for place, x in arguments if x.alias_info and x.alias_info.is_write]
 
 
+def _is_registered(tensor):
+    low, high = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    met = [(at, at + size) for at, size in registered.items() if at < high and low < at + size]
+    if met and not (met[0][0] <= low and high <= met[0][1]):
+        raise RuntimeError("CUDA error: invalid argument, for a copy across a registration's end")
+    return bool(met)
+
+
+def _register(address, size, flags):
+    if any(at < address + size and address < at + n for at, n in registered.items()):
+        return 712
+    registered[address] = size
+    return 0
+
+
 def _allocated(inner):
     stream_order.current_stream().run("an allocation", [], [inner])
     return StrictTensor(inner)
@@ -125,6 +144,15 @@ class _Module(backend_registration._DummyBackendModule):
     Stream, Event = stream_order.Stream, stream_order.Event
     stream = staticmethod(stream_order.stream)
     current_stream = staticmethod(stream_order.current_stream)
+
+    runtime = SimpleNamespace(
+        cudaHostRegister=_register,
+        cudaHostUnregister=lambda address: 0 if registered.pop(address, None) else 713,
+        cudaGetErrorString="error {}".format,
+    )
+
+    def cudart(self):
+        return self.runtime
 
     def set_device(self, device):
         pass
