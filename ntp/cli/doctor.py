@@ -57,6 +57,7 @@ def _doctor(arguments: argparse.Namespace) -> None:
 
 def _examine(saved: Path | None) -> dict[str, Any]:
     from ntp.hardware import findings
+    from ntp.hardware.nccl_checks import in_nccl
     from ntp.hardware.nvml import NvmlError, open_gpus
     from ntp.hardware.topology import discover, read_matrix
 
@@ -69,6 +70,7 @@ def _examine(saved: Path | None) -> dict[str, Any]:
             remedy = "With GPUs, check that nvidia-smi works. Without, ntp trains on the CPU."
             found.append(findings.Finding("no_nvml", f"No GPU can be seen: {error}.", remedy))
         found += [*findings.in_gpus(gpus, ROOT), *findings.in_host(ROOT)]
+        found += in_nccl(ROOT) if gpus else ()
     topology = discover(gpus, ROOT / "sys") if saved is None else read_matrix(saved)
     live = {g.index: {"name": g.read("Name"), "uuid": g.uuid, "fabric": g.fabric()} for g in gpus}
     return {

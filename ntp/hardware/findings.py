@@ -104,7 +104,7 @@ def in_gpus(gpus: list[Gpu], root: Path) -> Iterator[Finding]:
             f"No headroom to boost {_gpus(full)}: the power limit is at its maximum.",
             "Samples are dealt to make up for a loss. For a boost, run capped: set power.cap_w.",
         )
-    capabilities = re.search(r"CapEff:\s*(\w+)", _text(root / "proc/self/status"))
+    capabilities = re.search(r"CapEff:\s*(\w+)", text_of(root / "proc/self/status"))
     if gpus and not (capabilities and int(capabilities[1], 16) >> _CAP_SYS_ADMIN & 1):
         yield Finding(
             "no_right_to_boost",
@@ -114,7 +114,7 @@ def in_gpus(gpus: list[Gpu], root: Path) -> Iterator[Finding]:
     modules = any(
         (root / "sys/module" / name).exists() for name in ("nvidia_peermem", "nv_peer_mem")
     )
-    dma_buf = "Open Kernel Module" in _text(root / "proc/driver/nvidia/version")
+    dma_buf = "Open Kernel Module" in text_of(root / "proc/driver/nvidia/version")
     if gpus and any(root.glob("sys/class/infiniband/*")) and not (modules or dma_buf):
         yield Finding(
             "no_gpudirect",
@@ -165,8 +165,8 @@ def _gpus(indices: list[int]) -> str:
     return f"GPU{'s' * (len(indices) > 1)} {spans(sorted(indices))}"
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(errors="replace")
     except OSError:
         return ""
