@@ -6,7 +6,8 @@ OLDEST_TORCH := torch==2.11.0
 OLDEST_TRANSFORMERS := transformers==5.17.0
 PYTEST := -m pytest --numprocesses=2 --dist=worksteal -m "not soak"
 
-.PHONY: demo test lint pytest pytest-experts test-oldest simulate soak bench gpu-test gpu-bench finetune
+.PHONY: demo test lint pytest pytest-experts test-oldest simulate soak bench finetune
+.PHONY: gpu-demo gpu-test gpu-bench wheels
 
 demo: .venv/.runtime
 	@PYTHON=$(BIN)/python launch/demo.sh
@@ -40,11 +41,20 @@ soak: .venv/.dev
 bench: .venv/.dev .venv/peers
 	$(BIN)/python -m benchmarks $(ONLY)
 
-gpu-test: .venv/.dev
-	$(BIN)/python -m pytest -m cuda
+# These three use PYTHON's own torch, if it has one, and take what it lacks from WHEELS.
+WHEELS ?= wheels
+GPU_OUT ?= runs/gpu
+HAS_TORCH := $(PYTHON) -c "from importlib.util import find_spec; raise SystemExit(not find_spec('torch'))"
+gpu-demo gpu-test gpu-bench: gpu-%:
+	@python="$(PYTHON)"; \
+	$(HAS_TORCH) || { $(MAKE) .venv/.runtime && python=$(BIN)/python; } && \
+	$$python -m gpu.packages install "$(WHEELS)" && \
+	PYTHONPATH=.gpu-packages:$$PYTHONPATH $$python -m gpu $* "$(GPU_OUT)" $(if $(REHEARSE),--rehearse)
 
-gpu-bench: .venv/.dev
-	$(BIN)/python -m benchmarks gpu
+WHEELS_PYTHON ?= 3.12
+WHEELS_MACHINE ?= $(shell uname -m)
+wheels:
+	$(PYTHON) -m gpu.packages fetch "$(WHEELS)" --python $(WHEELS_PYTHON) --machine $(WHEELS_MACHINE)
 
 finetune: .venv/.dev
 	$(BIN)/python -m benchmarks.finetune

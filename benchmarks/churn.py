@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import quorum
-from benchmarks.common import Figure, estimate
-from benchmarks.faulty import FORKED, NTP, TORCHFT, TUNED, History, ratio, trial
+from benchmarks.common import Figure, estimate, ratio
+from benchmarks.faulty import FORKED, NTP, TORCHFT, TUNED, History, trial
 from benchmarks.workload import Workload, check_losses
 from ntp.recipe.llama import Shape
 

@@ -87,6 +87,16 @@ def estimate(
     return statistic(values), (draws[50], draws[-50])
 
 
+def ratio(ours: list[float], theirs: list[float]) -> tuple[float, tuple[float, float]]:
+    """Of the means, with its bootstrapped 95% interval."""
+    rng, mean = random.Random(0), statistics.fmean
+    draws = sorted(
+        mean(rng.choices(ours, k=len(ours))) / mean(rng.choices(theirs, k=len(theirs)))
+        for _ in range(2000)
+    )
+    return mean(ours) / mean(theirs), (draws[50], draws[-50])
+
+
 def median_interval(values: Sequence[float]) -> str:
     """The median, with a bootstrapped 95% confidence interval."""
     median, (low, high) = estimate(values)

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import random
 import signal
 import statistics
 import sys
@@ -168,13 +167,3 @@ class Trial(History):
 def trial(name: str, load: Workload, folder: Path) -> Iterator[Trial]:
     with arena.running(lambda: CONTENDERS[name](load, folder), folder) as job:
         yield Trial(job, folder)
-
-
-def ratio(ours: list[float], theirs: list[float]) -> tuple[float, tuple[float, float]]:
-    """Of the means, with its bootstrapped 95% interval."""
-    rng, mean = random.Random(0), statistics.fmean
-    draws = sorted(
-        mean(rng.choices(ours, k=len(ours))) / mean(rng.choices(theirs, k=len(theirs)))
-        for _ in range(2000)
-    )
-    return mean(ours) / mean(theirs), (draws[50], draws[-50])

@@ -1,67 +1,152 @@
-"""`make gpu-bench`: what only a GPU can show. Without one it runs tiny, on the CPU, as a check of
-its own code. It changes no setting of a card.
+"""`make gpu-bench`: what only a GPU can show. It changes no setting of a card.
 
-The jobs come first: once this process has touched CUDA, it can fork no workers.
+`python -m benchmarks.gpu PART DEVICE FOLDER` measures one part. On any device but CUDA it runs
+tiny, as a check of its own code. A process that has touched CUDA cannot fork, so `mlp` is last.
 """
 
 import functools
 import itertools
-import statistics
+import multiprocessing
+import os
+import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
+from torch.utils.data import default_collate
 
 import ntp
-from benchmarks.common import Figure, estimate, events
+from benchmarks import regrouping
+from benchmarks.common import Figure, estimate, note, notes, ratio
 from ntp.hardware.health import sample
 from ntp.hardware.identity import nvml_gpus
 from ntp.layout.balance import balance
 from ntp.layout.units import Geometry, Space, block_size
 from ntp.recipe.llama import Llama, Shape
+from tests.support import nccl_log, nccl_rules, strict_device
 
-GPU = torch.cuda.device_count() > 0
-DEVICE, WHERE = ("cuda", "") if GPU else ("cpu", " (tiny, on the CPU)")
-_SNAPSHOT_EVERY, _STEPS = 4, 42
+_BILLION, _TINY = Shape(32_000, 2048, 16, 32, 8, 8192), Shape(256, 128, 2, 4, 2, 448)
+_GLOBAL_BATCH, _MICRO_BATCH = 32, 4
+_WARM_UP, _STEPS = 3, 10  # the first two snapshots also allocate their buffers
+_PLAIN, _HEALTHY, _SAVING = "a plain loop", "a healthy step", "a step with a snapshot"
+
+
+def steps(device: str, folder: Path) -> Iterator[Figure | str]:
+    """Each loop has a process of its own, twice, in an order that cancels a drift."""
+    device, seconds = _real(device), defaultdict(list)
+    order = [_PLAIN, _HEALTHY, _SAVING]
+    for turn, name in enumerate([*order, *reversed(order)]):
+        (place := folder / str(turn)).mkdir()
+        loop = multiprocessing.get_context("fork").Process(target=_loop, args=(name, device, place))
+        loop.start()
+        loop.join()
+        if loop.exitcode == 0:
+            ends = notes(place, "ends")[_WARM_UP - 1 :]
+            seconds[name] += [b - a for a, b in itertools.pairwise(ends)]
+            yield f"{name}: {(ends[-1] - ends[0]) / (len(ends) - 1):.3f} s{_where(device)}"
+    for name, target in ((_HEALTHY, 1.02), (_SAVING, 1.03)):
+        if seconds[name] and seconds[_PLAIN]:
+            text = f"{name} in bf16, over a plain loop's{_where(device) or ', at 1B parameters'}"
+            yield Figure(text, *ratio(seconds[name], seconds[_PLAIN]), at_most=target)
+    if sum(map(len, seconds.values())) < 2 * len(order) * (_STEPS - _WARM_UP):
+        raise RuntimeError("A loop failed, as it says above.")
+
+
+def _loop(name: str, device: str, folder: Path) -> None:
+    shape, length = (_BILLION, 2048) if device == "cuda" else (_TINY, 16)
+    data = [{"input_ids": x, "labels": x} for x in torch.randint(shape.vocab, (64, length))]
+
+    def build() -> Llama:
+        with torch.device(device):
+            return Llama(shape).bfloat16()
+
+    def train(job: ntp.Job) -> None:
+        model = job.parallelize(build())
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        sizes = {"count": _STEPS, "global_batch": _GLOBAL_BATCH, "micro_batch": _MICRO_BATCH}
+        for step in job.steps(data, optimizer, clip=1.0, **sizes):
+            with step:
+                for batch in step.batches:
+                    step.backward(model(**batch).loss)
+            note(folder, "ends", time.perf_counter())
+
+    if name != _PLAIN:
+        one = ["layout.replicas=1", "layout.tp=1", f"run.dir={folder}/run", f"run.device={device}"]
+        return ntp.run(
+            train, [*one, f"snapshot.every={int(name == _SAVING)}", "checkpoint.every=0"]
+        )
+    model, count = build(), _GLOBAL_BATCH // _MICRO_BATCH
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    batch = {key: x.to(device) for key, x in default_collate(data[:_MICRO_BATCH]).items()}
+    for _ in range(_STEPS):
+        for _ in range(count):
+            (loss := model(**batch).loss / count).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        note(folder, "ends", time.perf_counter())
+
+
+def regroup(device: str, folder: Path) -> Iterator[Figure]:
+    def setup() -> None:
+        os.chdir(folder)
+        os.environ.update(nccl_log.logging_to(folder))
+        if device == strict_device.NAME:
+            nccl_rules.install()
+
+    settings = f"run.device={device}", "run.share_gpus=true"
+    try:
+        stalls, pauses = regrouping.strike(folder, 3, *settings, setup=setup)
+    finally:
+        print(nccl_log.warnings(folder))
+    if device == "cuda" and not nccl_log.ran_on_nccl(folder):
+        raise RuntimeError("NCCL logged no communicator, so this does not count.")
+    workers = regrouping.REPLICAS * regrouping.TP
+    where = (
+        _where(device) or f", {workers} workers on {min(workers, torch.cuda.device_count())} GPUs"
+    )
+    yield Figure(f"stall after a kill in seconds{where}", *estimate(stalls, fmean))
+    yield Figure(f"pause at a return in seconds{where}", *estimate(pauses, fmean))
+
+
+def nvml(device: str, folder: Path) -> Iterator[str]:
+    if not (gpus := nvml_gpus(10)) and device == "cuda":
+        raise RuntimeError("NVML lists no GPU.")
+    for gpu in gpus:
+        began, readings = time.perf_counter(), asdict(sample(gpu))
+        yield f"{gpu.read('Name')}, read in {time.perf_counter() - began:.3f} s: {readings}"
+
+
+def mlp(device: str, folder: Path) -> Iterator[Figure]:
+    models = {"8B": (4096, 14_336), "70B": (8192, 28_672)}
+    for name, sizes in (models if device == "cuda" else {"tiny": (128, 3584)}).items():
+        yield _uneven_mlp(name, *sizes, _real(device))
+
+
+PARTS = {"steps": steps, "regrouping": regroup, "nvml": nvml, "mlp": mlp}
 
 
 def measure(folder: Path) -> Iterator[Figure | str]:
-    yield _snapshots(folder)
-    for gpu in nvml_gpus(10):
-        began, readings = time.perf_counter(), asdict(sample(gpu))
-        yield f"{gpu.read('Name')}, read in {time.perf_counter() - began:.3f} s: {readings}"
-    models = {"8B": (4096, 14_336), "70B": (8192, 28_672)} if GPU else {"tiny": (128, 3584)}
-    for name, (hidden, channels) in models.items():
-        yield _uneven_mlp(name, hidden, channels)
+    for name, part in PARTS.items():
+        (folder / name).mkdir()
+        yield from part("cuda" if torch.cuda.device_count() else "cpu", folder / name)
 
 
-def _snapshots(folder: Path) -> Figure:
-    shape, length = (
-        (Shape(32_000, 2048, 4, 16, 8, 7168), 2048) if GPU else (Shape(256, 128, 2, 4, 2, 448), 64)
-    )
-
-    def train(job: ntp.Job) -> None:
-        model = job.parallelize(Llama(shape))
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-        data = [{"input_ids": x, "labels": x} for x in torch.randint(shape.vocab, (64, length))]
-        for step in job.steps(data, optimizer, count=_STEPS, global_batch=64, micro_batch=4):
-            with step, torch.autocast(DEVICE, torch.bfloat16, enabled=GPU):
-                for batch in step.batches:
-                    step.backward(model(**batch).loss)
-
-    one = ["layout.replicas=1", "layout.tp=1", f"run.dir={folder}", f"run.device={DEVICE}"]
-    ntp.run(train, [*one, f"snapshot.every={_SNAPSHOT_EVERY}", "checkpoint.every=0"])
-    steps = itertools.pairwise(events(folder, "step"))
-    seconds = {b["step"]: b["time"] - a["time"] for a, b in steps}
-    saving = range(3 * _SNAPSHOT_EVERY, _STEPS - 1, _SNAPSHOT_EVERY)  # once both buffers exist
-    ratios = [seconds[s] / statistics.fmean([seconds[s - 1], seconds[s + 1]]) for s in saving]
-    return Figure(f"a step with a snapshot, over its neighbours{WHERE}", *estimate(ratios))
+def _real(device: str) -> str:
+    return "cuda" if device == "cuda" else "cpu"
 
 
-def _uneven_mlp(name: str, hidden: int, channels: int) -> Figure:
+def _where(device: str) -> str:
+    return "" if device == "cuda" else " (tiny, on the CPU)"
+
+
+def _uneven_mlp(name: str, hidden: int, channels: int, device: str) -> Figure:
     """The planner's largest shard at degree 7, against 8/7 of one at degree 8."""
     spaces = Space("replicated", 1, 0), Space("channels", channels, 1, block_size(channels, 8))
     geometry = Geometry(spaces, 1, 8)
@@ -69,18 +154,18 @@ def _uneven_mlp(name: str, hidden: int, channels: int) -> Figure:
     widths = [
         max(geometry.item_count(1, x[1]) for x in shares) for shares in (shrunk, geometry.home)
     ]
-    passes = [_mlp(hidden, width, 8192 if GPU else 128) for width in widths]
-    times = [[_seconds(one) for one in passes] for _ in range(35)][5:]
+    passes = [_mlp(hidden, width, 8192 if device == "cuda" else 128, device) for width in widths]
+    times = [[_seconds(one, device) for one in passes] for _ in range(35)][5:]
     ratios = [seven / (eight * 8 / 7) for seven, eight in times]
     return Figure(
-        f"{name}'s MLP in bf16, {widths[0]} channels against {widths[1]}{WHERE}",
+        f"{name}'s MLP in bf16, {widths[0]} channels against {widths[1]}{_where(device)}",
         *estimate(ratios),
         at_most=1.05,
     )
 
 
-def _mlp(hidden: int, width: int, tokens: int) -> Callable[[], object]:
-    make = functools.partial(torch.randn, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
+def _mlp(hidden: int, width: int, tokens: int, device: str) -> Callable[[], object]:
+    make = functools.partial(torch.randn, device=device, dtype=torch.bfloat16, requires_grad=True)
     tensors = x, gate, up, down = (
         make(tokens, hidden),
         make(width, hidden),
@@ -95,11 +180,19 @@ def _mlp(hidden: int, width: int, tokens: int) -> Callable[[], object]:
     return both_passes
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    wait = torch.get_device_module(DEVICE).synchronize
+def _seconds(work: Callable[[], object], device: str) -> float:
+    wait = torch.get_device_module(device).synchronize
     wait()
     began = time.perf_counter()
     for _ in range(5):
         work()
     wait()
     return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    name, device, place = sys.argv[1:]
+    for result in PARTS[name](device, Path(place)):
+        print(f"{name}: {result}", flush=True)
+        fields = {**asdict(result), "met": result.met} if isinstance(result, Figure) else result
+        note(Path(place), "figures", fields)

@@ -13,8 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import quorum
-from benchmarks.common import Figure, estimate
-from benchmarks.faulty import FORKED, NTP, RESTART, TORCHFT, TUNED, History, ratio, trial
+from benchmarks.common import Figure, estimate, ratio
+from benchmarks.faulty import FORKED, NTP, RESTART, TORCHFT, TUNED, History, trial
 from benchmarks.workload import Workload, check_losses
 
 # A short step, since torchft's survivors go on with a doomed one until its gradient sync.

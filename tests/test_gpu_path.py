@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from ntp.comm.mesh import Mesh
 from tests.support import families, nccl_rules, strict_device
-from tests.support.launching import LOOP, command, inject, launch, shape
+from tests.support.launching import LOOP, command, inject, launch, shape, wait_until
 from tests.support.parity import Case, llama
 
 STRICT = [f"run.device={strict_device.NAME}", "sync.bucket_bytes=700", "reshard.chunk_bytes=1500"]
@@ -32,6 +33,16 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
             reads = strict_device.reads
             (job.run_dir / f"reads-{step.index}-{job.worker}").write_text(json.dumps(reads))
 
+    def halt_late():
+        nccl_rules.install()
+        halt = Mesh.halt
+
+        def late(*arguments):
+            wait_until(Path("garbage").exists, "a kernel that waits for the dead")
+            halt(*arguments)
+
+        Mesh.halt = late
+
     case = Case(
         llama(6, 2),
         steps=7,
@@ -41,11 +52,8 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
         before_dump=count_reads,
     )
     faults = inject((5, 2, "backward"), (0, 3, "sync"))
-    run = case.check(
-        *shape(2, 4), *STRICT, "snapshot.every=0", faults, faults=2, setup=nccl_rules.install
-    )
+    run = case.check(*shape(2, 4), *STRICT, "snapshot.every=0", faults, faults=2, setup=halt_late)
     assert run.degrees == [(4, 4), (4, 3), (3, 3), (4, 4)]
-    assert Path("garbage").exists(), "no abort ever left garbage"
     nccl_rules.assert_obeyed()
     for step in (0, 1, 4, 5, 6):  # healthy, degraded, and with a transfer under way
         counts = [len(json.loads(path.read_text())) for path in run.dir.glob(f"reads-{step}-*")]

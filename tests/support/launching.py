@@ -77,10 +77,8 @@ class Launched:
     def wait(self):
         self.process.join(TIMEOUT_S)
         hung = self.process.is_alive()
-        for pid in descendants(self.process.pid) if hung else ():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGUSR2)  # for its stacks
-            time.sleep(0.2)
+        if hung:
+            ask_for_stacks(self.process.pid)
         self.process.kill()
         assert not hung, self.log.read_text() + (self.dir / "events.jsonl").read_text()[-9000:]
         return Run(self.process.exitcode, self.log.read_text(), self.dir)
@@ -111,7 +109,8 @@ def begin(train, *overrides, setup=None, name="run"):
 
 
 def start(*arguments, python=sys.executable):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)} if python == sys.executable else None
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": paths} if python == sys.executable else None
     process = subprocess.Popen(
         [python, *map(str, arguments)],
         stdout=subprocess.PIPE,
@@ -135,21 +134,30 @@ def end_leftovers():
             process.wait()
 
 
-def kill_family(pid):
-    """It and all that it started, at once."""
-    family = [pid, *descendants(pid)]
+def kill_family(pid, last_words=lambda: None):
+    """It and all that it started, at once. They may first be asked for `last_words`."""
+    family = {pid, *descendants(pid)}
+    last_words()
+    family |= descendants(pid)
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for member in family:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(member, number)
 
 
-def finish(process, folder="run"):
+def ask_for_stacks(pid):
+    for member in descendants(pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(member, signal.SIGUSR2)
+        time.sleep(0.2)
+
+
+def finish(process, folder="run", timeout_s=TIMEOUT_S):
     try:
-        output, _ = process.communicate(timeout=TIMEOUT_S)
+        output, _ = process.communicate(timeout=timeout_s)
     except subprocess.TimeoutExpired:
-        process.terminate()
-        raise
+        kill_family(process.pid, lambda: ask_for_stacks(process.pid))
+        raise AssertionError(f"it hung:\n{process.communicate(timeout=10)[0]}") from None
     return Run(process.returncode, output, Path(folder).resolve())
 
 

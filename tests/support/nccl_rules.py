@@ -178,6 +178,9 @@ class ProcessGroupNCCL:
         with contextlib.suppress(RuntimeError):  # with a member gone, it is never built
             store = FileStore(str(self._path("store", "")))
             self._gloo = ProcessGroupGloo(store, self._rank, self._size, options)
+            if log := os.getenv("NCCL_DEBUG_FILE"):
+                with open(log.replace("%p", str(os.getpid())), "a") as file:
+                    print(f"stand-in: nranks {self._size} by gloo - Init COMPLETE", file=file)
             self._built.set()
         if self._aborted.is_set():
             self._close_sockets()

@@ -39,6 +39,15 @@ class StrictTensor(torch.Tensor):
         wrapper.host = inner
         return wrapper
 
+    @property
+    def data(self):
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, value):
+        torch.Tensor.data.__set__(self, value)
+        self.host = value.host
+
     def __repr__(self):
         return f"strict({self.host!r})"
 

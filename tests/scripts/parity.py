@@ -1,0 +1,30 @@
+"""A parity case as a command, since no fork of the tests' process can use a GPU."""
+
+import faulthandler
+import signal
+import sys
+
+import torch
+
+import ntp
+from tests.support import nccl_rules, strict_device
+from tests.support.parity import Case, hold_returns, llama
+
+SMALL = {"global_batch": 4, "micro_batch": 4}  # few collectives, as they are slow on a shared card
+CASES = {
+    "return": Case(llama(6, 2, layers=1), steps=5, regrown_by=(4,), **SMALL),
+    "no return": Case(llama(6, 2, layers=1), steps=3, **SMALL),
+    "wide": Case(llama(6, 2, layers=1, channels=1000), steps=4, **SMALL),
+    "bf16": Case(
+        llama(6, 2, layers=1, head_dim=16, dtype=torch.bfloat16), steps=5, regrown_by=(4,), **SMALL
+    ),
+}
+
+if __name__ == "__main__":
+    faulthandler.register(signal.SIGUSR2)
+    case, overrides = CASES[sys.argv[1]], sys.argv[2:]
+    if f"run.device={strict_device.NAME}" in overrides:
+        nccl_rules.install(threads=True)
+    hold_returns(case, None)()
+    rejoin = f"recovery.rejoin_after_s={0 if case.regrown_by else 'null'}"
+    ntp.run(case.train, [rejoin, *overrides])
