@@ -1,6 +1,7 @@
 """The CUDA and NCCL path: on stand-ins everywhere, and on real GPUs where there are some."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from ntp.comm.mesh import Mesh
 from tests.support import families, nccl_rules, strict_device
-from tests.support.launching import LOOP, command, inject, launch, shape, wait_until
+from tests.support.launching import LOOP, command, inject, launch, read_events, shape, wait_until
 from tests.support.parity import Case, llama
 
 STRICT = [f"run.device={strict_device.NAME}", "sync.bucket_bytes=700", "reshard.chunk_bytes=1500"]
@@ -33,8 +34,12 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
             reads = strict_device.reads
             (job.run_dir / f"reads-{step.index}-{job.worker}").write_text(json.dumps(reads))
 
+    def note_a_build(what):
+        if what == "build":
+            Path(f"built-in-{len(read_events('run', 'layout')) - 1}-{os.getpid()}").touch()
+
     def halt_late():
-        nccl_rules.install()
+        nccl_rules.install(on_call=note_a_build)
         halt = Mesh.halt
 
         def late(*arguments):
@@ -55,6 +60,9 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
     run = case.check(*shape(2, 4), *STRICT, "snapshot.every=0", faults, faults=2, setup=halt_late)
     assert run.degrees == [(4, 4), (4, 3), (3, 3), (4, 4)]
     nccl_rules.assert_obeyed()
+    returned = run.events("worker")[-1]["pid"]
+    assert Path(f"built-in-2-{returned}").exists(), "a return's groups are built before its pause"
+    assert not list(Path().glob("built-in-3-*"))
     for step in (0, 1, 4, 5, 6):  # healthy, degraded, and with a transfer under way
         counts = [len(json.loads(path.read_text())) for path in run.dir.glob(f"reads-{step}-*")]
         assert set(counts) == {1}
