@@ -58,16 +58,17 @@ class LayoutConfig:
 class ClusterConfig:
     store: str | None = None
     node: int | None = None
+    workers: int | None = None
 
     def validate(self) -> None:
         if self.store is not None:
             split_address("cluster.store", self.store)
         require((self.node or 0) >= 0, "cluster.node", self.node, "0 or more")
-        if (self.store is None) != (self.node is None):
-            raise UsageError(
-                "cluster.store and cluster.node go together: give each node the host:port of "
-                "`ntp store`, and its own index, from 0."
-            )
+        if self.node is not None and self.store is None:
+            raise UsageError("cluster.node needs cluster.store, the host:port of `ntp store`.")
+        if self.workers is not None:
+            require_positive("cluster.workers", self.workers)
+            require(self.node is not None, "cluster.node", None, "given with cluster.workers")
 
 
 @dataclass
