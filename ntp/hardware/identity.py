@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,19 @@ def nvml_gpus(timeout_s: float) -> list[Gpu]:
         return open_gpus(timeout_s)
     except NvmlError:
         return []
+
+
+def visible_names(timeout_s: float) -> list[str]:
+    """For the GPUs that this process sees, names that mean the same in every process.
+
+    Where a cgroup hides the rest, each process knows its own as number 0.
+    """
+    uuids = [gpu.uuid for gpu in visible(nvml_gpus(timeout_s))]
+    if len(uuids) >= (count := torch.cuda.device_count()):
+        return uuids
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    entries = range(count) if listed is None else listed.split(",")[:count]
+    return [f"{socket.gethostname()}/{entry}" for entry in entries]
 
 
 def product_name(gpus: list[Gpu], local_index: int) -> str | None:

@@ -1,41 +1,40 @@
-"""Starts this process's part of a job, under torchrun or without it."""
+"""Starts this process's part of a job, under torchrun, srun or mpirun, or by itself."""
 
 import contextlib
 import functools
 import gc
 import importlib
 import itertools
-import os
-import socket
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
-from torch.distributed import DistError, Store
+from torch.distributed import DistError
 
 from ntp.comm.lookups import stop_reverse_lookups
-from ntp.comm.store import LOOPBACK, Address, await_listener, listen, own_address, serve
+from ntp.comm.store import LOOPBACK, Address, await_listener, own_address
 from ntp.config.errors import UsageError
-from ntp.config.settings import Config, RecoveryConfig, split_address
+from ntp.config.settings import Config, split_address
 from ntp.control.channel import Host
 from ntp.control.driver import Opening
 from ntp.hardware.device import choose_kind
 from ntp.launcher.agent import run_agent
-from ntp.launcher.child import Child, disregard_notices, leave
+from ntp.launcher.child import disregard_notices, leave
 from ntp.launcher.entry import AlreadyRunError, Entry
+from ntp.launcher.home import Home
 from ntp.launcher.monitor import run_monitor
+from ntp.launcher.rollcall import RefusedError, meet
 from ntp.launcher.sinks import Sinks
-from ntp.launcher.site import Site, Torchrun
+from ntp.launcher.site import Launcher, Site
 from ntp.launcher.slot import Slot
 from ntp.launcher.spawn import Assignment, Spawner
 from ntp.launcher.supervisor import Supervisor
+from ntp.launcher.task import Task
 from ntp.state import snapshots
 
 Main = Callable[[Config, Assignment], int]
 _calls = itertools.count()
-_FAREWELL_S = 10.0
 _LINGER_S = 1.0
 
 
@@ -48,16 +47,24 @@ def launch(settings: Callable[[], Config], main: Main) -> int:
             disregard_notices()
             leave(main(settings(), assignment))
         return 0  # an earlier job of the script, long over
-    torchrun = Torchrun.detect()
+    settings = functools.cache(settings)
     try:
-        with _home_store(torchrun, call) as (home, client), contextlib.ExitStack() as held:
-            try:
-                config = settings()
-                site = Site.of(config, torchrun)
-                store = _job_store(config, home)
-                return _Launch(config, site, main, call, launched).run(store, held)
-            except UsageError as error:
-                return _refuse(client, error)
+        launcher = Launcher.of_torchrun()
+        if launcher is None and (task := Task.detect()) is not None:
+            launcher = meet(task, settings)
+        with contextlib.ExitStack() as outer:
+            home = Home(launcher, call, outer)
+            with contextlib.ExitStack() as held:
+                try:
+                    config = settings()
+                    part = _Launch(config, launcher, main, call, launched)
+                    code = part.run(_job_store(config, home.address), held)
+                except UsageError as error:
+                    code = home.refuse(error)
+            home.leave(code)
+            return code
+    except RefusedError:
+        return 2
     except (DistError, ConnectionError) as error:
         cause = str(error).splitlines()[0]
         print(f"ntp: error: the job's store is gone, or out of reach: {cause}", file=sys.stderr)
@@ -65,9 +72,11 @@ def launch(settings: Callable[[], Config], main: Main) -> int:
 
 
 class _Launch:
-    def __init__(self, config: Config, site: Site, main: Main, call: int, launched: float) -> None:
-        self._config, self._site, self._call, self._launched = config, site, call, launched
-        self._main = main
+    def __init__(
+        self, config: Config, launcher: Launcher | None, main: Main, call: int, launched: float
+    ) -> None:
+        self._config, self._main, self._call, self._launched = config, main, call, launched
+        self._launcher, self._site = launcher, Site.of(config, launcher)
 
     def run(self, store: Address, held: contextlib.ExitStack) -> int:
         # What is slow comes before the entry, which must keep its pulse. What fails is said after.
@@ -87,8 +96,9 @@ class _Launch:
             return 0
 
     def _prepare(self) -> Spawner:
-        config = self._config
-        kind = choose_kind(config.run.device, self._site.count, config.run.share_gpus)
+        config, site = self._config, self._site
+        needed = site.count if site.gpu is None else site.gpu + 1
+        kind = choose_kind(config.run.device, needed, config.run.share_gpus)
         timeout_s = config.recovery.probe_timeout_s
         spawner = Spawner(lambda a: self._main(config, a), config.run.start, kind, timeout_s)
         # Every optimizer imports this at its first use. Here it is paid for once, for all workers.
@@ -99,7 +109,7 @@ class _Launch:
         self, entry: Entry, spawner: Spawner | UsageError, held: contextlib.ExitStack
     ) -> int:
         config, site, channel = self._config, self._site, entry.channel
-        node, workers = config.cluster.node, config.layout.workers
+        node, workers, launcher = site.node, config.layout.workers, self._launcher
         first = site.first if node is None else entry.node_offset(node, site.count)
         entry.take_seat(first + site.indices[0])
         site.check_fits(first, config)
@@ -116,7 +126,7 @@ class _Launch:
         folder, facts = entry.open_folder(host, held)
         launched = min(self._launched, facts["time"])
         opening = Opening(facts["job"], launched, str(folder), spawner.device_kind)
-        base = Assignment(self._call, channel.address, opening, host)
+        base = Assignment(self._call, channel.address, opening, host, gpu=site.gpu)
 
         def start_slots() -> list[Slot]:
             own = (
@@ -127,8 +137,12 @@ class _Launch:
         def agent() -> int:
             return run_agent(config, channel.address, host, opening)
 
+        # Slurm may hide from each task the GPUs of the others, and then each watches its own.
+        bound = launcher is not None and launcher.bound
+        watched = Host(first + site.indices[0], 1) if bound else host
+
         def monitor() -> int:
-            return run_monitor(config, channel.address, host)
+            return run_monitor(config, channel.address, watched)
 
         leads, watches = 0 in site.indices, config.uses_nvml(opening.device)
         supervisor = Supervisor(
@@ -136,8 +150,9 @@ class _Launch:
             host,
             config,
             agent if leads else None,
-            monitor if leads and watches else None,
+            monitor if (leads or bound) and watches else None,
             Sinks(config, folder),
+            () if launcher is None else launcher.siblings,
         )
         gc.freeze()  # so that the workers' collections do not copy the pages they share
         try:
@@ -145,7 +160,7 @@ class _Launch:
         finally:
             gc.unfreeze()
         if code and node is None and first == 0 and not alone:
-            time.sleep(_LINGER_S)  # torchrun's store ends with this host, and others must read why
+            time.sleep(_LINGER_S)  # the store ends with this host, and others must read why
         return code
 
 
@@ -162,64 +177,3 @@ def _job_store(config: Config, home: Address) -> Address:
             "first, with a --host that this node can reach."
         ) from None
     return replace(address, host=host, port=port)
-
-
-def _refuse(home: Store, error: UsageError) -> int:
-    """One supervisor of a torchrun speaks. The rest wait, as it kills all once any has exited."""
-    key = f"refusals/{socket.gethostname()}/{os.getppid()}"
-    if home.add(key, 1) == 1:
-        print(f"ntp: error: {error}", file=sys.stderr, flush=True)
-        home.set(f"{key}/said", "")
-    home.wait([f"{key}/said"])
-    return 2
-
-
-@contextlib.contextmanager
-def _home_store(torchrun: Torchrun | None, call: int) -> Iterator[tuple[Address, Store]]:
-    """torchrun's store, or else one of our own; and a client for this launch's own keys."""
-    with contextlib.ExitStack() as stack:
-        if torchrun is None:
-            host, (server, port) = LOOPBACK, _start_store(LOOPBACK, 0)
-            stack.callback(server.abandon)
-        elif torchrun.agent_store or torchrun.rank:
-            host, port = torchrun.host, torchrun.port
-            patience_s = _FAREWELL_S if torchrun.agent_store else RecoveryConfig.start_timeout_s
-            await_listener(host, port, patience_s)
-        else:
-            host, port = torchrun.host, _lasting_store(torchrun)
-        address = Address(host, port, "ntp", RecoveryConfig.start_timeout_s)
-        restarts = 0 if torchrun is None else torchrun.restarts  # whose keys torchrun's store keeps
-        client = replace(address, prefix=f"launch/{restarts}/{call}").connect()
-        yield address, client
-        if torchrun is not None and not torchrun.agent_store:
-            _await_farewells(client, 0 if torchrun.rank else torchrun.world_size)
-
-
-@functools.cache
-def _lasting_store(torchrun: Torchrun) -> int:
-    """It serves all of the script's jobs, as other ranks may connect for the next at any moment."""
-    # A host's own name often stands for loopback there, and for its real address elsewhere.
-    named = (
-        torchrun.host == socket.gethostname() and torchrun.local_world_size < torchrun.world_size
-    )
-    return _start_store("" if named else torchrun.host, torchrun.port)[1]
-
-
-def _start_store(host: str, port: int) -> tuple[Child, int]:
-    with listen(host, port) as listener:
-        return Child(lambda: _serve(listener)), listener.getsockname()[1]
-
-
-def _await_farewells(client: Store, count: int) -> None:
-    deadline = time.monotonic() + _FAREWELL_S
-    with contextlib.suppress(DistError):
-        # Unlike `add`, this does not wait for a host that may be gone.
-        client.append("farewells", ".")  # type: ignore[attr-defined]
-        while count and len(client.get("farewells")) < count and time.monotonic() < deadline:
-            time.sleep(0.02)
-
-
-def _serve(listener: socket.socket) -> int:
-    _server = serve(listener)
-    threading.Event().wait()  # until the supervisor kills it
-    return 0

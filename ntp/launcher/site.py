@@ -8,24 +8,37 @@ from ntp.config.settings import Config, LayoutConfig
 
 
 @dataclass(frozen=True)
-class Torchrun:
-    """What torchrun told this process, which supervises the one worker `rank`."""
+class Launcher:
+    """What the launcher told this process: torchrun outright, and the others by a roll call."""
 
-    rank: int
+    name: str
+    rank: int  # counted through the nodes in order
     local_rank: int
     world_size: int
     local_world_size: int
     host: str
     port: int
-    restarts: int
-    agent_store: bool  # if not, rank 0 must start the store at that address
+    restarts: int = 0
+    agent_store: bool = False  # if not, rank 0 has the store at that address
+    # The rest is not known under torchrun.
+    node: int | None = None
+    nodes: int | None = None
+    gpu: int | None = None  # its own, among those that it sees
+    bound: bool = False  # the node's tasks see different GPUs
+    siblings: tuple[int, ...] = ()  # the process ids of the node's other tasks
+
+    @property
+    def is_torchrun(self) -> bool:
+        """Or anything else that sets its variables."""
+        return self.node is None
 
     @staticmethod
-    def detect() -> "Torchrun | None":
+    def of_torchrun() -> "Launcher | None":
         env = os.environ
         if not all(name in env for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
             return None
-        return Torchrun(
+        return Launcher(
+            name="torchrun",
             rank=int(env["RANK"]),
             local_rank=int(env.get("LOCAL_RANK", env["RANK"])),
             world_size=int(env["WORLD_SIZE"]),
@@ -41,34 +54,58 @@ class Torchrun:
 class Site:
     """This host's workers."""
 
-    first: int  # unless `cluster.node` decides it
+    first: int  # unless `node` decides it
     count: int
     indices: range  # of those that this process supervises
+    node: int | None = None  # with `cluster.store`
+    gpu: int | None = None  # of this process's one worker, if that need not be its index
 
     @staticmethod
-    def of(config: Config, torchrun: Torchrun | None) -> "Site":
-        layout, node = config.layout, config.cluster.node
-        if torchrun is None:
-            if node:
+    def of(config: Config, launcher: Launcher | None) -> "Site":
+        layout, cluster = config.layout, config.cluster
+        node, whole = cluster.node, cluster.node is None  # whether this launch is all of the job
+        if whole and cluster.store is not None:
+            if launcher is None or launcher.is_torchrun:
                 raise UsageError(
-                    f"cluster.node={node} needs torchrun, to say how many workers this node has: "
-                    "torchrun --standalone --nproc-per-node N. Without it, one node runs them all."
+                    "cluster.store needs cluster.node, this node's index from 0, unless one srun "
+                    "or mpirun starts all the nodes."
                 )
-            return Site(0, layout.workers, range(layout.workers))
-        index, count = torchrun.local_rank, torchrun.local_world_size
-        if node is not None and count != torchrun.world_size:
+            node = launcher.node
+        if launcher is None:
+            if node and cluster.workers is None:
+                raise UsageError(
+                    f"cluster.node={node} needs to know how many workers this node has. Set "
+                    "cluster.workers=N, or use torchrun --standalone --nproc-per-node N."
+                )
+            count = cluster.workers or layout.workers
+            return Site(0, count, range(count), node)
+        if cluster.workers is not None:
+            raise UsageError(
+                "With cluster.workers one process runs a node's workers, but this one was started "
+                f"by {launcher.name} as one of a job's. Leave out either."
+            )
+        index, count, tasks = launcher.local_rank, launcher.local_world_size, launcher.world_size
+        if launcher.is_torchrun and not whole and count != tasks:
             raise UsageError(
                 "With cluster.store each node has a torchrun of its own, but this one spans "
                 "several. Use torchrun --standalone, or leave cluster.store out."
             )
-        if node is None and torchrun.world_size != layout.workers:
-            raise _wrong_count(layout, torchrun.world_size)
-        return Site(torchrun.rank - index, count, range(index, index + 1))
+        if launcher.nodes == tasks < layout.workers and node in (None, launcher.node):
+            count, rest = divmod(layout.workers, tasks)
+            if rest:
+                raise UsageError(
+                    f"{_needs(layout)}, which the {tasks} nodes of {launcher.name} cannot share "
+                    "evenly. Start a task for each worker, or change the layout or the nodes."
+                )
+            return Site(launcher.rank * count, count, range(count), node)
+        if whole and tasks != layout.workers:
+            raise _wrong_count(layout, launcher)
+        return Site(launcher.rank - index, count, range(index, index + 1), node, launcher.gpu)
 
     def check_fits(self, first: int, config: Config) -> None:
         if first + self.count > config.layout.workers:
             raise UsageError(
-                f"{_needs(config.layout)}, but the nodes up to cluster.node={config.cluster.node} "
+                f"{_needs(config.layout)}, but the nodes up to cluster.node={self.node} "
                 f"have {first + self.count}. Start fewer, or raise layout.spares."
             )
 
@@ -79,11 +116,14 @@ def _needs(layout: LayoutConfig) -> str:
     return f"{shape} needs {layout.workers} workers"
 
 
-def _wrong_count(layout: LayoutConfig, started: int) -> UsageError:
+def _wrong_count(layout: LayoutConfig, launcher: Launcher) -> UsageError:
+    started = launcher.world_size
     seats = started - layout.spares
     tp, rest = divmod(seats, layout.replicas)
     other = f"layout.replicas=1 layout.tp={seats}" if rest else f"layout.tp={tp}"
     other = other if seats > 0 else "fewer layout.spares"
+    tasks = "" if launcher.is_torchrun else " tasks or one a node"
     return UsageError(
-        f"{_needs(layout)}, but torchrun started {started}; start {layout.workers}, or set {other}."
+        f"{_needs(layout)}, but {launcher.name} started {started}; start {layout.workers}{tasks}, "
+        f"or set {other}."
     )

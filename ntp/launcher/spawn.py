@@ -29,10 +29,12 @@ class Assignment:
     snapshots: tuple[str, ...] = ()  # the paths of its buffers
     incarnation: int = 0
     probe: bool = False
+    gpu: int | None = None  # among those that it sees, if the launcher's binding decides that
 
     @property
     def local_index(self) -> int:
-        return self.worker - self.host.first
+        """Of its device."""
+        return self.worker - self.host.first if self.gpu is None else self.gpu
 
     @staticmethod
     def inherited() -> "Assignment | None":

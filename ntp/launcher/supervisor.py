@@ -42,6 +42,7 @@ class Supervisor:
         agent: Callable[[], int] | None,
         monitor: Callable[[], int] | None,
         sinks: Sinks,
+        siblings: Sequence[int],
     ) -> None:
         self._entry, self._channel, self._host, self._config = entry, entry.channel, host, config
         self._agent_main = agent
@@ -51,6 +52,7 @@ class Supervisor:
         self._monitor_main, self._monitor_due = monitor, 0.0
         self._monitor: Child | None = None
         self._sinks = sinks
+        self._siblings = siblings  # the host's other supervisors, unless torchrun watches them
         self._signal: int | None = None
         self._grace_ends = math.inf
 
@@ -103,9 +105,12 @@ class Supervisor:
             calm = all(slot.process and slot.child and slot.child.pidfd for slot in slots)
             watch.poll(1000 * (calm_s if calm else _POLL_S))
             agent_ended = self._agent is not None and self._agent.poll() is not None
+            orphaned = not all(map(_exists, self._siblings))  # before the record, which may say why
             record, now = self._channel.latest(), time.monotonic()
             if record.exit_code is not None:
                 return self._wind_down(slots, record, record.exit_code)
+            if orphaned and self._signal is None:
+                self._note(signal.SIGTERM)  # as torchrun would
             if agent_ended:
                 self._keep_agent()
             if now >= next_pulse:
@@ -161,7 +166,7 @@ class Supervisor:
             return _GRACE_S
         # When one supervisor dies, torchrun sends the others SIGTERM. That is no preemption.
         pids = supervisor_pids(self._channel, self._host)
-        dead = [worker for worker, pid in pids.items() if not Path(f"/proc/{pid}").exists()]
+        dead = [worker for worker, pid in pids.items() if not _exists(pid)]
         leaving = dead and (self._host.count < self._config.layout.workers or 0 in dead)
         for worker in self._host.workers if leaving else dead:
             life = self._channel.store.add(life_key(worker), 0) - 1
@@ -186,3 +191,7 @@ class Supervisor:
                     break
         self._sinks.finish(hurried=lambda: time.monotonic() >= self._grace_ends)
         return exit_code
+
+
+def _exists(pid: int) -> bool:
+    return Path(f"/proc/{pid}").exists()

@@ -32,16 +32,17 @@ StateSaveLocation={folder}/head
 SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/head.pid
 SlurmdPidFile={folder}/%n.pid
-NodeName=node[0-{last}] CPUs=1 Gres=gpu:1
+NodeName=node[0-{last}] CPUs={size} Gres=gpu:{size}
 PartitionName=low Nodes=ALL PriorityTier=1 GraceTime=120 Default=YES
 PartitionName=abrupt Nodes=ALL PriorityTier=1
 PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
+DEVICES = ("null", "zero", "full", "random")  # for GPUs: Slurm only counts them
 
 
 class Slurm:
-    def __init__(self, network, hosts, folder):
-        """`folder` holds sockets, so its path must be short."""
+    def __init__(self, network, hosts, folder, size=1):
+        """A node has `size` CPUs and GPUs. `folder` holds sockets, so its path must be short."""
         if not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch"))):
             pytest.skip("needs Slurm: Debian's slurmctld, slurmd and slurm-client")
         self._network, self._folder = network.build(hosts), folder
@@ -51,9 +52,9 @@ class Slurm:
         known = [f"{network.address(host)} {name}\n" for host, name in self._names.items()]
         for name, text in {
             "hosts": "".join(["127.0.0.1 localhost\n", *known]),
-            "slurm.conf": CONFIG.format(folder=self._folder, last=hosts - 1),
+            "slurm.conf": CONFIG.format(folder=self._folder, last=hosts - 1, size=size),
             "cgroup.conf": "CgroupPlugin=cgroup/v1\n",  # or slurmd demands a mounted one
-            "gres.conf": "Name=gpu File=/dev/null\n",  # Slurm only counts them
+            "gres.conf": "".join(f"Name=gpu File=/dev/{name}\n" for name in DEVICES[:size]),
         }.items():
             (self._folder / name).write_text(text)
         network.spawn(SWITCH, *self._on(SWITCH), "slurmctld", "-D")
@@ -76,6 +77,9 @@ class Slurm:
         )
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    def start(self, *command):
+        return self._network.spawn(SWITCH, *self._on(SWITCH), *command)
 
     def show(self, job):
         words = self.run("scontrol", "--oneliner", "show", "job", job).split()
