@@ -15,7 +15,8 @@ from ntp.config.rules import require, require_positive
 _POLICIES = ("restart", "drop", "ntp", "boost")
 _OWN_SETTINGS = (
     *("run.dir", "train.steps", "train.verify", "layout.spares", "layout.speeds", "faults.inject"),
-    *("cluster.store", "cluster.node", "recovery.rejoin_after_s", "recovery.max_attempts"),
+    *("cluster.store", "cluster.node", "cluster.workers"),
+    *("recovery.rejoin_after_s", "recovery.max_attempts"),
 )
 _EPILOG = """\
 examples:

@@ -42,7 +42,10 @@ class Home:
         self.address = Address(host, port, "ntp", RecoveryConfig.start_timeout_s)
         restarts = 0 if launcher is None else launcher.restarts  # whose keys torchrun's store keeps
         own = replace(self.address, prefix=f"launch/{restarts}/{call}")
-        self._client = own.connect() if launcher is None or launcher.is_torchrun else _if_up(own)
+        if launcher is None or launcher.is_torchrun:
+            self._client = own.connect()
+        else:
+            self._client = own.connect(3 * FAREWELL_S) if _is_up(own) else HashStore()
 
     def refuse(self, error: UsageError) -> int:
         """One supervisor speaks. The rest wait, as a launcher may kill all once any has exited."""
@@ -65,6 +68,8 @@ class Home:
         launcher, client = self._launcher, self._client
         if launcher is None or launcher.agent_store:
             return
+        if not launcher.is_torchrun and not _is_up(self.address):
+            return  # torch's client would print a stack for each call
         if exit_code and not launcher.is_torchrun:
             # mpirun kills all once one has failed, and task 0 may still be finishing the sinks.
             with contextlib.suppress(DistError):
@@ -93,13 +98,13 @@ def _await(condition: Callable[[], bool]) -> None:
         time.sleep(0.02)
 
 
-def _if_up(address: Address) -> Store:
+def _is_up(address: Address) -> bool:
     """With `cluster.store` a script outlives task 0's node, and then each task is by itself."""
     try:
-        await_listener(address.host, address.port, FAREWELL_S)
-    except ConnectionError:
-        return HashStore()
-    return address.connect(3 * FAREWELL_S)
+        socket.create_connection((address.host, address.port), FAREWELL_S).close()
+    except OSError:
+        return False
+    return True
 
 
 @functools.cache

@@ -32,10 +32,8 @@ from ntp.launcher.seating import SEPARATE_JOBS, Report, seat_tasks
 from ntp.launcher.site import Launcher
 from ntp.launcher.task import Task
 
-_PORTS, _TRIED_PORTS = (
-    range(20000, 29000),
-    4,
-)  # below torch's usual ones, and those that Linux picks
+_PORTS = range(20000, 29000)  # below torch's usual ones, and those that Linux picks
+_TRIED_PORTS = 4
 _POLL_S = 0.05
 _GREETING_S = 2.0
 _QUIET_S = 15.0  # after which a wait says what it is for
