@@ -9,6 +9,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --open-mode=append
 #SBATCH --no-kill
@@ -19,6 +20,7 @@ run_dir=${1:?give run.dir, and then the program}
 shift
 python=${PYTHON:-python3}
 workers=${WORKERS:-${SLURM_GPUS_PER_NODE##*:}}
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # the workers share the cores
 grace_s=${GRACE_S:-240} # less than the notice above, and than the partition's GraceTime
 
 # The store lives beside this script. It ignores the SIGTERM of a preemption, since the job needs it
@@ -43,7 +45,7 @@ node() {
     local store=$1 host=${1%:*} reached code
     shift
     answers() { timeout 10 bash -c ': <"$0"' "/dev/tcp/${host//[][]/}/${store##*:}" 2>/dev/null; }
-    trap : TERM USR1 # Slurm sends them to torchrun as well
+    trap : TERM USR1 # Slurm sends them to the program as well
     answers && reached=1
     "$@" "cluster.store=$store" "cluster.node=$SLURM_NODEID"
     code=$?
@@ -61,16 +63,15 @@ noticed=
 trap 'noticed=1; scancel --signal=USR1 "$SLURM_JOB_ID" || true' USR1
 trap : TERM
 
+# One process runs each node's workers. torchrun 2.11 would kill it 30 s into a save.
 srun --no-kill --kill-on-bad-exit=0 --wait=0 \
     bash -c "$(declare -f facts requeue node); node \"\$@\"" - "$store" \
-    "$python" -m torch.distributed.run --standalone "--nproc-per-node=$workers" \
-    --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 "--shutdown-timeout=$((grace_s + 10))" \
-    "$@" "run.dir=$run_dir" "preemption.grace_s=$grace_s" &
+    "$python" "$@" "cluster.workers=$workers" "run.dir=$run_dir" "preemption.grace_s=$grace_s" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 
-# torchrun exits with a code of its own, and a lost node's is not the job's. A launch that logged
-# nothing has failed, however the one before it ended.
+# A lost node's exit code is not the job's. A launch that logged nothing has failed, however the one
+# before it ended.
 code=1
 if (($(logged) != logged_before)); then
     code=$("$python" -m ntp status "$run_dir" --json |
