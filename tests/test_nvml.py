@@ -110,6 +110,7 @@ def test_the_table_can_be_overridden():
         verdict_for(name, table) for name in ("xid_13", "hot", "xid_79", "xid_43", "xid_999")
     ]
     assert verdicts == ["evict", "drain", "evict", "ignore", "warn"]
+    assert verdict_for("xid_109", {}) == "evict"
     for bad, words in (("warm=drain", "no reading warm"), ("hot=kill", "one of ignore")):
         with pytest.raises(UsageError, match=words):
             resolve([f"health.verdicts.{bad}"])

@@ -6,7 +6,7 @@ IGNORE, WARN, DRAIN, EVICT = VERDICTS = ("ignore", "warn", "drain", "evict")
 
 _XIDS = {
     # NVIDIA's catalog asks for a reset of the GPU, or a restart of its host.
-    EVICT: (46, 48, 62, 64, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158),
+    EVICT: (46, 48, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158),
     # The program's own faults, which its worker reports; tests; and echoes of another Xid.
     IGNORE: (8, 11, 13, 25, 31, 32, 39, 40, 41, 43, 44, 45, 68, 69, 80, 106, 107, 137),
 }
