@@ -30,15 +30,27 @@ def open_device(kind: str, local_index: int, uuid: str = "") -> torch.device:
     """With the `uuid` of an earlier life: a lost GPU may leave CUDA's list, and shift the rest."""
     if kind == "cpu":
         return torch.device("cpu")
-    if kind == "cuda" and uuid:
-        listed = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        uuids = [str(properties.uuid).removeprefix("GPU-") for properties in listed]
-        if uuid.removeprefix("GPU-") not in uuids:
-            raise torch.AcceleratorError(f"CUDA error: {uuid} is no longer there")
-        local_index = uuids.index(uuid.removeprefix("GPU-"))
-    device = torch.device(kind, local_index % torch.cuda.device_count() if kind == "cuda" else 0)
+    device = torch.device(kind, _cuda_index(local_index, uuid) if kind == "cuda" else 0)
     torch.get_device_module(device).set_device(device)
     return device
+
+
+def _cuda_index(local_index: int, uuid: str) -> int:
+    """torch counts by NVML, which may list a GPU that CUDA cannot use, or miss one that it can."""
+    by_nvml, by_cuda = torch.cuda.device_count(), torch._C._cuda_getDeviceCount()
+    usable = range(min(by_nvml, by_cuda))
+    if uuid:
+        for index in usable:
+            found = str(torch.cuda.get_device_properties(index).uuid)
+            if found.removeprefix("GPU-") == uuid.removeprefix("GPU-"):
+                return index
+        raise torch.AcceleratorError(f"CUDA error: {uuid} is no longer there")
+    index = local_index % max(1, by_nvml)  # by CUDA's count, it would take another worker's
+    if index not in usable:
+        raise torch.AcceleratorError(
+            f"CUDA error: there is no GPU {index}: NVML lists {by_nvml}, and CUDA {by_cuda}"
+        )
+    return index
 
 
 def memory_bytes(device: torch.device) -> int | None:
