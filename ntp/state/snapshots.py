@@ -15,6 +15,7 @@ from pathlib import Path
 from torch.distributed import Store
 
 from ntp.config.errors import UsageError
+from ntp.hardware.cgroups import free_memory_bytes
 
 SHARED_MEMORY = "/dev/shm"
 _ADVICE = "Give it more (docker run --shm-size), or set snapshot.every=0."
@@ -48,6 +49,13 @@ def check_room(state_bytes: int) -> None:
         raise UsageError(
             f"Snapshots need {2 * state_bytes / 1e6:,.1f} MB of {SHARED_MEMORY}, which has "
             f"{free / 1e6:,.1f} MB free. {_ADVICE}"
+        )
+    allowed = free_memory_bytes()
+    if allowed is not None and 2 * state_bytes > allowed:
+        raise UsageError(
+            f"Snapshots need {2 * state_bytes / 1e6:,.1f} MB of {SHARED_MEMORY}, which counts "
+            f"against this job's memory limit, and {allowed / 1e6:,.1f} MB of that is left. Raise "
+            "it (Slurm's --mem=0, or the container's limit), or set snapshot.every=0."
         )
 
 
