@@ -10,6 +10,7 @@ import socket
 import struct
 import subprocess
 import time
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
@@ -24,6 +25,7 @@ from ntp.goodput.account import report
 from ntp.launcher import sinks
 from tests.support.launching import (
     ROOT,
+    TIMEOUT_S,
     alive,
     begin,
     descendants,
@@ -34,9 +36,11 @@ from tests.support.launching import (
     wait_until,
 )
 from tests.support.logs import Log
+from tests.support.servers import serving
 from tests.support.tiny import Rows, steps
 
 MONITORING = ROOT / "monitoring"
+SOAK = pytest.mark.soak
 needs_prometheus = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")),
     reason="needs prometheus and promtool on PATH",
@@ -136,14 +140,31 @@ def test_a_lost_leader_a_rollback_and_a_restart_are_one_account_and_one_wandb_ru
     assert [row["incident/lost_steps"] for row in history if "incident/cause" in row] == [1, 2, 0]
 
 
-def test_wandb_with_no_key_does_not_ask_for_one(monkeypatch, capfd):
+class Unauthorized(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.send_error(401)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize("trouble", ["no key", "wrong key", pytest.param("no server", marks=SOAK)])
+def test_wandb_logs_offline_and_asks_for_nothing(trouble, monkeypatch, capfd):
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", os.getcwd())
     monkeypatch.setenv("NETRC", "no-such-file")
     log = Log().start().steps(3).end()
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+    monkeypatch.setattr(sinks, "FINISH_S", TIMEOUT_S)
+    if trouble != "no key":
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    with serving(Unauthorized) as server:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        if trouble == "no server":
+            monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")
+            server.shutdown()
+            server.server_close()
         kept = sinks.Sinks(resolve(["wandb.project=p"]), log.dir.resolve())
         kept.keep(True, pytest.fail)
         kept.finish(hurried=lambda: False)

@@ -75,8 +75,11 @@ class Tracker:
             try:
                 run = wandb.init(**options, resume="allow")
                 self._done = run.step - 1
-            except wandb.errors.UsageError as error:  # as with no key, and no terminal to ask at
-                self._say(f"warning: wandb logs offline, in {self._folder}/wandb: {error}")
+            # With no key, a wrong one (`AuthenticationError` is a `CommError`), or no server.
+            except (wandb.errors.UsageError, wandb.errors.CommError) as error:
+                cause = " ".join(str(error).split())[:300]
+                self._say(f"warning: wandb logs offline, in {self._folder}/wandb: {cause}")
+                wandb.teardown()  # or its service keeps the run's id, as one that is in use
         if run is None:
             self._done = self._tidy(name)
             run = wandb.init(**options, mode="offline")
