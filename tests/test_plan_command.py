@@ -16,6 +16,7 @@ from ntp.parallel.families import FAMILIES
 from ntp.parallel.model import ShardedModel
 from ntp.recipe.models import BuiltIn
 from ntp.recipe.settings import TrainConfig
+from ntp.recipe.sources import Sources
 from ntp.sim.catalogue import MODELS, find_model, from_config
 from ntp.state.holdings import Holdings
 from ntp.state.trainer import Trainer
@@ -60,7 +61,7 @@ def test_spaces_and_memory_are_the_runtimes(family, sparse):
 
 def test_presets_are_the_models_that_they_name():
     for name in ("tiny", "small", "1b"):
-        built_in = BuiltIn(load(TrainConfig, [f"model={name}"], "train"))
+        built_in = BuiltIn(load(TrainConfig, [f"model={name}"], "train"), Sources(None))
         assert MODELS[name].spaces(7) == sharded(built_in.build, 7).geometry.spaces
     published = {"llama3-8b": 8_030_261_248, "llama3-70b": 70_553_706_496}
     assert {name: MODELS[name].params for name in published} == published

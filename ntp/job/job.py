@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ntp.config import hub
 from ntp.config.errors import StateLostError, UsageError
 from ntp.config.rules import require, require_positive
 from ntp.config.settings import Config, check_batch
@@ -90,6 +91,7 @@ class Job:
             model, plan, (layout.replicas, layout.tp), self.device, gather_logits
         )
         share = sharded.geometry.home_of(self.worker)
+        weights = None if weights is None else hub.pinned(weights, self.run_dir)
         sharded.shard(share, source_for(sharded, share, weights, init, self.config.run.seed))
         self._model = sharded
         return model

@@ -1,8 +1,8 @@
 """Reads single units of tensors from safetensors files."""
 
+import functools
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from ntp.config import hub
 from ntp.config.errors import UsageError
 from ntp.layout import ranges
 from ntp.parallel.placement import Cut
@@ -51,26 +52,22 @@ def _parts(index: Path) -> list[str]:
 
 
 def _download(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    """The hub is asked for no file of a commit that is in the cache."""
+    if (parts := hub.split(name)) is None:
         raise UsageError(f"The weights {name} do not exist: name a folder, a file or a hub model.")
-    try:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-    except ImportError:
-        raise UsageError(
-            f"{name} is no folder here. To read it from the hub, install the transformers extra."
-        ) from None
-    try:
+    repository, commit = parts[0], hub.ask(*parts)
+    with hub.library(name) as library:
+        fetch = functools.partial(library.hf_hub_download, repository, revision=commit)
+        single = library.try_to_load_from_cache(repository, _SINGLE, revision=commit)
+        if isinstance(single, str):
+            return Path(single)
         try:
-            index = Path(hf_hub_download(name, _INDEX))
-        except EntryNotFoundError:
-            return Path(hf_hub_download(name, _SINGLE))
+            index = Path(fetch(_INDEX))
+        except library.errors.EntryNotFoundError:
+            return Path(fetch(_SINGLE))
         for part in _parts(index):
-            hf_hub_download(name, part)
+            fetch(part)
         return index
-    except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise UsageError(f"{name} is no folder here, and the hub said: {first_line}") from None
 
 
 class Pretrained:

@@ -1,7 +1,6 @@
 """The two kinds of model that `ntp train` takes: the built-in Llama, and a Hugging Face one."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,14 @@ from ntp import UsageError
 from ntp.recipe.corpus import Tokenizer
 from ntp.recipe.llama import Llama, Shape
 from ntp.recipe.settings import TrainConfig
+from ntp.recipe.sources import Sources
 
 
 class BuiltIn:
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: TrainConfig, sources: Sources) -> None:
         self._settings = config.model
         name = config.data.tokenizer
-        self.tokenizer = Tokenizer() if name is None else _tokenizer(name, "data.tokenizer")
+        self.tokenizer = Tokenizer() if name is None else _tokenizer(sources, name)
         self.vocab = config.model.vocab or self.tokenizer.size
 
     def build(self) -> Llama:
@@ -49,11 +49,11 @@ class BuiltIn:
 class HuggingFace:
     """Building this fetches and imports all that the workers will need, once."""
 
-    def __init__(self, config: TrainConfig) -> None:
-        self._settings = config.model
+    def __init__(self, config: TrainConfig, sources: Sources) -> None:
+        self._settings, self._sources = config.model, sources
         self._name = os.path.expanduser(config.model.name or "")
         library = _transformers("model.name")
-        self._config = _load(library.AutoConfig, self._name, "model.name")
+        self._config = sources.load(library.AutoConfig, self._name, "model.name")
         self._config.use_cache = False
         self.vocab: int = self._config.get_text_config().vocab_size
         limit = getattr(self._config, "max_position_embeddings", None)
@@ -73,7 +73,7 @@ class HuggingFace:
     def tokenizer(self) -> Tokenizer:
         """Loaded on demand, since files of token ids need none."""
         if self._tokenizer is None:
-            self._tokenizer = _tokenizer(self._tokenizer_name, "data.tokenizer")
+            self._tokenizer = _tokenizer(self._sources, self._tokenizer_name)
         return self._tokenizer
 
     def build(self) -> Any:
@@ -107,18 +107,10 @@ def _transformers(key: str) -> Any:
     return transformers
 
 
-def _tokenizer(name: str, key: str) -> Tokenizer:
+def _tokenizer(sources: Sources, name: str) -> Tokenizer:
+    key = "data.tokenizer"
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # the workers never use it
-    inner = _load(_transformers(key).AutoTokenizer, os.path.expanduser(name), key)
+    inner = sources.load(_transformers(key).AutoTokenizer, name, key)
     if len(inner) <= len(inner.all_special_ids):  # what transformers makes of missing files
         raise UsageError(f"{name} has no tokenizer. Name one in {key}.")
     return Tokenizer(inner)
-
-
-def _load(auto: Any, name: str, key: str) -> Any:
-    load: Callable[..., Any] = auto.from_pretrained
-    try:
-        return load(name, trust_remote_code=False)
-    except Exception as error:
-        reason = " ".join(str(error).split())[:300]
-        raise UsageError(f"Cannot load {name}: {reason} Check {key}.") from None

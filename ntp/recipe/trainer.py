@@ -13,6 +13,7 @@ from ntp.config.loading import load
 from ntp.recipe import corpus
 from ntp.recipe.models import BuiltIn, HuggingFace
 from ntp.recipe.settings import TrainConfig
+from ntp.recipe.sources import Sources
 from ntp.recipe.tokens import pack
 
 VERIFY_TOLERANCE = 1e-5
@@ -22,13 +23,16 @@ class Recipe:
     def configure(self, overrides: Sequence[str]) -> TrainConfig:
         """Everything that can be checked or prepared before the workers start."""
         self.config = config = load(TrainConfig, overrides, "train")
-        self.model = BuiltIn(config) if config.model.name is None else HuggingFace(config)
+        self.sources = Sources(config.run.dir)
+        kind = BuiltIn if config.model.name is None else HuggingFace
+        self.model = kind(config, self.sources)
         files = corpus.prepare(config.data, lambda: self.model.tokenizer, self.model.vocab)
         self.training, self.validation = pack(files, config.data.seq_len, config.data.validation)
         return config
 
     def train(self, job: ntp.Job) -> None:
         config, loop = self.config, self.config.train
+        self.sources.pin(job.run_dir)
         model = self.model.parallelize(job, whole=loop.verify)
         optimizer, scheduler = self._optimizer(model)
 
