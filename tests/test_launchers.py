@@ -108,6 +108,17 @@ def test_with_an_outside_store_the_node_of_task_0_dies_and_is_launched_again(slu
     compare()
 
 
+def test_with_no_outside_store_a_job_outlives_a_node_that_is_not_task_0s(slurm):
+    job = [*LONG, *shape(2, 2), "recovery.hang_timeout_s=20", "recovery.host_timeout_s=4"]
+    job.append(inject({"kind": "lost_node", "worker": 2, "step": 3}))
+    step = slurm.start("srun", "-N2", "--ntasks-per-node=2", "--kill-on-bad-exit=0", *job)
+    trains_at(2, 0)
+    step.popen.send_signal(signal.SIGUSR1)
+    run = ended(step)
+    assert run.events("end")[0]["exit_code"] == 75 and "c10d" not in run.output
+    compare()
+
+
 def test_srun_with_a_gpu_for_each_task(slurm, make_gpus):
     gpus = make_gpus(2)
     options = ["-N1", "-n2", "--gpus-per-task=1", "sh", "-c"]

@@ -10,7 +10,7 @@ import pytest
 from ntp.config.errors import UsageError
 from ntp.config.loading import resolve
 from ntp.config.settings import Config
-from ntp.launcher import rollcall
+from ntp.launcher import home, rollcall
 from ntp.launcher.seating import Report, seat_tasks
 from ntp.launcher.site import Launcher, Site
 from ntp.launcher.task import Task
@@ -147,6 +147,15 @@ def test_tasks_that_cannot_meet_say_so_once(task, words, capsys, monkeypatch):
         with pytest.raises(rollcall.RefusedError):
             rollcall.meet(replace(task, rank=rank), Config)
     assert capsys.readouterr().err.count(words) == 1
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_task_whose_peer_never_comes_gives_up_and_names_it(rank, capsys, monkeypatch):
+    monkeypatch.setattr(home, "FAREWELL_S", 0)
+    task = Task("srun", rank, 2, f"alone {os.getpid()}", True)
+    with pytest.raises(rollcall.RefusedError):
+        rollcall.meet(task, lambda: resolve(["recovery.start_timeout_s=0.1"]))
+    assert f"start_timeout_s=0.1 for task {1 - rank} of srun" in capsys.readouterr().err
 
 
 def srun(*overrides, more=lambda rank: {}):
