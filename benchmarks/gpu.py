@@ -102,7 +102,7 @@ def regroup(device: str, folder: Path) -> Iterator[Figure]:
 
     settings = f"run.device={device}", "run.share_gpus=true"
     try:
-        stalls, pauses = regrouping.strike(folder, 3, *settings, setup=setup)
+        found = regrouping.strike(folder, 3, *settings, setup=setup)
     finally:
         print(nccl_log.warnings(folder))
     if device == "cuda" and not nccl_log.ran_on_nccl(folder):
@@ -111,8 +111,8 @@ def regroup(device: str, folder: Path) -> Iterator[Figure]:
     where = (
         _where(device) or f", {workers} workers on {min(workers, torch.cuda.device_count())} GPUs"
     )
-    yield Figure(f"stall after a kill in seconds{where}", *estimate(stalls, fmean))
-    yield Figure(f"pause at a return in seconds{where}", *estimate(pauses, fmean))
+    for name, times in found.items():
+        yield Figure(f"{name} in seconds{where}", *estimate(times, fmean))
 
 
 def nvml(device: str, folder: Path) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """The stall after a kill and the pause at a return, where communicators are slow to build.
 
-Both end when the last worker has been through the first layer, in the try that commits. A stall
-starts at the kill. A pause starts at the last worker's commit of the step before, and is given less
-the median of that same gap in the job's other steps.
+They are defined as in `stall` and `recovery`. A stall runs from the kill until the last worker has
+been through the first layer, in the try that commits. A pause runs from the last worker's commit
+until every worker has begun the next step, less the median of that gap in the job's other steps.
+A return is also timed to the first layer's end, which adds the wait for that layer's weights.
 """
 
 import os
@@ -26,6 +27,8 @@ from tests.support.launching import begin, kill_family, shape, wait_until
 SHAPE = Shape(vocab=64, hidden=48, layers=1, heads=6, kv_heads=6, channels=96)
 REPLICAS, TP = 2, 3
 BUILD_S, ABORT_S = 2.0, 0.5
+STALL, PAUSE = "stall after a kill", "pause at a return"
+TARGETS = {STALL: 2.5, PAUSE: 0.25}
 
 
 def train(job: ntp.Job) -> None:
@@ -41,16 +44,17 @@ def train(job: ntp.Job) -> None:
     for step in job.steps(data, optimizer, count=10**6, global_batch=4, micro_batch=4):
         computing.clear()
         with step:
+            began = time.time()
             for batch in step.batches:
                 step.backward(model(**batch).loss)
         if step.committed:
-            note(job.run_dir, "marks", [step.index, computing[0], time.time()])
+            note(job.run_dir, "marks", [step.index, began, computing[0], time.time()])
 
 
 def strike(
     folder: Path, kills: int, *settings: str, setup: Callable[[], None] | None = None
-) -> tuple[list[float], list[float]]:
-    """The stalls and the pauses, for a SIGKILL at a random moment of a step each time."""
+) -> dict[str, list[float]]:
+    """Seconds, for a SIGKILL at a random moment of a step each time."""
     rng, killed, run = random.Random(0), [], folder / "run"
     quiet = ["stragglers.steps=0", "recovery.stable_after_s=0", "recovery.rejoin_after_s=null"]
     job = begin(train, *shape(REPLICAS, TP), *quiet, *settings, setup=setup, name=str(run))
@@ -79,23 +83,31 @@ def strike(
         await_steps(2 * kills + 1)
     finally:
         kill_family(job.process.pid)
-    computing, committed = defaultdict(float), defaultdict(float)
-    for step, began, ended in notes(run, "marks"):
-        computing[step], committed[step] = max(computing[step], began), max(committed[step], ended)
+    marks = began, computing, committed = [defaultdict(float) for _ in range(3)]
+    for step, *times in notes(run, "marks"):
+        for latest, moment in zip(marks, times, strict=True):
+            latest[step] = max(latest[step], moment)
     firsts = [event["step"] for event in events(run, "layout")]
-    gaps = {step: computing[step] - committed[step - 1] for step in sorted(committed)[1:-1]}
-    usual_s = statistics.median(gap for step, gap in gaps.items() if step not in firsts)
+
+    def returns(ends: dict[int, float]) -> list[float]:
+        gaps = {step: ends[step] - committed[step - 1] for step in sorted(committed)[1:-1]}
+        usual_s = statistics.median(gap for step, gap in gaps.items() if step not in firsts)
+        return [gaps[step] - usual_s for step in firsts[2::2]]
+
     stalls = [computing[step] - kill for step, kill in zip(firsts[1::2], killed, strict=True)]
-    return stalls, [gaps[step] - usual_s for step in firsts[2::2]]
+    return {
+        STALL: stalls,
+        PAUSE: returns(began),
+        "a return, to the first layer": returns(computing),
+    }
 
 
-def measure(folder: Path) -> Iterator[Figure]:
+def measure(folder: Path) -> Iterator[Figure | str]:
     def setup() -> None:
         os.chdir(folder)
         nccl_rules.install(build_s=BUILD_S, abort_s=ABORT_S)
 
-    stalls, pauses = strike(folder, 10, f"run.device={strict_device.NAME}", setup=setup)
-    where = f"in seconds, on the stand-in with builds of {BUILD_S:g} s"
-    yield Figure(f"stall after a kill {where}", *estimate(stalls, statistics.fmean), at_most=2.5)
-    yield Figure(f"pause at a return {where}", *estimate(pauses, statistics.fmean), at_most=0.25)
-    yield f"the longest stall was {max(stalls):.2f} s, and the longest pause {max(pauses):.2f} s"
+    for name, times in strike(folder, 10, f"run.device={strict_device.NAME}", setup=setup).items():
+        text = f"{name} in seconds, on the stand-in with builds of {BUILD_S:g} s"
+        yield Figure(text, *estimate(times, statistics.fmean), at_most=TARGETS.get(name))
+        yield f"the worst was {max(times):.2f}"

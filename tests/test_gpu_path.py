@@ -103,6 +103,17 @@ def test_a_fault_reaches_the_loop_from_autograds_device_thread():
     nccl_rules.assert_obeyed()
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_workers_pose_as_hosts_only_if_they_share_a_device(workers):
+    def train(job):
+        Path(f"host-{job.worker}").write_text(os.environ.get("NCCL_HOSTID", "its own"))
+
+    settings = [*shape(1, workers), *STRICT, "run.share_gpus=true"]
+    launch(train, *settings, setup=nccl_rules.install).succeeded()
+    hosts = {path.read_text() for path in Path().glob("host-*")}
+    assert len(hosts) == workers and ("its own" in hosts) == (workers == 1)
+
+
 def test_a_crossed_order_is_noticed():
     Path("order-1").write_text("a/0\nb/0\n")
     Path("order-2").write_text("b/0\na/0\n")

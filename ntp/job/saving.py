@@ -171,7 +171,7 @@ class Saver:
             self._channel.send(message)
 
     def _warn_if_unregistered(self, mapping: Mapping) -> None:
-        if mapping.refusal is not None and self._assignment.local_index == 0:
+        if mapping.refusal is not None and self._who[0] == self._assignment.host.first:
             warning = (
                 f"the host of worker {self._who[0]} saves slowly, as the driver cannot register "
                 f"its memory ({mapping.refusal}). Raise `ulimit -l`, or give the container IPC_LOCK"
