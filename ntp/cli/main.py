@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     train.set_defaults(command=_train)
     for name, command, purpose in (
         ("status", _status, "show a running job's step, degrees and workers"),
-        ("drain", _request, "take a worker out after the present step; it hands over its units"),
+        ("drain", _request, "take a worker out between two steps; it hands over its units"),
         ("restore", _request, "let a drained, quarantined or lost worker back in"),
         ("export", _export, "write the latest whole checkpoint as from_pretrained loads it"),
     ):

@@ -72,6 +72,7 @@ def _in_settings(files: dict[str, tuple[str, Path]]) -> Iterator[Finding]:
     def harmful(name: str, value: str, where: object, effect: str) -> Finding:
         return Finding("nccl_setting", f"{name}={value} {effect}", f"Remove it from {where}.")
 
+    where: object
     value, where = files.get("NCCL_COMM_BLOCKING", ("0", Path()))
     if value != "0":
         yield harmful(
