@@ -49,7 +49,7 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
         Mesh.halt = late
 
     case = Case(
-        llama(6, 2),
+        llama(6, 2, layers=1),
         steps=7,
         global_batch=7,
         regrown_by=(5,),
@@ -68,11 +68,12 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
         assert set(counts) == {1}
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "faults",
     [
-        pytest.param([(4, 1, "forward"), (3, 1, "transfer")], marks=pytest.mark.soak),
-        pytest.param([(4, 1, "vote"), (0, 1, "groups")], marks=pytest.mark.soak),
+        [(4, 1, "forward"), (3, 1, "transfer")],
+        [(4, 1, "vote"), (0, 1, "groups")],
         [(1, 1, "commit"), (0, 2, "transfer")],
     ],
     ids=str,

@@ -36,7 +36,9 @@ def test_eight_to_seven_to_eight():
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "tp"), [(28, 4, 8), (6, 1, 4), (2, 2, 3), (9, 3, 5)], ids=str
+    ("heads", "kv_heads", "tp"),
+    [pytest.param(28, 4, 8, marks=pytest.mark.soak), (6, 1, 4), (2, 2, 3), (9, 3, 5)],
+    ids=str,
 )
 def test_heads_that_the_degree_does_not_divide(heads, kv_heads, tp):
     case = Case(llama(heads, kv_heads, head_dim=2), steps=4, micro_batch=3, regrown_by=(3,))

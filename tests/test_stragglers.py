@@ -1,11 +1,14 @@
 """Slow workers, and workers of unequal speed."""
 
+import pytest
+
 from tests.support import nccl_rules
 from tests.support.launching import inject, shape
 from tests.support.parity import Case, llama
 from tests.test_gpu_path import STRICT
 
 
+@pytest.mark.soak
 def test_unequal_workers_train_alike_through_a_kill_under_nccl_rules():
     """Worker 1 keeps part of its home, worker 4 none of its heads, and both still sum them."""
     case = Case(llama(6, 2), steps=5, micro_batch=3, regrown_by=(4,))

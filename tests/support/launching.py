@@ -108,15 +108,18 @@ def begin(train, *overrides, setup=None, name="run"):
     return Launched(process, log, folder)
 
 
+def command_environment():
+    paths = ROOT, ROOT / "tests/support/site", os.environ.get("PYTHONPATH")
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+
+
 def start(*arguments, python=sys.executable):
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": paths} if python == sys.executable else None
     process = subprocess.Popen(
         [python, *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        env=environment,
+        env=command_environment(),
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )

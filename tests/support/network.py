@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.launching import ROOT, kill_family
+from tests.support.launching import command_environment, kill_family
 
 SWITCH = 200  # as a host's number
 
@@ -16,7 +16,7 @@ SWITCH = 200  # as a host's number
 class Process:
     def __init__(self, command, log):
         self.log = Path(log)
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        environment = command_environment()
         with self.log.open("w") as file:
             self.popen = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
 

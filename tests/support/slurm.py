@@ -1,12 +1,11 @@
 """A private Slurm on test hosts: slurmctld on the switch, and a slurmd on each host."""
 
-import os
 import shutil
 import subprocess
 
 import pytest
 
-from tests.support.launching import ROOT, wait_until
+from tests.support.launching import command_environment, wait_until
 from tests.support.network import SWITCH
 
 CONFIG = """
@@ -71,7 +70,7 @@ class Slurm:
     def run(self, *command, **environment):
         done = subprocess.run(
             [*self._network.inside(SWITCH), *self._on(SWITCH), *map(str, command)],
-            env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+            env=command_environment() | environment,
             capture_output=True,
             text=True,
         )
