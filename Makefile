@@ -25,7 +25,7 @@ pytest: .venv/.dev
 
 # The experts are what differs most between versions of transformers.
 pytest-experts: .venv/.dev .venv/oldest-transformers
-	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers $(BIN)/python -m pytest -m "not soak" tests/test_experts.py
+	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers $(BIN)/python -m pytest -m "not soak" tests/numerics/test_experts.py
 
 # That torch is a CUDA build of several GB. ARGS go to pytest: make test-oldest ARGS="-k lora"
 test-oldest: .venv-oldest/.dev
@@ -57,7 +57,7 @@ wheels:
 	$(PYTHON) -m gpu.packages fetch "$(WHEELS)" --python $(WHEELS_PYTHON) --machine $(WHEELS_MACHINE)
 
 finetune: .venv/.dev
-	$(BIN)/python -m benchmarks.finetune
+	$(BIN)/python -m benchmarks.suites.finetune
 
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv

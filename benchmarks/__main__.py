@@ -10,7 +10,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
 
-from benchmarks import (
+from benchmarks.harness import results
+from benchmarks.harness.common import OUT
+from benchmarks.suites import (
     churn,
     data,
     fits,
@@ -26,12 +28,10 @@ from benchmarks import (
     policies,
     recovery,
     regrouping,
-    results,
     saving,
     simulating,
     stall,
 )
-from benchmarks.common import OUT
 
 BENCHMARKS = {
     "healthy": healthy.measure,

@@ -29,7 +29,9 @@ def test(runner: Runner, device: str) -> None:
         report = Path(folder, "report.xml")
         pytest = ["-m", "pytest", "-v", "-m", chosen, f"--numprocesses={workers}", "--durations=0"]
         options = ["--maxschedchunk=1", "-p", "no:cacheprovider", f"--junitxml={report}"]
-        outcome = runner.python([*pytest, *options, "tests/test_cuda.py"], runner.left_s, cwd=ROOT)
+        outcome = runner.python(
+            [*pytest, *options, "tests/system/test_cuda.py"], runner.left_s, cwd=ROOT
+        )
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
             if case.get("name") and case.find("skipped") is None:
                 faults = [fault.get("message", "") for fault in case if fault.tag != "properties"]
@@ -43,7 +45,7 @@ def bench(runner: Runner, device: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
             figures = Path(folder, "figures")
             figures.touch()
-            command = ["-m", "benchmarks.gpu", name, device, folder]
+            command = ["-m", "benchmarks.suites.gpu", name, device, folder]
             outcome = runner.python(command, limit_s, cwd=folder)
             found = [json.loads(line) for line in figures.read_text().splitlines()]
         runner.record(name, outcome.problem, seconds=outcome.seconds, figures=found)

@@ -8,15 +8,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ntp.config.errors import UsageError
     from ntp.config.settings import Config
+    from ntp.errors import UsageError
     from ntp.job.job import Job
+    from ntp.job.main import run
     from ntp.job.step import Step
-    from ntp.job.worker import run
     from ntp.layout.samples import sample_order
     from ntp.parallel.check import check_plan
-    from ntp.parallel.loss import causal_lm_loss
-    from ntp.parallel.plan import MLP, Attention, Experts, Vocabulary
+    from ntp.parallel.layers.loss import causal_lm_loss
+    from ntp.parallel.plans.plan import MLP, Attention, Experts, Vocabulary
 
 __all__ = [
     "MLP",
@@ -34,15 +34,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "config.errors": ["UsageError"],
+    "errors": ["UsageError"],
     "config.settings": ["Config"],
     "job.job": ["Job"],
     "job.step": ["Step"],
-    "job.worker": ["run"],
+    "job.main": ["run"],
     "layout.samples": ["sample_order"],
     "parallel.check": ["check_plan"],
-    "parallel.loss": ["causal_lm_loss"],
-    "parallel.plan": ["MLP", "Attention", "Experts", "Vocabulary"],
+    "parallel.layers.loss": ["causal_lm_loss"],
+    "parallel.plans.plan": ["MLP", "Attention", "Experts", "Vocabulary"],
 }
 
 if not TYPE_CHECKING:

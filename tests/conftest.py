@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch._dynamo  # imported once here, not by each launch
 
-import ntp.job.worker  # noqa: F401 (likewise)
+import ntp.job.main  # noqa: F401 (likewise)
 from ntp.comm.lookups import stop_reverse_lookups
 
 pytest.register_assert_rewrite("tests.support")

@@ -51,7 +51,7 @@ def kill_the_controller():
 
 def train(job):
     if job.worker == SPARED:  # it lives through everything, so its leaks would add up
-        job._session.injector._faults.clear()
+        job._runtime.injector._faults.clear()
     model = job.parallelize(build())
     options = {"count": STEPS, "global_batch": BATCH, "micro_batch": 4, "clip": 0.5}
     for step in job.steps(DATA, optimizer_for(model), **options):
@@ -66,7 +66,7 @@ def train(job):
             usage = {
                 "threads": len(os.listdir("/proc/self/task")),
                 "descriptors": len(os.listdir("/proc/self/fd")),
-                "store keys": job._session._link.channel.store.num_keys(),
+                "store keys": job._runtime._link.channel.store.num_keys(),
                 "memory (MB)": int(Path("/proc/self/statm").read_text().split()[1]) // 256,
             }
             with (job.run_dir / "usage").open("a") as file:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ntp.cli.parsers import add_command
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 
 
 def add_parser(commands: Any) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ntp.cli.parsers import add_command
-from ntp.config.errors import UsageError
 from ntp.config.hardware import HealthConfig
 from ntp.config.settings import MAX_TP
+from ntp.errors import UsageError
 
 ROOT = Path("/")
 _TIMEOUT_S = HealthConfig.call_timeout_s

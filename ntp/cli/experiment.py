@@ -9,8 +9,8 @@ from typing import Any
 
 from ntp.cli.parsers import add_command
 from ntp.cli.plan import table
-from ntp.config.errors import UsageError
 from ntp.config.rules import require, require_positive
+from ntp.errors import UsageError
 
 _POLICIES = ("restart", "drop", "ntp", "boost")
 _OWN_SETTINGS = (
@@ -100,8 +100,8 @@ def _experiment(arguments: argparse.Namespace) -> None:
 
 
 def _outages(arguments: argparse.Namespace, workers: int, tp: int) -> tuple[Any, ...]:
-    from ntp.faults import outages as o
-    from ntp.faults.traces import read_trace
+    from ntp.outages import sources as o
+    from ntp.outages.traces import read_trace
 
     span_s, seed = arguments.seconds, arguments.seed
     for name, needed in (("out_s", "every_s"), ("compress", "trace"), ("node_size", "trace")):
@@ -155,7 +155,7 @@ def _title(result: dict[str, Any]) -> str:
 
 
 def _describe(result: dict[str, Any], out: Path) -> str:
-    from ntp.sim.job import LABELS
+    from ntp.sim.spec import LABELS
 
     rows = [["policy", "effective goodput", "goodput", "tokens", "steps undone", "launches"]]
     cells = "{effective_goodput:.1%} {goodput:.1%} {tokens:,} {lost_steps} {launches}"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ntp.cli import dashboard, doctor, experiment, plan, report, simulate
 from ntp.cli.parsers import add_command
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 
 _TRAIN_EPILOG = """\
 examples:
@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _train(arguments: argparse.Namespace) -> None:
     if arguments.settings or arguments.json:
         return _print_settings(arguments.overrides, arguments.json)
-    from ntp.job.worker import run_with
+    from ntp.job.main import run_with
     from ntp.recipe.trainer import Recipe
 
     recipe = Recipe()
@@ -110,7 +110,7 @@ def _store(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from ntp.state.export import export
+    from ntp.state.storage.export import export
 
     def warn(message: str) -> None:
         print(f"ntp: warning: {message}", file=sys.stderr)

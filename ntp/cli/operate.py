@@ -11,9 +11,9 @@ from torch.distributed import DistError
 
 from ntp.comm.lookups import stop_reverse_lookups
 from ntp.comm.store import Address
-from ntp.config.errors import UsageError
-from ntp.control.channel import ADDRESS_FILE, Channel
-from ntp.control.messages import Drain, Restore
+from ntp.control.protocol.messages import Drain, Restore
+from ntp.control.service.channel import ADDRESS_FILE, Channel
+from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, last_event
 from ntp.goodput.folder import is_claimed
 

@@ -44,7 +44,7 @@ def add_parser(commands: Any) -> None:
 def _plan(arguments: argparse.Namespace) -> None:
     from ntp.config.hardware import PowerConfig
     from ntp.config.settings import MAX_TP, BatchConfig, Config, LayoutConfig
-    from ntp.faults.tables import parse_workers
+    from ntp.outages.tables import parse_workers
     from ntp.sim.catalogue import find_model
     from ntp.sim.cluster import within
     from ntp.sim.plan import plan

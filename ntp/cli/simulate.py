@@ -8,8 +8,8 @@ from typing import Any
 
 from ntp.cli.parsers import add_command
 from ntp.cli.plan import table
-from ntp.config.errors import UsageError
 from ntp.config.gpus import GPUS
+from ntp.errors import UsageError
 
 _EPILOG = """\
 presets: a100, h100, h200, b200, gb200-nvl72, gb300-nvl72, paper
@@ -102,8 +102,8 @@ def _simulate(arguments: argparse.Namespace) -> None:
 
 
 def _sources(arguments: argparse.Namespace, node_size: int) -> tuple[list[Any], float]:
-    from ntp.faults.outages import DAY_S, LLAMA3_PER_GPU_DAY, PAPER_REPAIRS
-    from ntp.faults.traces import read_trace
+    from ntp.outages.sources import DAY_S, LLAMA3_PER_GPU_DAY, PAPER_REPAIRS
+    from ntp.outages.traces import read_trace
     from ntp.sim.cluster import within
     from ntp.sim.study import rate_for, steady, traced
 
@@ -138,7 +138,7 @@ def _title(result: dict[str, Any]) -> str:
 
 
 def describe(result: dict[str, Any]) -> str:
-    from ntp.sim.job import LABELS
+    from ntp.sim.spec import LABELS
 
     def percent(point: dict[str, Any]) -> str:
         spread = "" if point["low"] is None else " ({low:.1%} to {high:.1%})".format_map(point)

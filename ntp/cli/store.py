@@ -6,7 +6,7 @@ import socket
 
 from ntp.comm.lookups import stop_reverse_lookups
 from ntp.comm.store import Address, listen, serve
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 
 
 def serve_until_stopped(host: str, port: int, as_json: bool) -> None:

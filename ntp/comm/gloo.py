@@ -62,7 +62,7 @@ class GlooTransport(Transport):
 
     def abort(self) -> None:
         # A receive that times out closes all of its group's sockets. That is undocumented, and
-        # tests/test_comm.py pins it. A peer that is gone refuses the receive, so try each.
+        # tests/unit/test_comm.py pins it. A peer that is gone refuses the receive, so try each.
         backend, self.backend = self.backend, None
         for peer in range(0 if backend is None else backend.size()):
             if peer != backend.rank():

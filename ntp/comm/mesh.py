@@ -19,7 +19,7 @@ from ntp.comm.gloo import GlooTransport
 from ntp.comm.group import Garble, Group, GroupKey, is_own_trouble
 from ntp.comm.nccl import NcclTransport
 from ntp.comm.transport import Network, Transport
-from ntp.config.errors import Interrupted, InvariantError
+from ntp.errors import Interrupted, InvariantError
 
 TRANSPORTS: dict[str, type[Transport]] = {"cpu": GlooTransport, "cuda": NcclTransport}
 _POLL_S = 0.02

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from torch.distributed import DistNetworkError, PrefixStore, Store, TCPStore
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
 _SLICE_S = 0.5

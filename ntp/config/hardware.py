@@ -6,9 +6,9 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from ntp.config.errors import UsageError
 from ntp.config.rules import require, require_choice, require_positive
 from ntp.config.verdicts import DEFAULTS, VERDICTS, is_reading
+from ntp.errors import UsageError
 
 
 @dataclass

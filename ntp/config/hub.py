@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 
 FILE_NAME = "hub-commits.txt"
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?")

@@ -13,8 +13,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ntp.config.errors import UsageError
 from ntp.config.settings import Config
+from ntp.errors import UsageError
 
 C = TypeVar("C", bound=Config)
 

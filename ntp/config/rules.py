@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 
 
 def require(holds: bool, key: str, value: object, expected: str) -> None:

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from ntp.config.errors import UsageError
 from ntp.config.hardware import HealthConfig, PaceConfig, PowerConfig, StragglersConfig
 from ntp.config.rules import require, require_choice, require_positive
 from ntp.config.sinks import PrometheusConfig, WandbConfig
+from ntp.errors import UsageError
 
 MAX_TP = 72
 FAULT_KINDS = (

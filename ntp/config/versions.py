@@ -3,7 +3,7 @@
 import re
 from types import ModuleType
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 
 OLDEST = {"torch": (2, 11), "transformers": (5, 17)}
 

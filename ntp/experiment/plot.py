@@ -5,8 +5,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ntp.sim.job import LABELS
 from ntp.sim.plots import COLOURS
+from ntp.sim.spec import LABELS
 
 
 def draw(result: dict[str, Any], title: str, path: Path) -> None:

@@ -14,11 +14,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ntp.config.errors import UsageError
 from ntp.config.settings import Config
-from ntp.faults.outages import Outage
+from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, Event
 from ntp.goodput.reader import Reader
+from ntp.outages.sources import Outage
 
 _WARM_STEPS, _MOST_WARM_STEPS = 5, 20
 _POLL_S = 0.02

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, Event
-from ntp.goodput.fleet import Fleet
 from ntp.goodput.ledger import Ledger
 from ntp.goodput.rates import Rates
 from ntp.goodput.reader import Reader, log_of
+from ntp.goodput.workers import WorkerStates
 
 REPORT_FORMAT = 1
 
@@ -20,7 +20,7 @@ class Account:
     """`listener` gets each event, once the account has."""
 
     def __init__(self, log: Path, listener: Callable[[Event], None] | None = None) -> None:
-        self.ledger, self.fleet = Ledger(), Fleet()
+        self.ledger, self.fleet = Ledger(), WorkerStates()
         self.rates = Rates(self.ledger, self.fleet)
         self.reader = Reader(log, self._add)
         self.name = (log.parent.resolve() if log.name == FILE_NAME else log).name

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 
 FORMAT = 1
 FILE_NAME = "events.jsonl"

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, check_log, last_event, prepare_log
 
 _LOCK = "lock"

@@ -7,15 +7,15 @@ from typing import Any
 
 from ntp.config.gpus import gpu_named
 from ntp.goodput.events import Event
-from ntp.goodput.fleet import Fleet
 from ntp.goodput.ledger import Ledger
 from ntp.goodput.reader import finite, number
+from ntp.goodput.workers import WorkerStates
 
 _BINS = 200  # for each factor of e in a step's time
 
 
 @dataclass
-class _Launch:
+class _LaunchWork:
     """Each may have another shape or batch. A histogram gives the median at any length of run."""
 
     shape: tuple[int, int, int] = (0, 0, 0)  # replicas, degree and workers
@@ -33,10 +33,10 @@ class _Launch:
 
 
 class Rates:
-    def __init__(self, ledger: Ledger, fleet: Fleet) -> None:
+    def __init__(self, ledger: Ledger, fleet: WorkerStates) -> None:
         self._ledger, self._fleet = ledger, fleet
-        self._launches: dict[int, _Launch] = defaultdict(_Launch)
-        self._launch = _Launch()
+        self._launches: dict[int, _LaunchWork] = defaultdict(_LaunchWork)
+        self._launch = _LaunchWork()
         self._counted_s = 0.0
         self._gpus: set[str | None] = set()
         self._token_flops: float | None = None

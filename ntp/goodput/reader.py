@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, FORMAT, Event
 
 LONGEST_LINE = 4 << 20

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl
 
 from prometheus_client.exposition import choose_encoder
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 from ntp.goodput import metrics, page
 from ntp.goodput.live import Live
 

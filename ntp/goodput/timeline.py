@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ntp.goodput.events import Event
-from ntp.goodput.fleet import Fleet
 from ntp.goodput.reader import finite
+from ntp.goodput.workers import WorkerStates
 
 _POINTS = 1000
 _MOMENTS, _MOMENT_ENTRIES = 500, 50_000
@@ -42,7 +42,7 @@ class Levels:
 
 
 class Timeline:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: WorkerStates) -> None:
         self._fleet = fleet
         self.latest = 0.0
         self.degrees, self.draw_w, self.boost_w = Levels(), Levels(), Levels()

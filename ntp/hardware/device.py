@@ -3,8 +3,8 @@
 import torch
 
 from ntp.comm.mesh import TRANSPORTS
-from ntp.config.errors import UsageError
 from ntp.config.rules import require_choice
+from ntp.errors import UsageError
 
 _PROBE_BYTES = 8 << 20
 _STRIPES = 0x5555_5555_5555_5555

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 from ntp.hardware.nvml import Gpu, NvmlError, open_gpus, visible
 from ntp.hardware.topology import nvlink_domain
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 from ntp.hardware.nvml import Gpu
 
 MOST_BYTES = 1 << 20

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ntp.comm.linktest import LinkTest
 from ntp.comm.mesh import Mesh
-from ntp.control.messages import Evidence
+from ntp.control.protocol.messages import Evidence
 from ntp.layout.layout import Layout
-from ntp.state.fingerprints import Fingerprints
-from ntp.state.transfer import Corrupt
+from ntp.state.live.fingerprints import Fingerprints
+from ntp.state.transfer.reshard import Corrupt
 
 
 class Checks:

@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from ntp.comm.mesh import Mesh
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 from ntp.launcher.child import NOTICES
 from ntp.layout.samples import derive_seed, sample_order
 from ntp.state import codec

@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntp.config.errors import Interrupted, UsageError
-from ntp.control.member import OnPass
+from ntp.control.protocol.member import OnPass
+from ntp.errors import Interrupted, UsageError
 from ntp.faults.errors import is_device_error
-from ntp.job.attempt import WeightedSum, begin_batch
 from ntp.job.data import Samples
 from ntp.job.generation import Generation
-from ntp.job.session import Session
+from ntp.job.passes import WeightedSum, begin_batch
+from ntp.job.runtime import Runtime
 from ntp.layout.samples import deal
-from ntp.parallel.region import Observer
+from ntp.parallel.layers.region import Observer
 from ntp.state import codec
 
 
-def evaluate(session: Session, fn: Callable[[Any], Any], samples: Samples) -> float:
-    model = session.trainer.model
+def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples) -> float:
+    model = runtime.trainer.model
     result = math.nan
 
     def work(generation: Generation, on_pass: OnPass) -> None:
-        degrees, host = session.record.layout.degrees, generation.host_group
+        degrees, host = runtime.record.layout.degrees, generation.host_group
         # Whole micro-batches are dealt, so that each is the same under any layout.
         sizes = samples.sizes(len(samples.dataset))
         counts = deal(len(sizes), [1 / degree if degree else None for degree in degrees], "keep")
@@ -34,18 +34,18 @@ def evaluate(session: Session, fn: Callable[[Any], Any], samples: Samples) -> fl
             start, size = index * samples.micro_batch, sizes[index]
             data = samples.load(start, size) if host.rank == 0 else b""
             (batch,) = codec.decode(host.share_bytes(data, host.members[0]), model.device, True)
-            begin_batch(session, "evaluate", index)
-            session.injector.reach("evaluate")
+            begin_batch(runtime, "evaluate", index)
+            runtime.injector.reach("evaluate")
             with torch.no_grad(), model.context.bound(generation.tensor_group, Observer()):
                 try:
                     value = fn(batch)
                 except Exception as error:
-                    if session.mesh.halted and not is_device_error(error):
+                    if runtime.mesh.halted and not is_device_error(error):
                         raise Interrupted from error  # it may have read an abort's garbage
                     raise
                 total.add(*_mean_and_weight(value), size)
         zero = torch.zeros((), device=model.device)
-        session.vote(on_pass, [zero, *total.for_vote(host.rank)])
+        runtime.vote(on_pass, [zero, *total.for_vote(host.rank)])
 
     def conclude(totals: Any) -> None:
         nonlocal result
@@ -54,7 +54,7 @@ def evaluate(session: Session, fn: Callable[[Any], Any], samples: Samples) -> fl
     modes = {module: module.training for module in model.module.modules()}
     model.module.eval()
     try:
-        session.call(work, conclude)
+        runtime.call(work, conclude)
     finally:
         for module, training in modes.items():
             module.training = training

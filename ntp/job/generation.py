@@ -5,14 +5,14 @@ import functools
 from ntp.comm.group import Group, GroupKey
 from ntp.comm.mesh import Mesh
 from ntp.config.settings import Config
-from ntp.control.messages import Record
+from ntp.control.protocol.messages import Record
 from ntp.faults.injector import Injector
 from ntp.job.membership import Membership
-from ntp.parallel.sync import GradientSync
-from ntp.state.fingerprints import Fingerprints
-from ntp.state.holdings import Holdings
-from ntp.state.trainer import Trainer
-from ntp.state.transfer import REPLICATED_STAGE, Transfer
+from ntp.parallel.gradients.sync import GradientSync
+from ntp.state.live.fingerprints import Fingerprints
+from ntp.state.live.holdings import Holdings
+from ntp.state.live.optimizer import ShardedOptimizer
+from ntp.state.transfer.reshard import REPLICATED_STAGE, Transfer
 
 
 class Generation:
@@ -25,7 +25,7 @@ class Generation:
         self,
         record: Record,
         mesh: Mesh,
-        trainer: Trainer,
+        trainer: ShardedOptimizer,
         holdings: Holdings,
         config: Config,
         injector: Injector,
@@ -44,11 +44,12 @@ class Generation:
         injector.reach("groups")
         mesh.form(groups.keys)
 
-        if groups.pupils is not None:
-            description = mesh[groups.pupils].share_bytes(
-                trainer.describe() if worker == groups.tutor else b"", groups.tutor
+        if groups.receivers is not None:
+            description = mesh[groups.receivers].share_bytes(
+                trainer.describe() if worker == groups.settings_source else b"",
+                groups.settings_source,
             )
-            if worker != groups.tutor:
+            if worker != groups.settings_source:
                 trainer.adopt(description)
         if active:
             holdings.rearrange(self.replica.share(model.geometry, worker))

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from torch.distributed import DistError
 
-from ntp.control.channel import Channel
-from ntp.control.messages import Beat
+from ntp.control.protocol.messages import Beat
+from ntp.control.service.channel import Channel
 
 # A value that changes with any progress; what the worker waits for; whether it is in a steady step.
 Pulse = Callable[[], tuple[object, str | None, bool]]

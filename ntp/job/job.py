@@ -12,25 +12,25 @@ import torch
 from torch import Tensor, nn
 
 from ntp.config import hub
-from ntp.config.errors import StateLostError, UsageError
 from ntp.config.rules import require, require_positive
 from ntp.config.settings import Config, check_batch
-from ntp.control.member import OnPass
-from ntp.control.messages import JobShape
+from ntp.control.protocol.member import OnPass
+from ntp.control.protocol.messages import JobShape
+from ntp.errors import StateLostError, UsageError
 from ntp.hardware.heap import keep_freed_memory
 from ntp.job.data import Collate, Loader, Samples, check_dataset
 from ntp.job.evaluation import evaluate
 from ntp.job.generation import Generation
-from ntp.job.session import Session
+from ntp.job.runtime import Runtime
 from ntp.job.step import Step, Work, check_closed
 from ntp.job.stopwatch import DATA, EVALUATION, LOOP, SAVING, STEP
-from ntp.parallel.filling import Init, source_for
 from ntp.parallel.model import ShardedModel
-from ntp.parallel.plan import Plan
+from ntp.parallel.plans.plan import Plan
+from ntp.parallel.weights.filling import Init, source_for
 from ntp.state import codec
-from ntp.state.gather import gather_weights
-from ntp.state.trainer import Trainer
-from ntp.state.transfer import Corrupt
+from ntp.state.live.optimizer import ShardedOptimizer
+from ntp.state.transfer.gather import gather_weights
+from ntp.state.transfer.reshard import Corrupt
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,12 +38,12 @@ M = TypeVar("M", bound=nn.Module)
 class Job:
     """`ntp.run` makes one in each worker, and passes it to `train`."""
 
-    def __init__(self, session: Session, run_dir: Path) -> None:
-        self.worker = session.worker
-        self.device = session.mesh.device
-        self.config: Config = session.config
+    def __init__(self, runtime: Runtime, run_dir: Path) -> None:
+        self.worker = runtime.worker
+        self.device = runtime.mesh.device
+        self.config: Config = runtime.config
         self.run_dir = run_dir
-        self._session = session
+        self._runtime = runtime
         self._degrees = (self.config.layout.tp,) * self.config.layout.replicas
         self._model: ShardedModel | None = None
         self._samples: Samples | None = None
@@ -60,12 +60,12 @@ class Job:
     @property
     def is_leader(self) -> bool:
         """True in one live worker. It changes only inside ntp's calls."""
-        return self._session.is_leader
+        return self._runtime.is_leader
 
     @property
     def goodput(self) -> float:
         """The run's productive time over its wall time, as lately logged; NaN until it is known."""
-        return self._session.goodput()
+        return self._runtime.goodput()
 
     def parallelize(
         self,
@@ -129,7 +129,9 @@ class Job:
         if clip is not None:
             require(clip > 0, "clip", clip, "above 0, or None")
         shape = JobShape(self._model.geometry.spaces, check_dataset(dataset), count, global_batch)
-        trainer = Trainer(self._model, optimizer, scheduler, {} if state is None else state)
+        trainer = ShardedOptimizer(
+            self._model, optimizer, scheduler, {} if state is None else state
+        )
         carried = [
             thing for thing in (state or {}).values() if thing is dataset or thing is collate
         ]
@@ -151,8 +153,8 @@ class Job:
         check_dataset(dataset)
         require_positive("micro_batch", _whole("micro_batch", micro_batch))
         samples = replace(samples, dataset=dataset, micro_batch=micro_batch, shuffle=False)
-        with self._minding_restores(), self._session.stopwatch.on(EVALUATION):
-            return evaluate(self._session, fn, samples)
+        with self._minding_restores(), self._runtime.stopwatch.on(EVALUATION):
+            return evaluate(self._runtime, fn, samples)
 
     def full_state_dict(self, *, trainable_only: bool = False) -> dict[str, Tensor] | None:
         """The unsharded weights on the CPU in the leader, and None in the others.
@@ -160,16 +162,16 @@ class Job:
         Every worker calls it, between steps or after the loop.
         """
         self._between_steps("job.full_state_dict")
-        session, weights = self._session, None
+        runtime, weights = self._runtime, None
 
         def work(generation: Generation, on_pass: OnPass) -> None:
             nonlocal weights
-            weights, leader = None, session.record.leader
+            weights, leader = None, runtime.record.leader
             corrupt: Corrupt = {}
-            session.injector.reach("gather")
+            runtime.injector.reach("gather")
             if leader in generation.replica.workers:
                 weights = gather_weights(
-                    session.holdings,
+                    runtime.holdings,
                     generation.replica,
                     generation.tensor_group,
                     leader,
@@ -177,14 +179,14 @@ class Job:
                     corrupt,
                     lambda tensor: tensor.requires_grad or not trainable_only,
                 )
-            session.audit_next_vote()
-            session.vote(on_pass, corrupt=corrupt)
+            runtime.audit_next_vote()
+            runtime.vote(on_pass, corrupt=corrupt)
 
-        with self._minding_restores(), session.stopwatch.on(SAVING):
-            return weights if session.call(work) else None
+        with self._minding_restores(), runtime.stopwatch.on(SAVING):
+            return weights if runtime.call(work) else None
 
     def _between_steps(self, what: str) -> Samples:
-        if self._samples is None or self._session.record.generation < 0:
+        if self._samples is None or self._runtime.record.generation < 0:
             raise UsageError(
                 f"{what} needs all workers, and they meet only in job.steps. Call it between "
                 "steps or after the loop; at the top of step 0 it sees the untrained model."
@@ -193,64 +195,64 @@ class Job:
         return self._samples
 
     def _loop(
-        self, trainer: Trainer, shape: JobShape, samples: Samples, clip: float | None
+        self, trainer: ShardedOptimizer, shape: JobShape, samples: Samples, clip: float | None
     ) -> Iterator[Step]:
-        session = self._session
-        loader = Loader(samples, self.config.loader.prefetch, session.mesh)
+        runtime = self._runtime
+        loader = Loader(samples, self.config.loader.prefetch, runtime.mesh)
         if self.device.type == "cpu":  # only now: loading should leave nothing behind
             keep_freed_memory()
-        session.join(trainer, shape)
-        session.stopwatch.switch(STEP)
-        for work in session.tries(
+        runtime.join(trainer, shape)
+        runtime.stopwatch.switch(STEP)
+        for work in runtime.tries(
             shape.count, lambda: self._prepare(loader, samples, shape.count, clip)
         ):
-            self._degrees = session.record.layout.degrees
-            self._step = Step(session, work)
+            self._degrees = runtime.record.layout.degrees
+            self._step = Step(runtime, work)
             del work
             self._looping = True
-            session.stopwatch.switch(LOOP)
+            runtime.stopwatch.switch(LOOP)
             try:
                 yield self._step
             finally:
                 self._looping = False
-            session.stopwatch.switch(STEP)
+            runtime.stopwatch.switch(STEP)
             check_closed(self._step, "job.steps", entered=True)
             if self._rewound is not None:  # the user's code after that call is about to run again
                 trainer.adopt_settings(self._rewound)
                 self._rewound = None
         self._step, self._reached = None, shape.count
-        session.stopwatch.switch(LOOP)
+        runtime.stopwatch.switch(LOOP)
 
     @contextlib.contextmanager
     def _minding_restores(self) -> Iterator[None]:
         """Around a call between steps, in which the job may go back to a saved state."""
         with torch.inference_mode(False):  # a reshard makes tensors that later steps update
             yield
-        session, step = self._session, self._step
+        runtime, step = self._runtime, self._step
         reached = self._reached if step is None else step.index + step.committed
-        if session.active and session.progress.step < reached:
+        if runtime.active and runtime.progress.step < reached:
             if not self._looping:
                 raise StateLostError(
                     "A fault after the loop lost the last steps. Run the job again with the same "
                     "run.dir, to resume from its latest checkpoint."
                 )
-            self._rewound = self._rewound or session.trainer.describe()
+            self._rewound = self._rewound or runtime.trainer.describe()
 
     def _prepare(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
-        session = self._session
-        generation = session.adopt(overlap=self.config.reshard.mode == "overlapped")
+        runtime = self._runtime
+        generation = runtime.adopt(overlap=self.config.reshard.mode == "overlapped")
         layout, host, mine = (
-            session.record.layout,
+            runtime.record.layout,
             generation.host_group,
             generation.replica.samples,
         )
         data = b""
         if host.rank == 0:
-            start = session.progress.cursor + layout.first_sample(generation.index)
-            with session.stopwatch.on(DATA):
-                data = loader.take(start, mine, layout.samples, count - session.progress.step)
+            start = runtime.progress.cursor + layout.first_sample(generation.index)
+            with runtime.stopwatch.on(DATA):
+                data = loader.take(start, mine, layout.samples, count - runtime.progress.step)
         data = host.share_bytes(data, host.members[0])
-        with session.stopwatch.on(DATA):
+        with runtime.stopwatch.on(DATA):
             batches = codec.decode(data, self.device, True)
         return Work(generation, batches, samples.sizes(mine), clip)
 

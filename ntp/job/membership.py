@@ -6,8 +6,8 @@ from ntp.comm.group import GroupKey
 from ntp.layout.layout import Layout, Move
 from ntp.layout.routes import exchanges
 from ntp.layout.units import REPLICATED, Geometry
-from ntp.parallel.sync import sync_groups
-from ntp.state.transfer import transfer_group
+from ntp.parallel.gradients.sync import sync_groups
+from ntp.state.transfer.reshard import transfer_group
 
 
 class Membership:
@@ -22,8 +22,8 @@ class Membership:
         firsts = tuple(replica.workers[0] for replica in layout.replicas if replica.workers)
         self.firsts = if_member(GroupKey("host", firsts))
         self.movers = if_member(transfer_group(moves))
-        self.tutor, self.pupils = _tutoring(moves, worker)
-        self.keys = {key for key in (self.firsts, self.movers, self.pupils) if key is not None}
+        self.settings_source, self.receivers = _settings_group(moves, worker)
+        self.keys = {key for key in (self.firsts, self.movers, self.receivers) if key is not None}
         if worker in layout.indices:
             self.exchanges = exchanges(geometry, layout, worker)
             peers = layout.replica_of(worker).workers
@@ -31,11 +31,11 @@ class Membership:
             self.keys |= set(sync_groups(geometry, layout, worker, self.exchanges))
 
 
-def _tutoring(moves: Sequence[Move], worker: int) -> tuple[int, GroupKey | None]:
+def _settings_group(moves: Sequence[Move], worker: int) -> tuple[int, GroupKey | None]:
     """Returns the worker that sends this one the optimizer's settings, and the group for them."""
-    lessons = [move for move in moves if move.space == REPLICATED]
-    for move in lessons:
+    replicated = [move for move in moves if move.space == REPLICATED]
+    for move in replicated:
         if worker in (move.source, move.target):
-            pupils = [other.target for other in lessons if other.source == move.source]
-            return move.source, GroupKey("host", tuple(sorted([move.source, *pupils])))
+            receivers = [other.target for other in replicated if other.source == move.source]
+            return move.source, GroupKey("host", tuple(sorted([move.source, *receivers])))
     return worker, None

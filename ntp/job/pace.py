@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ntp.config.settings import Config
-from ntp.control.channel import Channel
+from ntp.control.service.channel import Channel
 from ntp.hardware.power import SimulatedPower
 from ntp.hardware.timer import Timer
 from ntp.parallel.model import ShardedModel

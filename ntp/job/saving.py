@@ -18,20 +18,20 @@ from typing import Any
 import torch
 
 from ntp.config.settings import Config
-from ntp.control import messages as m
-from ntp.control.channel import Channel
-from ntp.control.schedule import Chores
+from ntp.control.protocol import messages as m
+from ntp.control.protocol.due_work import DueWork
+from ntp.control.service.channel import Channel
 from ntp.faults.injector import Injector
 from ntp.launcher.spawn import Assignment
 from ntp.layout.layout import Layout
 from ntp.layout.units import REPLICATED, Share
-from ntp.state import contents, remote, snapshots
-from ntp.state.checkpoints import Checkpoints
 from ntp.state.checksum import checksum, flat_bytes, like
-from ntp.state.holdings import Holdings
-from ntp.state.mapping import Mapping
-from ntp.state.parts import LocalPart, Parts, Piece, aligned, map_part, write_part
-from ntp.state.trainer import Trainer
+from ntp.state.live.holdings import Holdings
+from ntp.state.live.optimizer import ShardedOptimizer
+from ntp.state.storage import contents, remote, snapshots
+from ntp.state.storage.checkpoints import Checkpoints
+from ntp.state.storage.mapping import Mapping
+from ntp.state.storage.parts import LocalPart, Parts, StoredPiece, aligned, map_part, write_part
 
 
 class Saver:
@@ -40,14 +40,14 @@ class Saver:
         config: Config,
         assignment: Assignment,
         channel: Channel,
-        trainer: Trainer,
+        trainer: ShardedOptimizer,
         holdings: Holdings,
         injector: Injector,
     ) -> None:
         self._config, self._assignment, self._channel = config, assignment, channel
         self._trainer, self._holdings, self._injector = trainer, holdings, injector
         self._who = (assignment.worker, assignment.incarnation)
-        self._checkpoints = Checkpoints(Path(assignment.opening.dir))
+        self._checkpoints = Checkpoints(Path(assignment.job_start.dir))
         self._copier = ThreadPoolExecutor(1, "ntp-copy")
         self._writer = ThreadPoolExecutor(1, "ntp-write")
         self._device = trainer.model.device
@@ -65,13 +65,13 @@ class Saver:
             snapshots.check_room(holdings.state_bytes() * assignment.host.count)
         self._map_buffers()
 
-    def plan(self, layout: Layout, chores: Chores) -> None:
+    def plan(self, layout: Layout, due: DueWork) -> None:
         self.abandon()
         worker, describe = self._assignment.worker, functools.cache(self._trainer.describe)
-        if snapshot := chores.snapshot:
+        if snapshot := due.snapshot:
             description = describe() if layout.replica_of(worker).workers[0] == worker else None
             self._planned.append(lambda: self._snapshot(snapshot, description))
-        if checkpoint := chores.checkpoint:
+        if checkpoint := due.checkpoint:
             share = contents.duty(self._holdings.model.geometry, layout, worker)
             text, writers = describe() if share[REPLICATED] else None, len(layout.indices)
             self._planned.append(lambda: self._checkpoint(checkpoint, share, text, writers))
@@ -109,7 +109,7 @@ class Saver:
     def _open_snapshot(self, archive: m.Archive, record: m.Record) -> Parts:
         """The nearest copy is read, so that the audit which follows compares independent ones."""
         worker, barred = self._assignment.worker, dict(record.barred)
-        own, job = self._assignment.host, self._assignment.opening.job
+        own, job = self._assignment.host, self._assignment.job_start.job
         peers = set(record.layout.replica_of(worker).workers)
         hosts = [h for h in self._channel.hosts() if h.first not in (own.first, *record.away)]
         hosts.sort(key=lambda host: peers.isdisjoint(host.workers))
@@ -222,7 +222,7 @@ class Saver:
     def _write(
         self,
         archive: m.Archive,
-        pieces: list[Piece],
+        pieces: list[StoredPiece],
         sums: list[int],
         about: dict[str, Any],
         writers: int,

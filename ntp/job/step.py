@@ -11,13 +11,13 @@ from typing import Any, Self
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
-from ntp.config.errors import Interrupted, UsageError
-from ntp.control.messages import StepResult, Totals
+from ntp.control.protocol.messages import StepResult, Totals
+from ntp.errors import Interrupted, UsageError
 from ntp.faults.errors import is_device_error
-from ntp.job.attempt import Attempt
 from ntp.job.generation import Generation
+from ntp.job.passes import Passes
 from ntp.job.profiling import phase, traced
-from ntp.job.session import Session
+from ntp.job.runtime import Runtime
 from ntp.job.stopwatch import LOOP, STEP
 
 
@@ -37,17 +37,17 @@ class Step:
     again. A non-finite gradient commits with `skipped` true, and steps neither.
     """
 
-    def __init__(self, session: Session, work: Work | None) -> None:
-        self.index = session.progress.step
+    def __init__(self, runtime: Runtime, work: Work | None) -> None:
+        self.index = runtime.progress.step
         self.committed = False
         self.skipped = False
         self.loss = math.nan
         self.grad_norm = math.nan
-        self._session = session
+        self._runtime = runtime
         self._work = work  # None if the try failed in other workers before this one began it
         self._batches = [] if work is None else work.batches
         self._state = "new"
-        self._attempt: Attempt | None = None
+        self._passes: Passes | None = None
         self._bindings = contextlib.ExitStack()
         self._trace = contextlib.ExitStack()
         self._error: BaseException | None = None
@@ -67,32 +67,32 @@ class Step:
         """
         if self._state != "open":
             raise UsageError("step.backward works only inside `with step:`.")
-        if self._attempt is None:
+        if self._passes is None:
             raise Interrupted
-        self._attempt.backward(loss, weight)
+        self._passes.backward(loss, weight)
 
     def __enter__(self) -> Self:
         if self._state != "new":
             raise UsageError("Each step from job.steps is entered once: put all its work together.")
         self._state = "open"
-        session = self._session
-        session.stopwatch.switch(STEP)
-        context = session.trainer.model.context
-        where = session.run_dir, session.worker, self.index, context.device
-        self._trace.enter_context(traced(session.config.profile, *where))
-        self._began = time.monotonic() - session.recovering_s
-        self._objects = session.trainer.save_objects()
-        if self._work is not None and not session.runs(self._work.generation):
+        runtime = self._runtime
+        runtime.stopwatch.switch(STEP)
+        context = runtime.trainer.model.context
+        where = runtime.run_dir, runtime.worker, self.index, context.device
+        self._trace.enter_context(traced(runtime.config.profile, *where))
+        self._began = time.monotonic() - runtime.recovering_s
+        self._objects = runtime.trainer.save_objects()
+        if self._work is not None and not runtime.runs(self._work.generation):
             self._work = None  # a call since the yield met a fault, and the batches are stale
         if self._work is None:
             self._bindings.enter_context(context.halted())
         else:
-            session.stepping = True
-            session.open_step()
+            runtime.stepping = True
+            runtime.open_step()
             self._bindings.enter_context(_clipping_refused())
             generation = self._work.generation
-            self._attempt = Attempt(session, generation, self._work.sizes)
-            self._bindings.enter_context(context.bound(self._attempt.meter, self._attempt))
+            self._passes = Passes(runtime, generation, self._work.sizes)
+            self._bindings.enter_context(context.bound(self._passes.meter, self._passes))
         return self
 
     def __exit__(
@@ -105,58 +105,58 @@ class Step:
             return self._close(error)
 
     def _close(self, error: BaseException | None) -> bool:
-        session, attempt = self._session, self._attempt
-        self._state, self._attempt = "closed", None
+        runtime, passes = self._runtime, self._passes
+        self._state, self._passes = "closed", None
         self._bindings.close()
         if error is not None and not self._is_echo(error):
             self._error = error
             return False
         try:
-            if attempt is not None:
+            if passes is not None:
                 if error is not None:
                     raise Interrupted
-                self._recovering_s = session.recovering_s
-                attempt.finish(self._commit)
+                self._recovering_s = runtime.recovering_s
+                passes.finish(self._commit)
         except Interrupted:
             with phase("recovery"):
-                session.recover()
-            session.is_leader = session.record.leader == session.worker
+                runtime.recover()
+            runtime.is_leader = runtime.record.leader == runtime.worker
         except BaseException as failure:
             self._error = failure
             raise
-        session.stepping = False
+        runtime.stepping = False
         if not self.committed:
-            session.trainer.clear_gradients()
-            session.trainer.load_objects(self._objects)
+            runtime.trainer.clear_gradients()
+            runtime.trainer.load_objects(self._objects)
         self._work = None  # a step that the user keeps must not keep a generation's buffers
-        session.stopwatch.switch(LOOP)
+        runtime.stopwatch.switch(LOOP)
         return True
 
     def _is_echo(self, error: BaseException) -> bool:
         """After a halt, results may be garbage. A real bug will recur when the step is repeated."""
         if isinstance(error, Interrupted):
             return True
-        halted = self._session.mesh.halted
+        halted = self._runtime.mesh.halted
         return halted and isinstance(error, Exception) and not is_device_error(error)
 
     def _commit(self, totals: Totals) -> None:
-        session, work = self._session, self._work
+        runtime, work = self._runtime, self._work
         assert work is not None
         self.loss = totals.loss / totals.weight if totals.weight else 0.0
         self.grad_norm = math.sqrt(totals.squared_norm) / totals.weight if totals.weight else 0.0
         self.skipped = not (totals.weight and math.isfinite(self.grad_norm))
-        session.reach("optimizer")
+        runtime.reach("optimizer")
         if not self.skipped:
             clipping = 1.0 if work.clip is None else min(1.0, work.clip / (self.grad_norm + 1e-6))
             sync = work.generation.sync
             with phase("update"):
-                session.trainer.update(sync.gradients(clipping / totals.weight, totals.used))
+                runtime.trainer.update(sync.gradients(clipping / totals.weight, totals.used))
         self.committed = True
-        record = session.record
-        session.committed(
+        record = runtime.record
+        runtime.committed(
             StepResult(
                 step=self.index,
-                time=time.time() - (session.recovering_s - self._recovering_s),
+                time=time.time() - (runtime.recovering_s - self._recovering_s),
                 generation=record.generation,
                 degrees=record.layout.degrees,
                 loss=self.loss,
@@ -164,9 +164,9 @@ class Step:
                 tokens=round(totals.tokens) if math.isfinite(totals.tokens) else 0,
                 samples=record.layout.samples,
                 skipped=self.skipped,
-                duration_s=time.monotonic() - session.recovering_s - self._began,
+                duration_s=time.monotonic() - runtime.recovering_s - self._began,
                 received_bytes=round(totals.received_bytes),
-                **session.stopwatch.lap(STEP),
+                **runtime.stopwatch.lap(STEP),
             )
         )
 

@@ -12,7 +12,7 @@ from dataclasses import astuple
 import torch
 
 from ntp.comm.group import Group
-from ntp.control.messages import PRIME, Totals
+from ntp.control.protocol.messages import PRIME, Totals
 from ntp.job.stopwatch import Stopwatch
 
 

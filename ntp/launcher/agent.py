@@ -19,13 +19,13 @@ from torch.distributed import DistError
 
 from ntp.comm.store import Address
 from ntp.config.settings import Config
-from ntp.control import messages as m
-from ntp.control.channel import Channel, DeposedError, Host
-from ntp.control.clock import Silence
-from ntp.control.driver import TICK_S, Driver, Opening
-from ntp.state import snapshots
-from ntp.state.checkpoints import Checkpoints
-from ntp.state.remote import serve_parts
+from ntp.control.protocol import messages as m
+from ntp.control.service.channel import Channel, DeposedError, Host
+from ntp.control.service.clock import Silence
+from ntp.control.service.driver import TICK_S, Driver, JobStart
+from ntp.state.storage import snapshots
+from ntp.state.storage.checkpoints import Checkpoints
+from ntp.state.storage.remote import serve_parts
 
 _PROBES_AT_ONCE = 128
 _RING_EVERY_S = 60.0
@@ -37,25 +37,25 @@ def agent_key(host: Host) -> str:
     return f"agents/{host.first}"
 
 
-def run_agent(config: Config, address: Address, host: Host, opening: Opening) -> int:
+def run_agent(config: Config, address: Address, host: Host, job_start: JobStart) -> int:
     """If it returns 0, the supervisor starts another agent if the job goes on."""
     with contextlib.suppress(DistError):  # the supervisor finds that out for itself
-        return _Agent(config, Channel(address), host, opening).run()
+        return _Agent(config, Channel(address), host, job_start).run()
     return 0
 
 
 class _Agent:
-    def __init__(self, config: Config, channel: Channel, host: Host, opening: Opening) -> None:
-        self._config, self._channel, self._host, self._opening = config, channel, host, opening
+    def __init__(self, config: Config, channel: Channel, host: Host, job_start: JobStart) -> None:
+        self._config, self._channel, self._host, self._job_start = config, channel, host, job_start
         self._beat_s = config.recovery.host_beat_s
         self._answer = m.HostBeat(host.first, host.count)
-        self._surveying = threading.Lock()
+        self._checking_links = threading.Lock()
         self._exit_code: int | None = None
         self._silent_s = 0.0  # the controller's, as last seen
         if host.count < config.layout.workers:
             port = serve_parts(
                 host.address,
-                opening.job,
+                job_start.job,
                 lambda slot: snapshots.paths(channel.store, host.workers, slot),
             )
             channel.announce(replace(host, port=port))
@@ -65,8 +65,8 @@ class _Agent:
         record = self._stand_by(seizer)
         if record is None:
             return 0
-        checkpoints = Checkpoints(Path(self._opening.dir))
-        driver = Driver(self._config, seizer, checkpoints, self._opening)
+        checkpoints = Checkpoints(Path(self._job_start.dir))
+        driver = Driver(self._config, seizer, checkpoints, self._job_start)
         driving = threading.Thread(target=self._drive, args=(driver, record), daemon=True)
         driving.start()
         stuck, next_beat, next_ring = Silence(2 * TICK_S), 0.0, 0.0
@@ -114,13 +114,15 @@ class _Agent:
         record, answer = self._channel.latest(), self._answer
         self._channel.store.add(agent_key(self._host), 1)
         self._channel.send(answer)
-        asked = record.survey > answer.survey
+        asked = record.link_check > answer.link_check
         healing = answer.unreachable and any(why == m.CUT_OFF for _, why in record.barred)
-        if (asked or healing) and self._surveying.acquire(blocking=False):
+        if (asked or healing) and self._checking_links.acquire(blocking=False):
             hosts = [h for h in self._channel.hosts() if asked or h.first in answer.unreachable]
-            threading.Thread(target=self._survey, args=(record.survey, hosts), daemon=True).start()
+            threading.Thread(
+                target=self._link_check, args=(record.link_check, hosts), daemon=True
+            ).start()
 
-    def _survey(self, number: int, hosts: Collection[Host]) -> None:
+    def _link_check(self, number: int, hosts: Collection[Host]) -> None:
         def is_unreachable(host: Host) -> bool:
             try:
                 timeout_s = self._config.recovery.host_s / 2
@@ -133,6 +135,6 @@ class _Agent:
             with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
                 results = zip(hosts, pool.map(is_unreachable, hosts), strict=True)
                 unreachable = tuple(host.first for host, missed in results if missed)
-            self._answer = replace(self._answer, survey=number, unreachable=unreachable)
+            self._answer = replace(self._answer, link_check=number, unreachable=unreachable)
         finally:
-            self._surveying.release()
+            self._checking_links.release()

@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn
 
-from ntp.launcher import tripwire
+from ntp.launcher import death_pipe
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1)  # of preemption
 _PR_SET_PDEATHSIG = 1
@@ -72,7 +72,7 @@ class Child:
             if watch.poll(0):
                 self._descriptors.remove(self.wire)
                 os.close(self.wire)
-                self.wire, self._coming_code = None, tripwire.coming_exit_code(self.pid)
+                self.wire, self._coming_code = None, death_pipe.coming_exit_code(self.pid)
         return self._coming_code is not None or self.poll() is not None
 
     def kill(self) -> None:
@@ -121,7 +121,7 @@ class Child:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             atexit._clear()  # the script's handlers are the launching process's to run
             if wire is not None:
-                tripwire.hold(wire)
+                death_pipe.hold(wire)
             if os.getppid() == supervisor:
                 code = main()
         except BaseException:

@@ -14,24 +14,24 @@ from torch.distributed import DistError
 
 from ntp.comm.lookups import stop_reverse_lookups
 from ntp.comm.store import LOOPBACK, Address, await_listener, own_address
-from ntp.config.errors import UsageError
 from ntp.config.settings import Config, split_address
-from ntp.control.channel import Host
-from ntp.control.driver import Opening
+from ntp.control.service.channel import Host
+from ntp.control.service.driver import JobStart
+from ntp.errors import UsageError
 from ntp.hardware.device import choose_kind
 from ntp.launcher.agent import run_agent
 from ntp.launcher.child import disregard_notices, leave
-from ntp.launcher.entry import AlreadyRunError, Entry
-from ntp.launcher.home import Home
+from ntp.launcher.launch_store import LaunchStore
 from ntp.launcher.monitor import run_monitor
-from ntp.launcher.rollcall import RefusedError, meet
+from ntp.launcher.rendezvous import AlreadyRunError, Rendezvous
 from ntp.launcher.sinks import Sinks
 from ntp.launcher.site import Launcher, Site
-from ntp.launcher.slot import Slot
 from ntp.launcher.spawn import Assignment, Spawner
 from ntp.launcher.supervisor import Supervisor
 from ntp.launcher.task import Task
-from ntp.state import snapshots
+from ntp.launcher.task_rendezvous import RefusedError, meet
+from ntp.launcher.worker_process import WorkerProcess
+from ntp.state.storage import snapshots
 
 Main = Callable[[Config, Assignment], int]
 _calls = itertools.count()
@@ -53,7 +53,7 @@ def launch(settings: Callable[[], Config], main: Main) -> int:
         if launcher is None and (task := Task.detect()) is not None:
             launcher = meet(task, settings)
         with contextlib.ExitStack() as outer:
-            home = Home(launcher, call, outer)
+            home = LaunchStore(launcher, call, outer)
             with contextlib.ExitStack() as held:
                 try:
                     config = settings()
@@ -86,7 +86,7 @@ class _Launch:
         except UsageError as error:
             spawner = error
         try:
-            entry = Entry(store, self._call, self._config, speaks=0 in self._site.indices)
+            entry = Rendezvous(store, self._call, self._config, speaks=0 in self._site.indices)
             try:
                 return self._supervise(entry, spawner, held)
             except UsageError as error:
@@ -106,7 +106,7 @@ class _Launch:
         return spawner
 
     def _supervise(
-        self, entry: Entry, spawner: Spawner | UsageError, held: contextlib.ExitStack
+        self, entry: Rendezvous, spawner: Spawner | UsageError, held: contextlib.ExitStack
     ) -> int:
         config, site, channel = self._config, self._site, entry.channel
         node, workers, launcher = site.node, config.layout.workers, self._launcher
@@ -125,17 +125,19 @@ class _Launch:
             channel.set_gpu(first + index, "")
         folder, facts = entry.open_folder(host, held)
         launched = min(self._launched, facts["time"])
-        opening = Opening(facts["job"], launched, str(folder), spawner.device_kind)
-        base = Assignment(self._call, channel.address, opening, host, gpu=site.gpu)
+        job_start = JobStart(facts["job"], launched, str(folder), spawner.device_kind)
+        base = Assignment(self._call, channel.address, job_start, host, gpu=site.gpu)
 
-        def start_slots() -> list[Slot]:
+        def start_slots() -> list[WorkerProcess]:
             own = (
                 replace(base, worker=first + i, snapshots=buffers.get(i, ())) for i in site.indices
             )
-            return [Slot(assignment, spawner, channel, config.recovery) for assignment in own]
+            return [
+                WorkerProcess(assignment, spawner, channel, config.recovery) for assignment in own
+            ]
 
         def agent() -> int:
-            return run_agent(config, channel.address, host, opening)
+            return run_agent(config, channel.address, host, job_start)
 
         # Slurm may hide from each task the GPUs of the others, and then each watches its own.
         bound = launcher is not None and launcher.bound
@@ -144,7 +146,7 @@ class _Launch:
         def monitor() -> int:
             return run_monitor(config, channel.address, watched)
 
-        leads, watches = 0 in site.indices, config.uses_nvml(opening.device)
+        leads, watches = 0 in site.indices, config.uses_nvml(job_start.device)
         supervisor = Supervisor(
             entry,
             host,

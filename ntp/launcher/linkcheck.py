@@ -14,7 +14,7 @@ from ntp.comm.lookups import stop_reverse_lookups
 from ntp.comm.mesh import Mesh
 from ntp.comm.store import LOOPBACK, Address, listen, serve
 from ntp.comm.transport import Network
-from ntp.config.errors import Interrupted
+from ntp.errors import Interrupted
 from ntp.hardware.device import open_device
 from ntp.launcher.child import Child
 

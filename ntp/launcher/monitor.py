@@ -15,9 +15,9 @@ from torch.distributed import DistError
 from ntp.comm.store import Address
 from ntp.config.settings import Config
 from ntp.config.verdicts import EVICT, IGNORE, verdict_for
-from ntp.control import messages as m
-from ntp.control.channel import Channel, Host
-from ntp.control.link import unfit_key
+from ntp.control.protocol import messages as m
+from ntp.control.service.channel import Channel, Host
+from ntp.control.service.client import unfit_key
 from ntp.hardware.health import GONE, Health, Sample, sample
 from ntp.hardware.limits import LimitError
 from ntp.hardware.nvml import Gpu, NvmlError, Xids, open_gpus

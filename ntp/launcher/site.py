@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from ntp.config.errors import UsageError
 from ntp.config.settings import Config, LayoutConfig
+from ntp.errors import UsageError
 
 
 @dataclass(frozen=True)

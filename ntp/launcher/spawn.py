@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 import torch
 
 from ntp.comm.store import Address
-from ntp.config.errors import UsageError
-from ntp.control.channel import Host
-from ntp.control.driver import Opening
+from ntp.control.service.channel import Host
+from ntp.control.service.driver import JobStart
+from ntp.errors import UsageError
 from ntp.launcher.child import Child
 
 _VARIABLE = "NTP_ASSIGNMENT"
@@ -23,7 +23,7 @@ class Assignment:
 
     call: int  # which of the script's calls to `ntp.run`
     address: Address
-    opening: Opening
+    job_start: JobStart
     host: Host
     worker: int = 0
     snapshots: tuple[str, ...] = ()  # the paths of its buffers
@@ -42,7 +42,7 @@ class Assignment:
         fields = json.loads(os.environ.get(_VARIABLE, "{}"))
         if fields.pop("pid", None) != os.getpid():
             return None
-        parts = {"address": Address, "opening": Opening, "host": Host}
+        parts = {"address": Address, "job_start": JobStart, "host": Host}
         return Assignment(**fields | {name: cls(**fields[name]) for name, cls in parts.items()})
 
 

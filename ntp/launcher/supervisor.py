@@ -11,15 +11,15 @@ from pathlib import Path
 from torch.distributed import DistError
 
 from ntp.config.settings import Config
-from ntp.control.channel import Host
-from ntp.control.clock import Silence
-from ntp.control.messages import Failed, Lost, Preempted, Record, Remark
+from ntp.control.protocol.messages import Failed, Lost, Preempted, Record, Remark
+from ntp.control.service.channel import Host
+from ntp.control.service.clock import Silence
 from ntp.launcher.agent import BUG, agent_key
 from ntp.launcher.child import NOTICES, Child
-from ntp.launcher.entry import Entry, supervisor_pids
 from ntp.launcher.monitor import RESTORE_S
+from ntp.launcher.rendezvous import Rendezvous, supervisor_pids
 from ntp.launcher.sinks import Sinks
-from ntp.launcher.slot import Slot, life_key
+from ntp.launcher.worker_process import WorkerProcess, life_key
 
 _POLL_S = 0.1
 _CALM_POLL_S = 0.25  # while all of its workers run. A death wakes it at once
@@ -27,7 +27,7 @@ _GRACE_S = 3.0  # for the controller to log a signal and end the job
 _MOST_RESTARTS = 5  # of an agent that is killed again and again as it starts
 
 
-class _Leave(Exception):
+class _SupervisorEnds(Exception):
     """This supervisor ends, whatever becomes of the job."""
 
 
@@ -36,7 +36,7 @@ class Supervisor:
 
     def __init__(
         self,
-        entry: Entry,
+        entry: Rendezvous,
         host: Host,
         config: Config,
         agent: Callable[[], int] | None,
@@ -56,12 +56,12 @@ class Supervisor:
         self._signal: int | None = None
         self._grace_ends = math.inf
 
-    def run(self, start_slots: Callable[[], Sequence[Slot]]) -> int:
+    def run(self, start_slots: Callable[[], Sequence[WorkerProcess]]) -> int:
         """Returns the job's exit code."""
         numbers = [signal.SIGINT, signal.SIGHUP, *NOTICES]
         heeded = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
         previous = {n: signal.signal(n, lambda got, _: self._note(got)) for n in heeded}
-        slots: Sequence[Slot] = ()
+        slots: Sequence[WorkerProcess] = ()
         try:
             self._keep_agent()
             self._keep_monitor()
@@ -73,7 +73,7 @@ class Supervisor:
                 f"the job's store at {self._channel.address} is gone, or out of reach ({cause}). "
                 "Launch again with the same run.dir, to rejoin or to resume."
             )
-        except _Leave as why:
+        except _SupervisorEnds as why:
             return self._fail(str(why))
         finally:
             children = [c for c in (self._agent, self._monitor, *(s.child for s in slots)) if c]
@@ -94,7 +94,7 @@ class Supervisor:
         print(f"ntp: error: {message}", file=sys.stderr, flush=True)
         return 1
 
-    def _watch(self, slots: Sequence[Slot]) -> int:
+    def _watch(self, slots: Sequence[WorkerProcess]) -> int:
         give_up_at, announced, next_pulse = math.inf, None, 0.0
         calm_s = max(_POLL_S, min(_CALM_POLL_S, self._config.recovery.host_beat_s))
         while True:
@@ -129,7 +129,9 @@ class Supervisor:
 
     def _pulse(self) -> None:
         if not self._entry.pulse():
-            raise _Leave("this host was launched again, and that launch has taken its place")
+            raise _SupervisorEnds(
+                "this host was launched again, and that launch has taken its place"
+            )
         if self._agent is not None:
             silent_s = self._agent_silence.after(self._channel.store.add(agent_key(self._host), 0))
             if silent_s >= max(_GRACE_S, self._config.recovery.hang_timeout_s):
@@ -148,7 +150,7 @@ class Supervisor:
                 self._channel.overrule(
                     Record(exit_code=1, reason=reason, controller=self._host.first)
                 )
-            raise _Leave(reason)
+            raise _SupervisorEnds(reason)
         self._agent_silence.after(now)
         self._agent = Child(self._agent_main)
 
@@ -173,11 +175,13 @@ class Supervisor:
             self._channel.send(Lost(worker, life, "a supervisor of its host died"))
         if leaving:
             self._channel.flush()
-            raise _Leave(f"the supervisor of worker {dead[0]} is gone, so this host leaves the job")
+            raise _SupervisorEnds(
+                f"the supervisor of worker {dead[0]} is gone, so this host leaves the job"
+            )
         self._channel.send(Preempted(f"preempted by {name}"))
         return self._config.preemption.grace_s + _GRACE_S
 
-    def _wind_down(self, slots: Sequence[Slot], record: Record, exit_code: int) -> int:
+    def _wind_down(self, slots: Sequence[WorkerProcess], record: Record, exit_code: int) -> int:
         """Workers that finished may still be running the user's exit handlers."""
         if exit_code and self._agent_main and record.controller != self._host.first:
             self._fail(record.reason)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import mul, truediv
 
-from ntp.config.errors import NoLayoutError
+from ntp.errors import NoLayoutError
 from ntp.layout.balance import balance
 from ntp.layout.layout import Layout, Move, Replica
 from ntp.layout.links import Links

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 
-from ntp.config.errors import StateLostError
+from ntp.errors import StateLostError
 from ntp.layout import ranges
 from ntp.layout.layout import Layout, Move
 from ntp.layout.links import Links

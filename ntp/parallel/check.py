@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 from ntp.layout.balance import balance
-from ntp.parallel.experts import is_stock
-from ntp.parallel.families import unwrap
+from ntp.parallel.layers.experts import is_stock
+from ntp.parallel.layers.region import Observer
 from ntp.parallel.model import ShardedModel
-from ntp.parallel.plan import Plan
-from ntp.parallel.region import Observer
+from ntp.parallel.plans.families import unwrap
+from ntp.parallel.plans.plan import Plan
 
 _TOLERANCE = 1e-4  # of a tensor's largest value; many models compute norms in float32
 _CPU = torch.device("cpu")
@@ -53,10 +53,10 @@ def check_plan(
         return ShardedModel(copy.deepcopy(whole), plan, (1, degree + 1), _CPU, gather_logits)
 
     # Inside a block, and in a head whose logits stay split, each worker sees only its part.
-    survey = sharded(1)
-    hidden = {part for _, block in survey.regions for part in block.modules() if part is not block}
-    hidden |= {survey.root, *(() if gather_logits else survey.heads)}
-    names = [name for name, module in survey.root.named_modules() if module not in hidden]
+    split = sharded(1)
+    hidden = {part for _, block in split.regions for part in block.modules() if part is not block}
+    hidden |= {split.root, *(() if gather_logits else split.heads)}
+    names = [name for name, module in split.root.named_modules() if module not in hidden]
     reference = copy.deepcopy(whole)
     expected = _run(reference, names, batch)
 
@@ -120,7 +120,7 @@ def _floats(output: Any) -> list[Tensor]:
     return [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point()]
 
 
-class _Table:
+class _SharedParts:
     """Where the threads meet for each all-reduce."""
 
     def __init__(self, size: int) -> None:
@@ -129,12 +129,12 @@ class _Table:
 
 
 @dataclass
-class _Seat:
-    table: _Table
+class _ThreadGroup:
+    table: _SharedParts
     rank: int
     size: int
 
-    def all_reduce(self, tensor: Tensor | None) -> "_Seat":
+    def all_reduce(self, tensor: Tensor | None) -> "_ThreadGroup":
         """None says that this worker has finished."""
         parts = self.table.parts
         parts[self.rank] = None if tensor is None else tensor.clone()
@@ -151,10 +151,10 @@ class _Seat:
 
 
 def _run_together(workers: list[ShardedModel], names: list[str], batch: Any) -> list[_Trace]:
-    table = _Table(len(workers))
+    table = _SharedParts(len(workers))
 
     def work(rank: int) -> _Trace:
-        seat, trace = _Seat(table, rank, len(workers)), _Trace()
+        seat, trace = _ThreadGroup(table, rank, len(workers)), _Trace()
         try:
             with workers[rank].context.bound(seat, Observer()):
                 _run(workers[rank].module, names, batch, trace)

@@ -9,16 +9,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 from ntp.layout.units import Geometry, Share
-from ntp.parallel import plan as forms
-from ntp.parallel.blocks import ShardedAttention, ShardedMLP
-from ntp.parallel.experts import ShardedExperts
-from ntp.parallel.families import plan_for, refuse_old_transformers, unwrap
-from ntp.parallel.placement import Cut
-from ntp.parallel.region import Context, refuse_fp16
-from ntp.parallel.survey import Entry, Survey, matching
-from ntp.parallel.vocabulary import ShardedEmbedding, ShardedHead
+from ntp.parallel.layers.blocks import ShardedAttention, ShardedMLP
+from ntp.parallel.layers.experts import ShardedExperts
+from ntp.parallel.layers.region import Context, refuse_fp16
+from ntp.parallel.layers.vocabulary import ShardedEmbedding, ShardedHead
+from ntp.parallel.plans import plan as forms
+from ntp.parallel.plans.families import plan_for, refuse_old_transformers, unwrap
+from ntp.parallel.plans.placement import Cut
+from ntp.parallel.plans.registry import Entry, Registry, matching
 
 # Gives a tensor's units. The default cuts them from the tensor that the user built.
 Source = Callable[[Entry, Cut], Tensor]
@@ -47,12 +47,12 @@ class ShardedModel:
         self.module, self.device = module, device
         self.root = unwrap(module)
         self.context = Context(device)
-        survey = Survey(module, shape[1])
+        registry = Registry(module, shape[1])
         plan = plan_for(self.root) if plan is None else plan
-        self._blocks = _blocks(survey, self.root, plan, gather_logits)
-        spaces, self.entries = survey.finish()
+        self._blocks = _blocks(registry, self.root, plan, gather_logits)
+        spaces, self.entries = registry.finish()
         self.parameters = [e for e in self.entries if isinstance(e.tensor, nn.Parameter)]
-        self.regions = survey.regions
+        self.regions = registry.regions
         self.heads = [block.module for block in self._blocks if isinstance(block, ShardedHead)]
         self.geometry = Geometry(spaces, *shape)
         self.share = self.geometry.nothing
@@ -114,7 +114,7 @@ def as_built(entry: Entry, cut: Cut) -> Tensor:
     return entry.placement.extract(entry.tensor, entry.placement.whole, cut)
 
 
-def _blocks(survey: Survey, root: nn.Module, plan: forms.Plan, gather: bool) -> list[Sharded]:
+def _blocks(registry: Registry, root: nn.Module, plan: forms.Plan, gather: bool) -> list[Sharded]:
     """In the order of the forward pass, as far as the model's structure shows it."""
     is_list = isinstance(plan, list | tuple)
     if not (is_list and plan and all(isinstance(block, forms.Block) for block in plan)):
@@ -137,14 +137,14 @@ def _blocks(survey: Survey, root: nn.Module, plan: forms.Plan, gather: bool) -> 
         forms.MLP: ShardedMLP,
         forms.Experts: ShardedExperts,
     }
-    embeddings = [ShardedEmbedding(survey, *matching(root, v.embedding)[0]) for v in vocabularies]
+    embeddings = [ShardedEmbedding(registry, *matching(root, v.embedding)[0]) for v in vocabularies]
     blocks: list[Sharded] = [*embeddings]
     for name, module, spec in sorted(layers, key=lambda layer: order[layer[1]]):
-        blocks.append(kinds[type(spec)](survey, name, module, spec))
+        blocks.append(kinds[type(spec)](registry, name, module, spec))
     for vocabulary, embedding in zip(vocabularies, embeddings, strict=True):
         if vocabulary.head is not None:
             name, module = matching(root, vocabulary.head)[0]
-            blocks.append(ShardedHead(survey, name, module, embedding, root, gather))
+            blocks.append(ShardedHead(registry, name, module, embedding, root, gather))
     return blocks
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ntp.config.errors import UsageError
+from ntp.errors import UsageError
 from ntp.sim.models import Model
 
 MODELS = {

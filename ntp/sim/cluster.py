@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from ntp.config.errors import UsageError
 from ntp.config.gpus import GPUS
 from ntp.config.hardware import PowerConfig
 from ntp.config.settings import MAX_TP, BatchConfig, Config, LayoutConfig
+from ntp.errors import UsageError
 from ntp.layout.layout import Replica
 from ntp.sim.catalogue import find_model
-from ntp.sim.job import Costs, Job
 from ntp.sim.models import DTYPES
 from ntp.sim.plan import planner_for
+from ntp.sim.spec import Costs, JobSpec
 
 MAX_GPUS = 1 << 20
 _MFU = 0.4
@@ -64,7 +64,7 @@ class Cluster:
         for name in ("stall", "restart", "save"):
             within(f"--{name}-s", getattr(self, f"{name}_s"), 0, 1e6)
 
-    def job(self) -> Job:
+    def job(self) -> JobSpec:
         self.validate()
         gpu, model = GPUS[self.gpu], find_model(self.model)
         pair = Config(
@@ -87,7 +87,7 @@ class Cluster:
         )
         layout = LayoutConfig(self.replicas, self.tp, spares=self.spares * self.replicas)
         config, batch = replace(pair, layout=layout), self.local_batch * self.replicas
-        return Job(config, planner.geometry.spaces, batch, costs, planner.memory, self.stages)
+        return JobSpec(config, planner.geometry.spaces, batch, costs, planner.memory, self.stages)
 
 
 def within(flag: str, value: float | None, least: float, most: float) -> None:

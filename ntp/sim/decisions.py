@@ -8,8 +8,8 @@ changes only where KV heads are shared. The global batch must be a multiple of t
 from dataclasses import dataclass, replace
 
 from ntp.layout.samples import deal
-from ntp.sim.job import STOPPED, Job, Pace
-from ntp.sim.rig import Rig, lowest_degree
+from ntp.sim.ideal_workers import IdealWorkers, lowest_degree
+from ntp.sim.spec import STOPPED, JobSpec, Throughput
 
 Mix = tuple[tuple[int, int], ...]  # GPUs down in a replica's worst domain, and how many replicas
 Kinds = list[tuple[float, int]]  # a cost, and how many replicas have it
@@ -27,7 +27,7 @@ class Decision:
 class Decisions:
     """Runs with other faults or another policy share these."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSpec) -> None:
         self.job = job
         shape = job.config.layout
         self.spares = shape.spares // shape.replicas
@@ -38,7 +38,7 @@ class Decisions:
     def of(self, policy: str, down: int) -> Decision:
         return self._decided(lowest_degree(self.job.config, policy), down)
 
-    def pace(self, policy: str, mix: Mix) -> Pace:
+    def pace(self, policy: str, mix: Mix) -> Throughput:
         kinds = [(self.of(policy, down), count) for down, count in mix]
         if (
             not kinds[0][0].degree and policy != "restart"
@@ -54,7 +54,7 @@ class Decisions:
         beliefs = [running]
         if policy == "boost":
             beliefs.append([(1.0 if cost < _LEVEL else cost, count) for cost, count in running])
-        paces = (Pace(*self._dealt(believed, running, extra), whole) for believed in beliefs)
+        paces = (Throughput(*self._dealt(believed, running, extra), whole) for believed in beliefs)
         return max(paces, key=lambda pace: pace.samples / pace.time)
 
     def _decided(self, min_tp: int, down: int) -> Decision:
@@ -71,7 +71,7 @@ class Decisions:
         config = self.job.config
         shape = replace(config.layout, replicas=2, spares=2 * self.spares, min_tp=min_tp)
         pair = replace(self.job, config=replace(config, layout=shape), global_batch=2)
-        rig = Rig(pair, "boost", self.domain, down=range(down))
+        rig = IdealWorkers(pair, "boost", self.domain, down=range(down))
         while rig.watching:
             rig.stepped()
         replica = rig.record.layout.replicas[0]

@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ntp.config.errors import NoLayoutError, StateLostError, UsageError
-from ntp.config.gpus import Gpu
+from ntp.config.gpus import GpuType
 from ntp.config.settings import Config
-from ntp.control.boosts import Boosts
-from ntp.control.succession import shares_of
+from ntp.control.controller.next_generation import shares_of
+from ntp.control.tuning.boosts import Boosts
+from ntp.errors import NoLayoutError, StateLostError, UsageError
 from ntp.hardware.power import SimulatedPower
 from ntp.layout.layout import Layout, Move
 from ntp.layout.links import NETWORK, NVLINK, Links
@@ -20,7 +20,9 @@ from ntp.sim.models import DTYPES, Model
 _UNBOUNDED = 1e6
 
 
-def planner_for(model: Model, gpu: Gpu, config: Config, global_batch: int, dtype: str) -> Planner:
+def planner_for(
+    model: Model, gpu: GpuType, config: Config, global_batch: int, dtype: str
+) -> Planner:
     """For replicas that are packed into the GPU's domains. Refuses a model that does not fit."""
     shape = config.layout
     if shape.tp > gpu.domain:
@@ -45,7 +47,7 @@ def planner_for(model: Model, gpu: Gpu, config: Config, global_batch: int, dtype
 
 
 def plan(
-    model: Model, gpu: Gpu, config: Config, global_batch: int, dtype: str, lost: Collection[int]
+    model: Model, gpu: GpuType, config: Config, global_batch: int, dtype: str, lost: Collection[int]
 ) -> dict[str, Any]:
     """docs/planning.md describes the result."""
     planner = planner_for(model, gpu, config, global_batch, dtype)
@@ -132,7 +134,7 @@ def plan(
     }
 
 
-def transfer_s(planner: Planner, gpu: Gpu, moves: Sequence[Move], param_bytes: int) -> float:
+def transfer_s(planner: Planner, gpu: GpuType, moves: Sequence[Move], param_bytes: int) -> float:
     """The time of the busiest port. Each GPU sends and receives at once, on both of its links."""
     inside = replace(NVLINK, bytes_per_s=gpu.nvlink_bytes_per_s)
     outside = replace(NETWORK, bytes_per_s=gpu.network_bytes_per_s)

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ntp.sim.job import LABELS
+from ntp.sim.spec import LABELS
 
 COLOURS = {"restart": "#777777", "drop": "#d55e00", "ntp": "#0072b2", "boost": "#009e73"}
 _LOSSES = {

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from ntp.config.errors import UsageError
 from ntp.config.rules import require, require_choice, require_positive
 from ntp.config.settings import Config, check_batch
-from ntp.faults.outages import Outage
+from ntp.errors import UsageError
 from ntp.layout.units import Space
-from ntp.sim.job import POLICIES, Costs, Job
-from ntp.sim.rig import Rig
-from ntp.sim.timeline import Outcome, Timeline
+from ntp.outages.sources import Outage
+from ntp.sim.ideal_workers import IdealWorkers
+from ntp.sim.simulator import Outcome, Simulator
+from ntp.sim.spec import POLICIES, Costs, JobSpec
 
 
 def replay(
@@ -44,7 +44,7 @@ def replay(
     for outage in outages:
         if not (outage.workers and 0 <= min(outage.workers) <= max(outage.workers) < shape.workers):
             raise UsageError(f"{outage} must name workers from 0 to {shape.workers - 1}.")
-    job = Job(config, tuple(spaces), global_batch, costs)
-    rig = Rig(job, policy, domain or shape.workers)
-    timeline = Timeline(job, rig, policy, shape.replicas if waits else 1)
+    job = JobSpec(config, tuple(spaces), global_batch, costs)
+    rig = IdealWorkers(job, policy, domain or shape.workers)
+    timeline = Simulator(job, rig, policy, shape.replicas if waits else 1)
     return timeline.run(outages, span_s, math.inf if steps is None else steps)

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ntp.config.errors import UsageError
 from ntp.config.gpus import GPUS
-from ntp.faults import outages as sources
-from ntp.faults.outages import DAY_S, Outage, Trace
+from ntp.errors import UsageError
 from ntp.layout.samples import derive_seed
+from ntp.outages import sources as sources
+from ntp.outages.sources import DAY_S, Outage, Trace
+from ntp.sim.census import Census
 from ntp.sim.cluster import Cluster
 from ntp.sim.decisions import Decisions
-from ntp.sim.fleet import Fleet
-from ntp.sim.job import POLICIES
-from ntp.sim.timeline import CAUSES, Outcome, Timeline
+from ntp.sim.simulator import CAUSES, Outcome, Simulator
+from ntp.sim.spec import POLICIES
 
 Source = Callable[[int, float, int], list[Outage]]  # from the workers, the span and a seed
 Repairs = Sequence[tuple[float, float]]
@@ -80,8 +80,8 @@ class Study:
     ) -> Outcome:
         config = self.job.config
         config = replace(config, checkpoint=replace(config.checkpoint, every=every))
-        fleet = Fleet(self._decisions, policy, spare_domains)
-        timeline = Timeline(replace(self.job, config=config), fleet, policy)
+        fleet = Census(self._decisions, policy, spare_domains)
+        timeline = Simulator(replace(self.job, config=config), fleet, policy)
         return timeline.run(outages, self.span_s, math.inf)
 
     def case(self, source: Source, spare_domains: int = 0) -> dict[str, Any]:

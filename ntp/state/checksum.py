@@ -24,3 +24,7 @@ def checksum(data: Tensor) -> Tensor:
         return checksum(data[:-odd]) + checksum(data[-odd:])
     words = (data.clone() if data.storage_offset() % 8 else data).view(torch.int64)
     return words.sum(0, keepdim=True) + (size + 1)
+
+
+def raw(tensor: Tensor) -> memoryview:
+    return flat_bytes(tensor.cpu()).numpy().data

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ntp.config.errors import UsageError
-from ntp.state.parts import raw
+from ntp.errors import UsageError
+from ntp.state.checksum import raw
 
 _SEQUENCES: dict[str, Any] = {c.__name__: c for c in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {c.__name__: c for c in (dict, OrderedDict, Counter)}

@@ -130,7 +130,7 @@ class Invariants:
         self.world.seen["stopped"] += 1
         unsaved = "no whole snapshot" in record.reason or "no audited" in record.reason
         nobody = "its host was" in record.reason and "No worker is left" in record.reason
-        assert nobody or (unsaved and not self.world.shelf), record.reason
+        assert nobody or (unsaved and not self.world.checkpoints), record.reason
 
 
 def _wrong(states):

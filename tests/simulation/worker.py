@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from ntp.config.errors import Interrupted
-from ntp.control import messages as m
-from ntp.control.member import JobEnded, Member
+from ntp.control.protocol import messages as m
+from ntp.control.protocol.member import JobEnded, Member
+from ntp.errors import Interrupted
 from ntp.layout import ranges
 from ntp.layout.units import REPLICATED, combined, without
 
@@ -230,20 +230,20 @@ class Worker(Member):
         )
         return record
 
-    def _save(self, chores):
-        self._planned = chores
+    def _save(self, due):
+        self._planned = due
         if self._arriving is None:
             self._copy()
 
     def _copy(self):
-        chores, self._planned = self._planned, None
-        if chores and chores.snapshot:
+        due, self._planned = self._planned, None
+        if due and due.snapshot:
             buffers = self.world.buffers[self.worker]
-            buffers[chores.snapshot.slot] = None
+            buffers[due.snapshot.slot] = None
             self.point()
-            buffers[chores.snapshot.slot] = chores.snapshot, (self._share, self.state)
-        if chores and chores.checkpoint:
-            self._staged = chores.checkpoint, (self._share, self.state)
+            buffers[due.snapshot.slot] = due.snapshot, (self._share, self.state)
+        if due and due.checkpoint:
+            self._staged = due.checkpoint, (self._share, self.state)
 
     def _settle(self):
         self.held, staged, self._staged = self._share, self._staged, None
@@ -271,7 +271,7 @@ class Worker(Member):
         if self._arriving is not None:
             self._fill()
             self._copy()
-        audit = self._chores.audit
+        audit = self._due.audit
         evidence = m.Evidence((("0/0", self.state.flipped),)) if audit else None
 
         def tally(pause):

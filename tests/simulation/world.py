@@ -12,11 +12,11 @@ from collections import Counter, defaultdict, deque
 from dataclasses import replace
 
 from ntp.config.settings import Config
-from ntp.control import messages as m
-from ntp.control.actions import Log, Publish, Seal
-from ntp.control.chronicle import History
-from ntp.control.controller import Controller
-from ntp.control.outbox import Outbox, outlives_sender
+from ntp.control.controller.controller import Controller
+from ntp.control.controller.log_events import History
+from ntp.control.protocol import messages as m
+from ntp.control.protocol.actions import Log, Publish, Seal
+from ntp.control.protocol.outbox import Outbox, outlives_sender
 from ntp.layout.units import Geometry, Space
 from tests.simulation.invariants import Invariants
 from tests.simulation.worker import Worker
@@ -53,7 +53,7 @@ class Driver:
         self.world, self.host, self.term = world, host, record.term
         self.alive, self.stalled, self.fatal_in = True, False, None
         history = History(world.invariants.next_step)
-        self.controller = Controller(world.config, world.now, world.shelf, record, history)
+        self.controller = Controller(world.config, world.now, world.checkpoints, record, history)
         self.todo, self.lost_s = deque(), 0.0
         left = world.inboxes.pop(self.term - 1, ())
         kept = [x for x in left if outlives_sender(x)]
@@ -82,7 +82,7 @@ class Driver:
             world.invariants.logged(action.event, action.fields)
         elif isinstance(action, Seal):
             world.invariants.sealed(action.archive)
-            world.shelf.append(action.archive)
+            world.checkpoints.append(action.archive)
             self.controller.handle(m.Sealed(action.archive), world.now - self.lost_s)
 
 
@@ -92,7 +92,7 @@ class Host:
         self.launch()
 
     def launch(self):
-        self.up, self.sender, self.survey = True, Sender(self.world), 0
+        self.up, self.sender, self.link_check = True, Sender(self.world), 0
         self.sender.outbox.follow(self.world.record.term)
         for worker in self.workers:
             self.world.buffers[worker] = {}
@@ -136,7 +136,9 @@ class Host:
         world, record = self.world, self.world.record
         self.sender.outbox.follow(record.term)
         missed = tuple(h.first for h in world.hosts if not world.connected(self, h))
-        self.sender.outbox.send(m.HostBeat(self.first, len(self.workers), record.survey, missed))
+        self.sender.outbox.send(
+            m.HostBeat(self.first, len(self.workers), record.link_check, missed)
+        )
         for process in map(world.workers.__getitem__, self.workers):
             process.beat()
             if process.who in record.evicted and not process.unkillable:
@@ -166,7 +168,7 @@ class World:
         self.seen = Counter()  # what this run reached
         self.invariants = Invariants(self)
         self.workers, self.lives, self.buffers = {}, Counter(), {}
-        self.meetings, self.parts, self.shelf = {}, defaultdict(dict), []
+        self.meetings, self.parts, self.checkpoints = {}, defaultdict(dict), []
         self.proposed = {}  # the members of each group that was prepared
         self.cut, self.doom = None, {}
         self._lease_at = 0.0

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 import ntp
-from ntp.state.export import export
+from ntp.state.storage.export import export
 from tests.support.launching import read_events, wait_until
 from tests.support.parity import TOLERANCE, adamw, llama, tokens
 

@@ -1,5 +1,6 @@
 """Tiny stock transformers models, with head and expert counts that small degrees do not divide."""
 
+import peft
 import torch
 import transformers
 from torch.utils.data import default_collate
@@ -69,3 +70,8 @@ class SameMicroBatches(Case):
         counts = [(batch["labels"][:, 1:] != -100).sum() for batch in batches]
         losses = [model(**batch).loss * n for batch, n in zip(batches, counts, strict=True)]
         return sum(losses) / sum(counts)
+
+
+def with_lora(model, targets="all-linear", **options):
+    settings = peft.LoraConfig(r=3, target_modules=targets, task_type="CAUSAL_LM", **options)
+    return peft.get_peft_model(model, settings)

@@ -199,3 +199,15 @@ def descendants(pid):
     while more := {child for child, parent in parents.items() if parent in found} - found:
         found |= more
     return found - {pid}
+
+
+def fault(kind, worker, step, **more):
+    return {"kind": kind, "worker": worker, "step": step, **more}
+
+
+def restores(run):
+    return [(e["restored"], e["step"]) for e in run.events("layout") if e["restored"]]
+
+
+def saved_steps(folder="run"):
+    return sorted(path.name for path in Path(folder, "checkpoints").iterdir())

@@ -336,3 +336,6 @@ def assert_obeyed():
         for earlier, later in itertools.pairwise(path.read_text().split()):
             graph.add(later, earlier)
     graph.prepare()
+
+
+STRICT = [f"run.device={strict_device.NAME}", "sync.bucket_bytes=700", "reshard.chunk_bytes=1500"]

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import default_collate
 
 import ntp
-from ntp.control.messages import PAUSE, RUN
+from ntp.control.protocol.messages import PAUSE, RUN
 from ntp.layout import ranges
 from ntp.recipe.llama import Llama, Shape
 from tests.support.launching import launch, read_events, wait_until
@@ -89,7 +89,7 @@ class Case:
             collate=self.collate,
         ):
             self.before_step(model, step.index)
-            generation = job._session.record.generation
+            generation = job._runtime.record.generation
             with step:
                 for batch in step.batches:
                     loss = self.loss(model, batch, step.index)  # stays alive across a resize
@@ -162,18 +162,18 @@ class Case:
 
 def await_returns(job):
     """Hold the step until the controller has asked for the pause that admits the lost workers."""
-    session = job._session
+    runtime = job._runtime
     if sum(job.degrees) < job.config.layout.workers:
-        (job.run_dir / f"gate-{session.progress.step + 1}").touch()
-        wait_until(lambda: session._link.record.state != RUN, "the lost workers")
-        assert session._link.record.state == PAUSE or session.mesh.halted
+        (job.run_dir / f"gate-{runtime.progress.step + 1}").touch()
+        wait_until(lambda: runtime._link.record.state != RUN, "the lost workers")
+        assert runtime._link.record.state == PAUSE or runtime.mesh.halted
 
 
 def hold_returns(case, setup):
     """Makes returns come at the steps of `regrown_by`, and all at once, whatever the timing."""
 
     def install():
-        from ntp.control.course import Course
+        from ntp.control.controller.course import Course
 
         pause, advance = Course.pause_if_useful, Course.advance
 
@@ -197,7 +197,7 @@ def hold_returns(case, setup):
 
 
 def _dump(job, step, optimizer, generation):
-    holdings = job._session.holdings
+    holdings = job._runtime.holdings
     tensors = {
         (slot.entry.name, slot.key): (
             slot.entry.placement,

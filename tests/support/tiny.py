@@ -1,5 +1,7 @@
 """The least training that a job can do."""
 
+from collections import Counter
+
 import torch
 
 from ntp.recipe.llama import Llama, Shape
@@ -30,3 +32,14 @@ def steps(job, rows, count, batch):
             for micro_batch in step.batches:
                 step.backward(model(**micro_batch).loss)
         yield step
+
+
+class Tally:
+    def __init__(self):
+        self.seen = Counter()
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]

@@ -1,0 +1,1 @@
+"""The controller, a state machine with no I/O, and its parts."""

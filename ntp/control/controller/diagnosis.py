@@ -1,0 +1,155 @@
+"""Why a generation ended, and what follows: who is barred, and whether the state can be trusted.
+
+cause                             result
+workers were lost                 a failed try, unless a probe or a vanished host explains it
+a vote found corruption           the culprit is quarantined, and all go back to an audited state
+collectives failed, nobody lost   the hosts test their links, and the smaller side is cut off
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+
+from ntp.config.settings import Config
+from ntp.control.controller import explain
+from ntp.control.controller.corruption import COPIES, Corruption, CorruptionFinder
+from ntp.control.controller.partition import Partition
+from ntp.control.controller.restore_points import RestorePoints
+from ntp.control.controller.retry_budget import Process, RetryBudget
+from ntp.control.controller.roster import Roster
+from ntp.control.protocol import messages as m
+from ntp.control.protocol.actions import Action, Log
+from ntp.errors import StateLostError
+
+
+class Diagnosis:
+    def __init__(
+        self, config: Config, roster: Roster, restore_points: RestorePoints, link_check: int
+    ) -> None:
+        self._config, self._roster, self._restore_points = config, roster, restore_points
+        self._attempts = RetryBudget(config.recovery.max_attempts)
+        self._corruption = CorruptionFinder()
+        self._partition = Partition()
+        self.link_check = link_check
+        self.traceback = ""  # of the latest device error, until a step commits
+        self.begin()
+
+    def begin(self) -> None:
+        self.losses: list[m.Lost] = []  # that halted this generation
+        self.deadlock: str | None = None  # likewise
+        self.tainted = False
+        self._finding = ""
+        self._links_checked = self._concluded = self._failed = False
+
+    def lost(self, loss: m.Lost, needed: bool) -> None:
+        self.traceback = loss.traceback or self.traceback
+        if needed:
+            self.losses.append(loss)
+
+    def probed(self, process: Process, passed: bool) -> None:
+        self._attempts.probed(process, passed)
+
+    def give_up_probes(self) -> None:
+        for process in self._attempts.unprobed():
+            self._attempts.probed(process, False)  # its supervisor is gone
+
+    def hear_host(self, beat: m.HostBeat) -> bool:
+        """Returns whether a host that was cut off may now come back."""
+        self._partition.hear(beat)
+        barred = self._roster.barred
+        cut = [w for w in range(beat.host, beat.host + beat.count) if barred.get(w) == m.CUT_OFF]
+        if not (cut and self._partition.reaches(beat.host, self._sizes(), self.link_check)):
+            return False
+        for worker in cut:
+            del barred[worker]
+        return True
+
+    def conclude(
+        self,
+        record: m.Record,
+        reports: Mapping[int, m.Report],
+        verdict: m.Progress,
+        logged_steps: int,
+        actions: list[Action],
+    ) -> bool:
+        """Once every member has reported. False while there is more to wait for."""
+        step = max(verdict.step, logged_steps)  # with no survivor, only the log knows
+        if not self._concluded:
+            errors = any(report.error and not report.unreadable for report in reports.values())
+            failed = bool(self.losses or self.deadlock or errors)
+            if any(report.alarm for report in reports.values()):
+                diagnosis = self._examine(record, reports, verdict)
+                actions.append(Log("corruption", {"step": verdict.step, **asdict(diagnosis)}))
+                failed = not diagnosis.culprits
+            elif failed and not self.losses and len(sizes := self._sizes()) > 1:
+                self.link_check, self._links_checked = (
+                    self.link_check + (not self._links_checked),
+                    True,
+                )
+                if not self._partition.answered(sizes, self.link_check):
+                    return False
+                failed = not self._cut_off(self._partition.smaller_side(sizes), actions)
+            if failed:
+                self._attempts.failed(step, ((x.worker, x.incarnation) for x in self.losses))
+            self._concluded, self._failed = True, failed
+        if self._failed and self._attempts.exhausted:
+            why = explain.attempts_exhausted(step, self._config, self.deadlock)
+            raise StateLostError(explain.STILL_CORRUPT if self._finding else why)
+        return not (self._failed and self._attempts.unprobed())
+
+    def reason(self, record: m.Record, reports: Collection[m.Report], tuning: str) -> str:
+        """For the change to `record`. `tuning` is what measured times ask for, if anything."""
+        if record.generation == 0:
+            return explain.change_reason(self.losses) or "start"
+        before, after = self._roster.active, set(record.layout.workers)
+        drained = {w for w in before - after if self._roster.barred.get(w) == m.DRAINED}
+        reports = () if self._finding else reports
+        seats, homes = record.layout.seats(self._config.layout.tp), self._roster.homes
+        spares = {worker for worker in after - before if homes.get(worker) != seats[worker]}
+        returned = after - before - spares
+        reason = explain.change_reason(self.losses, reports, returned, spares, drained)
+        if self._finding:
+            return ", ".join(filter(None, [self._finding, reason]))
+        reason = ", ".join(filter(None, [tuning, reason]))
+        return self.deadlock or reason or ("stopping" if record.stop else "replanned")
+
+    def end_reason(self, error: StateLostError) -> str:
+        causes = ", ".join(filter(None, [self._finding, explain.change_reason(self.losses)]))
+        return "\n".join(
+            filter(None, [f"{causes}. {error}" if causes else str(error), self.traceback])
+        )
+
+    def _examine(
+        self, record: m.Record, reports: Mapping[int, m.Report], verdict: m.Progress
+    ) -> Corruption:
+        evidence = {w: report.evidence for w, report in reports.items() if report.evidence}
+        diagnosis = self._corruption.diagnose(record.layout, evidence, verdict.copied)
+        self._roster.barred.update(dict.fromkeys(diagnosis.culprits, m.QUARANTINED))
+        self._finding = diagnosis.message
+        if diagnosis.culprits:
+            self._finding += f", {explain.name_workers(diagnosis.culprits)} evicted"
+        if diagnosis.taints:
+            self._restore_points.distrust(
+                r.snapshot for r in reports.values() if r.snapshot != verdict.snapshot
+            )
+            unexplained = diagnosis.kind == COPIES and not diagnosis.culprits
+            if unexplained and verdict.audited_step is None:  # it came wrong from the snapshot
+                self._restore_points.distrust([verdict.snapshot])
+            self.tainted = verdict.step > 0 or unexplained  # before any update, it cannot spread
+        return diagnosis
+
+    def _sizes(self) -> dict[int, int]:
+        """The hosts that are not cut off, and how many workers each has that may train."""
+        hosts = self._roster.hosts
+        return Counter(hosts[worker] for worker in self._roster.available() if worker in hosts)
+
+    def _cut_off(self, hosts: set[int], actions: list[Action]) -> bool:
+        roster = self._roster
+        workers = [
+            w for w, host in roster.hosts.items() if host in hosts and w not in roster.barred
+        ]
+        if workers:
+            roster.barred.update(dict.fromkeys(workers, m.CUT_OFF))
+            self._finding = f"{explain.name_workers(workers)} cut off by a partition"
+            actions.append(Log("partition", {"workers": sorted(workers)}))
+        return bool(workers)

@@ -1,0 +1,107 @@
+"""The words for the controller's decisions."""
+
+from collections.abc import Collection, Iterable
+
+from ntp.config.settings import Config, RecoveryConfig
+from ntp.control.protocol.messages import Lost, Ready, Report
+from ntp.layout.layout import Layout
+from ntp.layout.links import NVLINK, PCIE, Links
+
+NOTHING_AUDITED = (
+    "There is no audited snapshot or checkpoint to go back to, and the job will not go on with "
+    "weights that may be wrong. See snapshot.every and checkpoint.every."
+)
+STILL_CORRUPT = (
+    "That happened recovery.max_attempts times at one step, and no one worker can be blamed. Test "
+    "those devices, and check that the loop changes parameters only through the optimizer."
+)
+_MOST_NAMED = 8
+
+
+def name_workers(workers: Iterable[int]) -> str:
+    ordered = sorted(workers)
+    names = ", ".join(map(str, ordered[:_MOST_NAMED]))
+    more = f" and {len(ordered) - _MOST_NAMED} more" if len(ordered) > _MOST_NAMED else ""
+    return f"worker{'s' if len(ordered) > 1 else ''} {names}{more}"
+
+
+def change_reason(
+    losses: Collection[Lost],
+    reports: Collection[Report] = (),
+    returned: Collection[int] = (),
+    spares: Collection[int] = (),
+    drained: Collection[int] = (),
+) -> str:
+    parts = [
+        f"{name_workers(x.worker for x in losses if x.reason == reason)} lost ({reason})"
+        for reason in dict.fromkeys(loss.reason for loss in losses)
+    ]
+    if not losses:  # after a loss, the survivors' errors are only its echo
+        parts += [f"worker {r.worker}: {r.error}" for r in reports if r.error and not r.unreadable][
+            :1
+        ]
+        parts = parts or ["the saved state was not whole" for r in reports if r.unreadable][:1]
+    if returned:
+        parts.append(f"{name_workers(returned)} returned")
+    if spares:
+        parts.append(f"{name_workers(spares)} stepped in")
+    if drained:
+        parts.append(f"{name_workers(drained)} drained")
+    return ", ".join(parts)
+
+
+def attempts_exhausted(step: int, config: Config, deadlock: str | None) -> str:
+    text = (
+        f"Step {step} failed {config.recovery.max_attempts} times (recovery.max_attempts) on "
+        "devices that passed their probes, so the cause is in the program or its data."
+    )
+    return f"{text} Last, {deadlock}. Do all workers make the same calls?" if deadlock else text
+
+
+def never_started(unheard: Collection[int], recovery: RecoveryConfig) -> str:
+    return (
+        f"{name_workers(unheard)} did not reach job.steps in "
+        f"recovery.start_timeout_s={recovery.start_timeout_s:g}. Check that every host was "
+        "launched, or raise the setting."
+    )
+
+
+def left_early(finished: Collection[int]) -> str:
+    return (
+        f"{name_workers(finished)} returned from train without reaching job.steps, which the "
+        "others did. Every worker must run the same loop."
+    )
+
+
+def preempted(why: str, saved: bool, saved_step: int) -> str:
+    how = "" if saved else ", and its last steps were not saved in preemption.grace_s"
+    return f"{why}{how}; the same run.dir resumes at step {saved_step}"
+
+
+def disagreement(first: Ready, other: Ready) -> str:
+    ours, theirs = vars(first.shape), vars(other.shape)
+    name = next(name for name in ours if ours[name] != theirs[name])
+    what = "built different models"
+    if name != "spaces":
+        what = f"disagree on the {name.replace('_', ' ')}: {ours[name]} and {theirs[name]}"
+    return (
+        f"Workers {first.worker} and {other.worker} {what}. Every worker must build the same "
+        "model and call job.steps alike, with the whole dataset."
+    )
+
+
+def crossings(layout: Layout, links: Links) -> str:
+    """Of replicas that span a slower link than their workers have. Empty if none does."""
+    best = NVLINK if any(links.nvlinks.values()) else PCIE
+    slowest = [links.slowest(replica.workers) for replica in layout.replicas]
+    slow = [index for index, link in enumerate(slowest) if link.bytes_per_s < best.bytes_per_s]
+    if not slow:
+        return ""
+    link, degree = slowest[slow[0]], layout.degrees[slow[0]]
+    there_ms, inside_ms = (1000 * x.all_reduce_s(64e6, degree) for x in (link, best))
+    more = f" and {len(slow) - 1} more" * (len(slow) > 1)
+    return (
+        f"replica {slow[0]}{more} must cross {link.name}. Each block's all-reduce, if it is 64 MB, "
+        f"takes an estimated {there_ms:.2g} ms there, and {inside_ms:.2g} ms over {best.name}. "
+        "Choose a layout.tp that divides the GPUs of a domain; `ntp doctor` shows those"
+    )

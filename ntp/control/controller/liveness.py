@@ -1,0 +1,72 @@
+"""Finds hung workers by their heartbeats, and never blames one that is waiting for another.
+
+All collectives share one order, so whatever a stuck worker has issued completes, and it is the one
+worker with nothing in flight.
+"""
+
+from collections.abc import Collection
+
+from ntp.config.settings import RecoveryConfig
+from ntp.control.protocol.messages import Beat, HostBeat
+
+
+class Liveness:
+    def __init__(self, recovery: RecoveryConfig) -> None:
+        self._recovery = recovery
+        self._heard: dict[int, float] = {}
+        self._beats: dict[int, Beat] = {}
+        self._host_heard: dict[int, float] = {}  # by worker: its host's last sign of life
+
+    def hear_host(self, beat: HostBeat, now: float) -> None:
+        self._host_heard.update(dict.fromkeys(range(beat.host, beat.host + beat.count), now))
+
+    def hear_worker(self, worker: int, now: float) -> None:
+        self._heard[worker] = now
+        if worker in self._host_heard:
+            self._host_heard[worker] = now
+
+    def take_over(self, workers: Collection[int], now: float) -> None:
+        """Live workers answer a new controller at once, and the old one's host is overdue."""
+        self._host_heard = dict.fromkeys(workers, now - self._recovery.host_s / 2)
+
+    def stranded(self, workers: Collection[int], now: float) -> list[int]:
+        """Those whose host has gone silent."""
+        host_s = self._recovery.host_s
+        return [w for w in workers if now - self._host_heard.get(w, now) >= host_s]
+
+    def hear(self, beat: Beat) -> None:
+        self._beats[beat.worker] = beat
+
+    def begin(self, members: Collection[int], now: float) -> None:
+        """A new generation: all members have just been heard from, and none is waiting yet."""
+        self._heard, self._beats = dict.fromkeys(members, now), {}
+
+    def hung(self, present: Collection[int], active: Collection[int], now: float) -> dict[int, str]:
+        """Each worker to evict, and why."""
+        hang_s, slow_s = self._recovery.hang_timeout_s, self._recovery.patience_s
+        beats = [self._beats[worker] for worker in present if worker in self._beats]
+        holds_others_up = any(beat.waiting_for for beat in beats if beat.worker in active)
+        found = {}
+        for beat in beats:
+            limit_s = hang_s if beat.steady and holds_others_up else slow_s
+            if not beat.waiting_for and beat.idle_s >= limit_s:
+                found[beat.worker] = f"stuck for {limit_s:g} s"
+        silent = (worker for worker in present if now - self._heard.get(worker, now) >= hang_s)
+        return found | dict.fromkeys(silent, f"silent for {hang_s:g} s")
+
+    def silent_s(self, worker: int, now: float) -> float:
+        """For how long one that is stranded or hung has been so."""
+        host_s, own_s = (now - heard.get(worker, now) for heard in (self._host_heard, self._heard))
+        if host_s >= self._recovery.host_s:
+            return host_s
+        stuck = own_s < self._recovery.hang_timeout_s and worker in self._beats
+        return own_s + (self._beats[worker].idle_s if stuck else 0.0)
+
+    def deadlock(self, active: Collection[int]) -> str | None:
+        """All wait and nothing moves: a link is down, or their calls do not match."""
+        beats = [self._beats.get(worker) for worker in sorted(active)]
+        hang_s = self._recovery.hang_timeout_s
+        if not all(beat and beat.waiting_for and beat.idle_s >= hang_s for beat in beats):
+            return None
+        waits = dict.fromkeys(beat.waiting_for for beat in beats if beat is not None)
+        return f"all waited {hang_s:g} s, for {' or '.join(map(str, list(waits)[:3]))}"

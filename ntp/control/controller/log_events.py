@@ -1,0 +1,57 @@
+"""What the controller logs of steps and layouts."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+
+from ntp.control.protocol import messages as m
+from ntp.control.protocol.actions import Log
+from ntp.layout.units import Geometry
+
+
+@dataclass(frozen=True)
+class History:
+    """What the job's log already has, when a controller takes over."""
+
+    next_step: int = 0
+    fired: frozenset[int] = frozenset()
+
+
+def step_lines(results: Collection[m.StepResult]) -> list[Log]:
+    return [Log("step", asdict(result)) for result in results]
+
+
+def seating(record: m.Record, tp: int) -> dict[str, object]:
+    """The fields of a `layout` event that name workers."""
+    seats: list[list[int | None]] = [[None] * tp for _ in record.layout.replicas]
+    for worker, seat in record.layout.seats(tp).items():
+        seats[seat // tp][seat % tp] = worker
+    idle = [worker for worker, _ in record.members if worker not in record.layout.indices]
+    return {"seats": seats, "idle": idle}
+
+
+def layout_line(
+    geometry: Geometry,
+    record: m.Record,
+    reason: str,
+    logged_steps: int,
+    reports: Mapping[int, m.Report],
+    item_bytes: tuple[int, ...],
+) -> Log:
+    """`reports` are from those who trained in the layout before."""
+    moves = record.moves if item_bytes and not record.regroup else ()
+    progress = record.progress
+    fields = {
+        "generation": record.generation,
+        "degrees": record.layout.degrees,
+        "reason": reason,
+        "moved_bytes": sum(
+            geometry.item_count(x.space, x.units) * item_bytes[x.space] for x in moves
+        ),
+        "lost_steps": max(0, logged_steps - progress.step),
+        "restored": record.restore and record.restore.kind,
+        "step": progress.step,
+        "rolled_forward": sum(r.progress.votes < progress.votes for r in reports.values()),
+        "samples": [replica.samples for replica in record.layout.replicas],
+        "leader": record.leader,
+    }
+    return Log("layout", fields)

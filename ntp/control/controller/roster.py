@@ -1,0 +1,129 @@
+"""Where each worker stands, as far as the controller knows."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from ntp.config.settings import LayoutConfig
+from ntp.control.protocol import messages as m
+from ntp.layout.layout import Layout
+from ntp.layout.seats import Domain, Seating, Seats, first_seats
+
+
+class Roster:
+    def __init__(self, shape: LayoutConfig, record: m.Record) -> None:
+        self._shape = shape
+        self.size = shape.workers
+        self.members: dict[int, int] = {}  # the record's, less those lost since
+        self.active: set[int] = set()  # the layout's workers, less those lost since
+        self.waiting: dict[int, m.Ready] = {}  # to become members
+        self.finished: dict[int, m.Finished] = {}
+        self.barred = dict(record.barred)
+        self.hosts = {worker: host for worker, host, _ in record.places}
+        self.nvlinks = {
+            worker: name for worker, _, name in record.places
+        }  # of each that has been ready
+        self._domains: Mapping[int, Domain] = {}
+        self.out: dict[int, str] = {}  # lost and not coming back for now, and why
+        self.begin(record)
+        self.lives = dict(self.members)  # the incarnation of each process believed to be alive
+        absent = (w for w in range(self.size) if record.generation >= 0 and w not in self.members)
+        self.dead = dict.fromkeys(absent, -1)  # each worker's latest lost incarnation
+        self.dead.update((w, life) for w, life in record.evicted if w not in self.members)
+
+    @property
+    def untrusted(self) -> set[int]:
+        """Nothing may be fetched from these."""
+        return {worker for worker, why in self.barred.items() if why != m.DRAINED}
+
+    def is_void(self, message: m.FromWorker) -> bool:
+        """What a lost or replaced process says does not count."""
+        worker, life = message.worker, message.incarnation
+        return life <= self.dead.get(worker, -1) or life < self.lives.get(worker, 0)
+
+    def lose(self, loss: m.Lost) -> None:
+        self.dead[loss.worker] = loss.incarnation
+        self.active.discard(loss.worker)
+        for table in (self.lives, self.members, self.waiting, self.finished):
+            table.pop(loss.worker, None)
+
+    def probed(self, probe: m.Probed) -> None:
+        self.out.pop(probe.worker, None)
+        if probe.quarantined or not probe.passed:
+            self.out[probe.worker] = m.QUARANTINED if probe.quarantined else "broken"
+
+    def begin(self, record: m.Record) -> None:
+        self.members = dict(record.members)
+        self.active = self.members.keys() & set(record.layout.workers)
+        self.waiting = {w: ready for w, ready in self.waiting.items() if w not in self.members}
+        order = record.homes or range(self._shape.replicas * self._shape.tp)
+        self.homes = dict(zip(order, itertools.count()))
+
+    def locate(self, ready: m.Ready) -> None:
+        worker, place = ready.worker, (ready.host, ready.nvlink)
+        if (self.hosts.get(worker), self.nvlinks.get(worker)) != place:
+            self.hosts[worker], self.nvlinks[worker], self._domains = *place, {}
+
+    def places(self) -> tuple[tuple[int, int, str], ...]:
+        """What a new controller would not be told, and needs to know the domains."""
+        return tuple(
+            (w, self.hosts[w], self.nvlinks[w]) for w in self.absent() if self.nvlinks.get(w)
+        )
+
+    def domains(self) -> Mapping[int, Domain]:
+        """GPUs that share NVLink, if they are enough for a replica; otherwise hosts."""
+        if len(self._domains) != len(self.hosts):
+            self._domains = self._find_domains()
+        return self._domains
+
+    def _find_domains(self) -> Mapping[int, Domain]:
+        sizes = Counter(filter(None, self.nvlinks.values()))
+        linked = {w: name for w, name in self.nvlinks.items() if sizes[name] >= self._shape.tp}
+        if not linked:
+            return dict(self.hosts)
+        guesses = {self.hosts[worker]: name for worker, name in linked.items()}
+        return {
+            w: linked.get(w, host) if w in self.nvlinks else guesses.get(host, host)
+            for w, host in self.hosts.items()
+        }
+
+    def place(self) -> tuple[int, ...]:
+        """At the start: choose the first seats. Returns them as `Record.homes`."""
+        self.homes = first_seats(self._shape.replicas, self._shape.tp, self.domains(), self.size)
+        return () if all(w == seat for w, seat in self.homes.items()) else tuple(self.homes)
+
+    def seats(self, workers: Collection[int], before: Layout) -> Seats:
+        seating = Seating(self._shape.replicas, self._shape.tp, self.homes, self.domains())
+        return seating.fill(set(workers), before)
+
+    def available(self) -> set[int]:
+        present = self.members.keys() | self.waiting.keys()
+        return present - self.finished.keys() - self.barred.keys()
+
+    def absent(self) -> set[int]:
+        """Lost, with no replacement ready."""
+        return {w for w in self.dead if w not in self.members and w not in self.waiting}
+
+    def awaited(self) -> set[int]:
+        return self.absent() - self.out.keys() - self.barred.keys()
+
+    def unheard(self) -> list[int]:
+        """Before the first generation: those that have neither reached `job.steps` nor ended."""
+        heard = self.waiting.keys() | self.dead.keys() | self.finished.keys()
+        return [worker for worker in range(self.size) if worker not in heard]
+
+    def states(self, layout: Layout, handing_over: Collection[int]) -> list[str]:
+        seated = self.seats(self.available(), layout)
+
+        def state(worker: int) -> str:
+            if why := self.barred.get(worker):
+                busy = why == m.DRAINED and (worker in self.active or worker in handing_over)
+                return "draining" if busy else why
+            if worker in self.active:
+                return "training"
+            if worker in self.members or worker in self.waiting:
+                idle = "parked" if worker in self.members else "joining"
+                return idle if worker in seated else "spare"
+            return self.out.get(worker, "lost") if worker in self.dead else "joining"
+
+        return list(map(state, range(self.size)))

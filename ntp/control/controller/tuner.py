@@ -1,0 +1,119 @@
+"""What measured times change: the boosts, and the speeds and costs for the next layout."""
+
+from dataclasses import replace
+
+from ntp.config.settings import Config
+from ntp.control.controller.explain import name_workers
+from ntp.control.controller.next_generation import shares_of
+from ntp.control.controller.roster import Roster
+from ntp.control.protocol import messages as m
+from ntp.control.protocol.actions import Action, Log
+from ntp.control.tuning.boosts import Boosts
+from ntp.control.tuning.stragglers import Stragglers
+from ntp.errors import StateLostError
+from ntp.layout.layout import Layout
+from ntp.layout.links import Links
+from ntp.layout.planner import Planner
+
+_WORTH_A_PAUSE = 0.015  # of the throughput
+# So slow a worker has few units, and what holds up its replica is the work that each one repeats.
+_CRAWLING, _CRAWLER_WORTH = 0.1, 0.95
+
+
+class Tuner:
+    def __init__(self, config: Config, record: m.Record, roster: Roster) -> None:
+        self._roster = roster
+        self._felt = config.pace.sample_s is not None or config.power.is_real  # a boost, in steps
+        given = config.layout.speeds
+        top = max(given, default=1)
+        self._given = {worker: speed / top for worker, speed in enumerate(given) if speed < top}
+        speeds = dict(record.speeds if record.generation >= 0 else self._given)
+        self._stragglers = Stragglers(config.stragglers, speeds)
+        self._boosts = Boosts(config)
+        self.begun = False
+        self.reason = ""  # for which a new layout is wanted
+        self._loads: dict[int, list[int]] = {}
+
+    def tuned(self, planner: Planner) -> Planner:
+        speeds, paces = dict(self._stragglers.speeds), dict(self._boosts.paces)
+        links = Links(self._roster.hosts, self._roster.nvlinks)
+        return replace(planner, speeds=speeds, paces=paces, links=links)
+
+    def begin(self, planner: Planner, layout: Layout) -> list[Action]:
+        self.begun, self.reason, self._loads = True, "", {}
+        self._stragglers.begin()
+        return list(self._boosts.follow(planner, layout, self._roster.domains()))
+
+    def end(self) -> list[Action]:
+        return list(self._boosts.end())
+
+    def observe(
+        self, planner: Planner, layout: Layout, timed: m.Timed
+    ) -> tuple[list[Action], dict[int, str]]:
+        """Returns the actions, and the workers to drain, with the reasons."""
+        index, replica = layout.indices[timed.worker], layout.replica_of(timed.worker)
+        if index not in self._loads:
+            self._loads[index] = planner.loads(replica)
+        actions: list[Action] = []
+        drains: dict[int, str] = {}
+        for worker in self._stragglers.observe(replica.workers, self._loads[index], timed):
+            speed = self._stragglers.speeds.get(worker, 1.0)
+            actions.append(Log("straggler", {"worker": worker, "speed": speed}))
+            self._boosts.doubt(replica)
+            self.reason = f"worker {worker} runs at {speed:.0%} of its peers' speed"
+            if speed < 1 and not drains and self._is_a_burden(planner, layout, worker, speed):
+                drains[worker] = self.reason
+                del self._stragglers.speeds[worker]  # if it is restored, it has been seen to
+                self._stragglers.speeds.update(
+                    {w: s for w, s in self._given.items() if w == worker}
+                )
+        if self._felt and not self.reason:
+            corrections, cost = self._boosts.observe(planner, replica, timed.whole_s)
+            actions += corrections
+            if cost is not None:
+                self._deal_again(planner, layout, replica.workers, *cost)
+        return actions, drains
+
+    def read_back(self, power: m.Power) -> list[Action]:
+        """A host's limits. Logs those that have changed."""
+        known, changed = self._boosts.limits_w, []
+        for worker, usual_w, limit_w in power.limits:
+            if limit_w != known.get(worker, (usual_w, usual_w))[1]:
+                changed.append((worker, usual_w, limit_w))
+            known[worker] = usual_w, limit_w
+        if not changed:
+            return []
+        fields = dict(
+            zip(("workers", "usual_w", "limit_w"), zip(*changed, strict=True), strict=True)
+        )
+        return [Log("power", {**fields, "simulated": power.simulated})]
+
+    def _is_a_burden(self, planner: Planner, layout: Layout, worker: int, speed: float) -> bool:
+        planner, held = self.tuned(planner), shares_of(planner.geometry, layout)
+        available = self._roster.available()
+
+        def throughput(workers: set[int]) -> float:
+            try:
+                return planner.throughput(planner.layout(self._roster.seats(workers, layout), held))
+            except StateLostError:
+                return 0.0
+
+        worth = _CRAWLER_WORTH if speed <= _CRAWLING else 1
+        return throughput(available - {worker}) >= throughput(available) * worth
+
+    def _deal_again(
+        self, planner: Planner, layout: Layout, workers: tuple[int, ...], cost: float, doubt: float
+    ) -> None:
+        """The cost is kept for any next layout, and judged together with the other replicas'."""
+        paces = self._boosts.paces
+        paces[workers] = cost
+        if cost == planner.paces.get(workers):
+            return
+        measured = replace(planner, paces=dict(paces))
+        dealt = measured.dealt(layout.replicas)
+        gain = measured.throughput(dealt) / measured.throughput(layout) - 1
+        # In a large job under `shrink`, a replica's samples are a small part of the throughput.
+        if gain > _WORTH_A_PAUSE + doubt or (
+            cost == 1 and gain > 0 and dealt.samples > layout.samples
+        ):
+            self.reason = f"samples dealt again, for the measured pace of {name_workers(workers)}"

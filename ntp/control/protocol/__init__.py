@@ -1,0 +1,1 @@
+"""What workers and the controller say to each other, and a worker's side of it. No I/O."""

@@ -1,0 +1,43 @@
+"""What is saved and audited under a step. All workers decide alike, from the same progress.
+
+Every save is audited, and counts only once its vote has passed. So an archive is an audited state.
+"""
+
+from dataclasses import dataclass, replace
+
+from ntp.config.settings import Config
+from ntp.control.protocol.messages import CHECKPOINT, SNAPSHOT, Archive, Progress, Record, Totals
+
+
+@dataclass(frozen=True)
+class DueWork:
+    snapshot: Archive | None = None
+    checkpoint: Archive | None = None
+    audit: bool = False
+
+    def done(self, progress: Progress, totals: Totals) -> Progress:
+        """Once their vote has passed."""
+        if self.snapshot and not totals.unsaved:  # else the older one is still the only whole one
+            progress = replace(progress, snapshot=self.snapshot)
+        if self.checkpoint:
+            progress = replace(progress, saved_step=self.checkpoint.step)
+        return (
+            replace(progress, audited_step=progress.step, copied=False) if self.audit else progress
+        )
+
+
+def due_work(config: Config, record: Record, progress: Progress, final: bool) -> DueWork:
+    """At the start of a step, or with `final` at the end of the loop."""
+    step, snapshot, checkpoint = progress.step, None, None
+    every, last = config.snapshot_every, progress.snapshot
+    if every and (last is None or step - last.step >= (1 if final else every)):
+        slot = 0 if last is None else 1 - last.slot
+        snapshot = Archive(SNAPSHOT, step, progress.cursor, record.generation, slot)
+    every, saved = config.checkpoint.every, progress.saved_step
+    if (every and step // every > saved // every) or (
+        final and step > saved and (every or record.stop)
+    ):
+        checkpoint = Archive(CHECKPOINT, step, progress.cursor, record.generation)
+    every, audited = config.audit.every, progress.audited_step
+    due = audited is None or step - audited >= (1 if final else every)
+    return DueWork(snapshot, checkpoint, bool(every and (due or snapshot or checkpoint)))

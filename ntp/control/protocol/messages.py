@@ -1,0 +1,414 @@
+"""What workers and supervisors tell the controller, and the record that it publishes.
+
+All of it travels as JSON: only the classes named here are ever built from the store's bytes.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ntp.config.settings import Fault
+from ntp.layout.layout import Layout, Move, Replica
+from ntp.layout.planner import Memory
+from ntp.layout.units import Share, Space
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The result of a vote. Sums are over the whole job, before division by `weight`."""
+
+    squared_norm: float = 0.0
+    loss: float = 0.0
+    weight: float = 0.0
+    tokens: float = 0.0
+    received_bytes: float = 0.0
+    pause: bool = False
+    unsaved: bool = False  # a worker could not write its snapshot
+    garbled: bool = False  # a worker received something that failed its check
+    skew: int = 0  # of the fingerprints, modulo `PRIME`: 0 if all copies agree
+    used: str = ""  # "1" for each parameter that got a gradient anywhere
+
+
+PRIME = 2**31 - 1  # a vote adds in float64, which is exact for millions of such numbers
+SNAPSHOT, CHECKPOINT = "snapshot", "checkpoint"
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A saved state: that from which `step` starts."""
+
+    kind: str
+    step: int
+    cursor: int
+    generation: int = -1  # that wrote it, if this job did
+    slot: int = 0  # which of a worker's two buffers has a snapshot
+
+
+@dataclass(frozen=True)
+class Progress:
+    votes: int = 0  # passed so far: one a step, and one for each other call that all workers make
+    step: int = 0  # the next to train
+    cursor: int = 0  # samples used
+    yields: int = 0  # steps handed to the user's loop, committed or not
+    totals: Totals = Totals()  # of the latest vote
+    snapshot: Archive | None = None  # the latest that a vote confirmed
+    saved_step: int = 0  # of the latest checkpoint begun
+    audited_step: int | None = None  # None at the start, and after going back to an archive
+    copied: bool = False  # units have moved since then
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The fields of a `step` event."""
+
+    step: int
+    time: float
+    generation: int
+    degrees: tuple[int, ...]
+    loss: float
+    grad_norm: float
+    tokens: int
+    samples: int
+    skipped: bool
+    duration_s: float
+    received_bytes: int
+    productive_s: float = 0.0
+    data_s: float = 0.0
+    checkpoint_s: float = 0.0
+    loop_s: float = 0.0
+    recovery_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class JobShape:
+    """What all workers must agree on."""
+
+    spaces: tuple[Space, ...]
+    dataset_size: int
+    count: int
+    global_batch: int
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a worker's checks found, just before it entered a vote."""
+
+    fingerprints: tuple[tuple[str, int], ...] = ()  # named as in `ntp.state.live.fingerprints`
+    bad_links: tuple[int, ...] = ()  # the workers whose part of the link test came wrong
+    bad_sum: bool = False  # in the link test
+    bad_transfers: tuple[int, ...] = ()  # the workers whose messages failed their checksums
+
+    @property
+    def garbled(self) -> bool:
+        return bool(self.bad_links or self.bad_sum or self.bad_transfers)
+
+
+@dataclass(frozen=True)
+class FromWorker:
+    worker: int
+    incarnation: int  # how many processes this worker has had before
+
+
+@dataclass(frozen=True)
+class Started(FromWorker):
+    pid: int
+    gpu: str | None = None  # its name
+
+
+@dataclass(frozen=True)
+class Beat(FromWorker):
+    idle_s: float  # since its training thread last got anywhere
+    waiting_for: str | None = None  # a group, or the controller
+    steady: bool = False  # inside a step, and not the first of its generation
+
+
+@dataclass(frozen=True)
+class Ready(FromWorker):
+    """The worker has reached `job.steps`."""
+
+    shape: JobShape
+    digests: tuple[tuple[str, int], ...] = ()  # of the weights it built, by what they cover
+    item_bytes: tuple[int, ...] = ()  # for each space: weights and optimizer state
+    memory: Memory | None = None
+    host: int = 0
+    nvlink: str = ""  # the same for GPUs that share NVLink
+    flops: tuple[float, ...] = ()  # for a token, and for each position of its sequence
+
+
+@dataclass(frozen=True)
+class Report(FromWorker):
+    """The worker has left `generation`, and does nothing until there is a later one."""
+
+    generation: int
+    progress: Progress
+    held: Share | None = None  # None for its home share
+    at_boundary: bool = False  # between steps, inside `job.steps`, where a joiner waits too
+    item_bytes: tuple[int, ...] = ()
+    groups: tuple[tuple[str, int, int], ...] = ()  # intact: name, size and collectives issued
+    error: str | None = None
+    last_step: StepResult | None = None
+    snapshot: Archive | None = None  # the latest begun
+    unreadable: bool = False  # the record's `restore` is, for the reason in `error`
+    evidence: Evidence | None = None  # of a vote that it entered, and that did not pass
+    alarm: bool = False  # it finished that vote, which found corruption
+
+
+@dataclass(frozen=True)
+class Prepared(FromWorker):
+    """The worker has built what it could of a proposal's new groups."""
+
+    proposal: int
+    groups: tuple[tuple[str, int], ...] = ()  # name and size
+
+
+@dataclass(frozen=True)
+class Committed(FromWorker):
+    result: StepResult
+    snapshot: Archive | None = None
+
+
+@dataclass(frozen=True)
+class Interlude(FromWorker):
+    """From one worker: how the time was spent up to a vote that is no step's."""
+
+    generation: int
+    time: float
+    spent: tuple[tuple[str, float], ...]
+
+
+@dataclass(frozen=True)
+class Timed(FromWorker):
+    """From a replica's first worker: seconds a sample, in the first micro-batch of a step."""
+
+    generation: int
+    own_s: tuple[float, ...]  # by TP rank, with no waiting
+    whole_s: float
+
+
+@dataclass(frozen=True)
+class Saved(FromWorker):
+    """Its part of a checkpoint is durable; or its part of either kind of archive failed."""
+
+    archive: Archive
+    writers: int = 0
+    size: int = 0
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Finished(FromWorker):
+    """`train` returned. The worker goes on answering halts until the job ends."""
+
+    votes: int
+    last_step: StepResult | None = None
+
+
+@dataclass(frozen=True)
+class Lost(FromWorker):
+    reason: str
+    traceback: str = ""
+    silent_s: float = 0.0  # since its last sign of life, if that is how it was found
+
+
+@dataclass(frozen=True)
+class Probed(FromWorker):
+    """The device of that lost process was tested."""
+
+    passed: bool
+    stay_out_s: float | None = None  # None for good
+    quarantined: bool = False
+
+
+@dataclass(frozen=True)
+class Fired(FromWorker):
+    index: int  # its place in `faults.inject`
+    fault: Fault
+    step: int
+    firing: int  # counted from 1
+
+
+@dataclass(frozen=True)
+class HostBeat:
+    """A host is named by its first worker, and has the `count` workers from there on."""
+
+    host: int
+    count: int
+    link_check: int = 0  # the latest that it has answered
+    unreachable: tuple[int, ...] = ()  # hosts
+
+
+@dataclass(frozen=True)
+class Ailing:
+    """From a host's monitor: the fields of a `health` event."""
+
+    worker: int
+    uuid: str
+    reading: str
+    detail: str
+    verdict: str
+    time: float
+
+
+@dataclass(frozen=True)
+class Power:
+    """Each worker's usual limit and its present one, in watts, as read back."""
+
+    limits: tuple[tuple[int, float, float], ...] = ()
+    simulated: bool = False
+
+
+@dataclass(frozen=True)
+class Energy:
+    """The fields of an `energy` event."""
+
+    workers: tuple[int, ...]
+    joules: tuple[float, ...]
+    power_w: tuple[float | None, ...]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Remark:
+    """For the log, as a warning."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Refused:
+    """A host cannot take part. That ends a job that has not begun."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """End the job."""
+
+    reason: str
+    exit_code: int = 1
+
+
+@dataclass(frozen=True)
+class Preempted:
+    """Save and stop."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """From the driver: the checkpoint is durable."""
+
+    archive: Archive
+
+
+@dataclass(frozen=True)
+class Drain:
+    worker: int
+    request: int  # the number to answer to
+
+
+@dataclass(frozen=True)
+class Restore:
+    worker: int
+    request: int
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed."""
+
+
+FromMonitor = Ailing | Power | Energy | Remark
+Request = Failed | Preempted | Drain | Restore
+Message = FromWorker | FromMonitor | Request | HostBeat | Refused | Sealed | Tick
+Passing = Beat | HostBeat | Tick | Timed | Energy  # the next will do, if one is lost
+
+RUN, PAUSE, HALT = "run", "pause", "halt"
+DRAINED, QUARANTINED, CUT_OFF = "drained", "quarantined", "cut off"
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What a pause would lead to. Its members build its groups while they train, and only then is
+    the pause asked for. It binds nobody: the next layout is planned from the reports."""
+
+    number: int
+    members: tuple[tuple[int, int], ...]
+    layout: Layout
+    moves: tuple[Move, ...]
+
+
+@dataclass(frozen=True)
+class Record:
+    """Verdict, members and layout in one value, so that nobody sees one without the others.
+
+    `state` goes from RUN to PAUSE (leave after the next vote) or HALT (leave now). The next
+    generation begins once every live member has reported, so no member ever misses one.
+
+    It also has all that a new controller needs, and that no live process would tell it again.
+    """
+
+    generation: int = -1
+    state: str = RUN
+    members: tuple[tuple[int, int], ...] = ()  # worker and incarnation, parked ones too
+    progress: Progress = Progress()  # the verdict: a member one vote behind rolls forward
+    layout: Layout = Layout(())  # noqa: RUF009 (immutable)
+    leader: int = 0
+    moves: tuple[Move, ...] = ()
+    restore: Archive | None = None  # every worker goes back to it
+    away: tuple[int, ...] = ()  # hosts that are not worth asking for their part of it
+    went_back: tuple[int, int] = (0, 0)  # the generation and step of the latest restore
+    regroup: bool = False  # take no step in this layout, but report from between two
+    stop: bool = False  # take no more steps: save, and end
+    resets: tuple[tuple[int, Share], ...] = ()  # workers that hold less than they believe
+    keep: tuple[str, ...] = ()  # groups that carry over
+    proposal: Proposal | None = None
+    proposals: int = 0  # made so far
+    final_votes: int | None = None  # a worker returned from `train` after this many
+    evicted: tuple[tuple[int, int], ...] = ()  # processes that their supervisors must kill
+    recalled: tuple[tuple[int, int], ...] = ()  # lost processes to replace without more delay
+    barred: tuple[tuple[int, str], ...] = ()  # workers that may not train, and why
+    homes: tuple[int, ...] = ()  # each seat's first worker, unless that is its number
+    speeds: tuple[tuple[int, float], ...] = ()  # of the workers that are slow
+    ailments: tuple[tuple[int, float], ...] = ()  # the time of each worker's last one heeded
+    places: tuple[tuple[int, int, str], ...] = ()  # lost workers, their hosts and their NVLinks
+    preempted: str = ""  # why, if so
+    link_check: int = 0  # hosts test their links to each other whenever this grows
+    term: int = 0  # how many controllers the job has had before
+    controller: int = 0  # the host of this one
+    exit_code: int | None = None  # set when the job has ended
+    reason: str = ""  # why it has
+
+
+_CLASSES = {
+    cls.__name__: cls
+    for cls in (
+        *(Fault, Layout, Memory, Move, Replica, Space),
+        *(Archive, Evidence, JobShape, Progress, Proposal, Record, StepResult, Totals),
+        *(HostBeat, Refused, Failed, Preempted, Drain, Restore, Tick),
+        *(Ailing, Energy, Power, Remark),
+        *FromWorker.__subclasses__(),
+    )
+}
+
+
+def encode(value: Message | Record) -> str:
+    def fields(item: Any) -> dict[str, Any]:
+        pairs = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        return {"": type(item).__name__, **pairs}
+
+    return json.dumps(value, default=fields, separators=(",", ":"))
+
+
+def decode(text: bytes | str) -> Any:
+    def frozen(item: Any) -> Any:
+        return tuple(map(frozen, item)) if isinstance(item, list) else item
+
+    def build(fields: dict[str, Any]) -> Any:
+        cls = _CLASSES[fields.pop("")]
+        return cls(**{name: frozen(item) for name, item in fields.items()})
+
+    return json.loads(text, object_hook=build)

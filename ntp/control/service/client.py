@@ -1,0 +1,81 @@
+"""A worker's end of the control plane."""
+
+import threading
+from collections.abc import Callable
+
+from ntp.config.settings import Fault
+from ntp.control.protocol.member import JobEnded
+from ntp.control.protocol.messages import Fired, Message, Record
+from ntp.control.service.channel import Channel
+from ntp.layout.samples import derive_seed
+
+
+class ControllerClient:
+    """Keeps the latest record."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.record = Record()
+        self.awaited: str | None = None
+        self._store_lost = False
+        self._changed = threading.Condition()
+
+    def listen(self, hear: Callable[[Record], None]) -> None:
+        """`hear` gets each record first, in the listening thread."""
+
+        def deliver(news: Record | Exception) -> None:
+            if isinstance(news, Record):
+                hear(news)
+            with self._changed:
+                if isinstance(news, Record):
+                    self.record = news
+                else:
+                    self._store_lost = True
+                self._changed.notify_all()
+
+        self.channel.listen_for_records(deliver)
+
+    def send(self, message: Message) -> None:
+        self.channel.send(message)
+
+    def wait(self, wanted: Callable[[Record], bool], timeout_s: float | None, what: str) -> Record:
+        """With no timeout the wait lasts as long as the job, whose own waits all have deadlines."""
+
+        def over() -> bool:
+            return self._store_lost or self.record.exit_code is not None
+
+        with self._changed:
+            self.awaited = what
+            came = self._changed.wait_for(lambda: over() or wanted(self.record), timeout_s)
+            self.awaited = None
+            if not came:
+                raise TimeoutError(f"waited {timeout_s:g} s for the controller to send {what}")
+            if over():
+                raise JobEnded
+            return self.record
+
+    def claim_fault(self, who: tuple[int, int], index: int, fault: Fault, step: int) -> bool:
+        store, key = self.channel.store, f"fired/{derive_seed(index, fault)}"
+        if fault.rate is None:
+            if (firing := store.add(key, 1)) > fault.times:
+                return False
+        elif step < store.add(key, 0):  # once a step, however often it is repeated
+            return False
+        else:
+            firing = 1
+            store.set(key, str(step + 1))
+        if fault.probe == "fail":
+            store.set(broken_key(who[0]), "")
+        self.send(Fired(*who, index, fault, step, firing))
+        self.channel.flush()
+        return True
+
+
+def broken_key(worker: int) -> str:
+    """Set by an injected fault whose device is to fail its probes."""
+    return f"broken/{worker}"
+
+
+def unfit_key(worker: int) -> str:
+    """Set by the monitor while the worker's GPU must not be used."""
+    return f"unfit/{worker}"

@@ -1,0 +1,1 @@
+"""What the controller learns from measured times."""

@@ -1,0 +1,146 @@
+"""A worker process, from its start to its exit: runs `train`, and says how that ended."""
+
+import contextlib
+import io
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch.distributed import DistNetworkError
+
+from ntp.comm.environment import set_for_sharing
+from ntp.comm.store import LOOPBACK
+from ntp.config.loading import resolve
+from ntp.config.settings import Config
+from ntp.control.protocol.member import JobEnded
+from ntp.control.protocol.messages import Failed, Lost, Started
+from ntp.control.service.channel import Channel
+from ntp.control.service.client import broken_key, unfit_key
+from ntp.errors import StateLostError, UsageError
+from ntp.faults.errors import is_device_error
+from ntp.hardware.device import open_device, probe
+from ntp.hardware.identity import bind, identify, nvml_gpus, product_name
+from ntp.job.data import seed_host
+from ntp.job.job import Job
+from ntp.job.runtime import Runtime
+from ntp.launcher.launch import launch
+from ntp.launcher.spawn import Assignment
+
+Train = Callable[[Job], object]
+
+
+def run(train: Train, config: Config | Sequence[str] = ()) -> None:
+    """Call `train(job)` in each worker, and again from the top in any replacement.
+
+    `config` is a list of Hydra overrides or an `ntp.Config`. Returns when the job has ended, in the
+    launching processes only; if it failed, raises `SystemExit` with a non-zero code.
+    """
+    run_with(train, lambda: resolve(config))
+
+
+def run_with(train: Train, settings: Callable[[], Config]) -> None:
+    """`run`, with settings whose errors are reported once however many processes find them."""
+    if code := launch(settings, lambda config, assignment: _main(train, config, assignment)):
+        raise SystemExit(code)
+
+
+def _main(train: Train, config: Config, assignment: Assignment) -> int:
+    _tune_process(assignment.job_start.device)
+    with contextlib.suppress(JobEnded, DistNetworkError):  # the supervisor reports a lost store
+        channel = Channel(assignment.address)
+        if assignment.probe:
+            return _probe(channel, assignment)
+        return _work(train, config, assignment, channel)
+    return 0
+
+
+def _device(channel: Channel, assignment: Assignment) -> torch.device:
+    uuid = channel.gpu_of(assignment.worker)
+    return open_device(assignment.job_start.device, assignment.local_index, uuid)
+
+
+def _probe(channel: Channel, assignment: Assignment) -> int:
+    if any(channel.store.check([key(assignment.worker)]) for key in (broken_key, unfit_key)):
+        return 1
+    try:
+        return int(not probe(_device(channel, assignment)))
+    except RuntimeError:
+        return 1
+
+
+def _work(train: Train, config: Config, assignment: Assignment, channel: Channel) -> int:
+    who, runtime = (assignment.worker, assignment.incarnation), None
+    channel.latest()  # for the present controller's inbox
+    gpus = (
+        nvml_gpus(config.health.call_timeout_s)
+        if config.uses_nvml(assignment.job_start.device)
+        else []
+    )
+    channel.send(Started(*who, os.getpid(), product_name(gpus, assignment.local_index)))
+    try:
+        device = _device(channel, assignment)
+        if config.run.share_gpus and device.type != "cpu":
+            _share_device(config, assignment, device)
+        identity = identify(gpus, device, assignment.local_index)
+        if identity is not None:
+            channel.set_gpu(assignment.worker, identity.uuid)
+            bind(identity.cpus if config.run.bind_cpus else [])
+        runtime = Runtime(config, assignment, channel, device, identity.domain if identity else "")
+        torch.manual_seed(config.run.seed)
+        seed_host(config.run.seed)
+        try:
+            train(Job(runtime, Path(assignment.job_start.dir)))
+        except SystemExit as request:
+            if request.code:
+                raise
+        runtime.finish()
+    except JobEnded:
+        raise
+    except BaseException as error:
+        where = f"worker {assignment.worker}"
+        if runtime is not None and runtime.record.generation >= 0:
+            where += f" at step {runtime.progress.step}, generation {runtime.record.generation}"
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        if isinstance(error, UsageError):
+            channel.send(Failed(f"{error}{_call_site(error)}", 2))
+        elif isinstance(error, StateLostError):
+            channel.send(Failed(str(error)))
+        elif is_device_error(error):
+            channel.send(Lost(*who, "device error", f"In {where}:\n{trace}"))
+            channel.flush()
+            return 1
+        else:
+            channel.send(Failed(f"{where} raised an exception:\n{trace}"))
+        # Until the supervisor kills it, so that its peers do not take this for a lost device.
+        time.sleep(config.recovery.hang_timeout_s)
+    return 1
+
+
+def _share_device(config: Config, assignment: Assignment, device: torch.device) -> None:
+    """Unless each worker has its own. Several launchers may be on one machine, so theirs share."""
+    host = assignment.host
+    if not config.layout.workers == host.count <= torch.get_device_module(device).device_count():
+        set_for_sharing(assignment.worker, host.address == LOOPBACK)
+
+
+def _call_site(error: BaseException) -> str:
+    """The last line of the user's own code on the way to the error."""
+    libraries = (str(Path(__file__).parents[1]) + os.sep, sys.prefix + os.sep + "lib", "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
+def _tune_process(device_kind: str) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # as torchrun does: the workers share the cores
+    if device_kind == "cpu":
+        # Waking a peer then does not preempt the waker, which makes collectives 4 times faster.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # a worker may be killed at any moment

@@ -1,0 +1,1 @@
+"""Outages for the simulator and for experiments, from traces or a rate."""

@@ -1,0 +1,175 @@
+"""Sharded attention and MLP. Each keeps the model's own forward code.
+
+A worker with no head or channel of a block still runs that code, on one of zeros that the output
+projection ignores. So no forward code or kernel ever meets an empty dimension.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ntp.errors import UsageError
+from ntp.layout import ranges
+from ntp.layout.units import Geometry, Share, block_size
+from ntp.parallel.layers.projection import Projection, override
+from ntp.parallel.layers.region import Context
+from ntp.parallel.plans import plan
+from ntp.parallel.plans.registry import Registry, submodule
+
+Forward = Callable[..., Any]
+
+
+class _Sandwich:
+    """Input projections split by output, then an output projection split by input."""
+
+    def __init__(
+        self, registry: Registry, name: str, module: nn.Module, spec: plan.Attention | plan.MLP
+    ) -> None:
+        names = [spec.inputs] if isinstance(spec.inputs, str) else spec.inputs
+        *self.columns, self.row = (
+            Projection(f"{name}.{part}", submodule(module, part, name))
+            for part in (*names, spec.output)
+        )
+        self.module = module
+        self.region = registry.region(name, module)
+        self._empty = False
+        self._entered: Sequence[Any] | None = None
+        for part in spec.shared:
+            for tensor in submodule(module, part, name).parameters():
+                registry.claim(tensor, self.region, None, ())
+        if self.row.base.bias is not None:
+            registry.leave_whole(self.row.base.bias)
+
+    def claim(self, registry: Registry, columns: Sequence[Sequence[tuple[int, int]]]) -> None:
+        """`columns` has each input projection's (space, width) pairs; the first is the row's."""
+        self._widths = [sum(width for _, width in segments) for segments in columns]
+        for projection, segments in zip(self.columns, columns, strict=True):
+            for tensor, dim in projection.by_output():
+                registry.claim(tensor, self.region, dim, segments)
+        for tensor, dim in self.row.by_input():
+            registry.claim(tensor, self.region, dim, columns[0][:1])
+
+    def install(self, context: Context) -> None:
+        def block(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+            given = [*args, *kwargs.values()]
+            inputs = context.enter(self.region, given, self.module.training)
+            self._entered = inputs
+            try:
+                result = forward(*inputs[: len(args)], **_named(kwargs, inputs[len(args) :]))
+            finally:
+                missed, self._entered = self._entered is not None, None
+            if missed:
+                raise UsageError(f"{self.row.name} was not called, so its block cannot be summed.")
+            return result
+
+        def row(forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            entered, self._entered = self._entered or (), None
+            partial = self.row.product(x[..., :0]) if self._empty else forward(x, *args, **kwargs)
+            total, bias = context.leave(partial, self.module, entered), self.row.base.bias
+            return total if bias is None else total + bias.to(total.dtype)
+
+        override(self.module, block, compiles=True)
+        self.row.install(context, first=False)
+        override(self.row.module, row)
+        for index, projection in enumerate(self.columns):
+            projection.install(context, first=True)
+            override(projection.module, self._column(index))
+
+    def _column(self, index: int) -> Forward:
+        def column(forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if self._empty:
+                return F.pad(self.columns[index].product(x), (0, self._widths[index]))
+            return self._arrange(index, forward(x, *args, **kwargs))
+
+        return column
+
+    def _arrange(self, index: int, output: Tensor) -> Tensor:
+        return output
+
+    def _resized(self, items: int) -> None:
+        self._empty = items == 0
+        for projection in (*self.columns, self.row):
+            projection.refresh()
+
+
+class ShardedMLP(_Sandwich):
+    def __init__(self, registry: Registry, name: str, module: nn.Module, spec: plan.MLP) -> None:
+        super().__init__(registry, name, module, spec)
+        size = self.row.inputs
+        for column in self.columns:
+            if column.outputs % size:
+                raise UsageError(
+                    f"{column.name} has {column.outputs} outputs, which is no multiple of the "
+                    f"{size} inputs of {self.row.name}. Check the plan's inputs and output."
+                )
+        self._space = registry.space(f"{name} channels", size, block_size(size, registry.tp))
+        self.claim(registry, [[(self._space, 1)] * (c.outputs // size) for c in self.columns])
+
+    def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
+        self._resized(ranges.count(share[self._space]))
+
+
+class ShardedAttention(_Sandwich):
+    def __init__(
+        self, registry: Registry, name: str, module: nn.Module, spec: plan.Attention
+    ) -> None:
+        super().__init__(registry, name, module, spec)
+        dim = spec.head_dim
+        if isinstance(dim, str) and not hasattr(module, dim):
+            raise UsageError(f"{name} has no attribute {dim}: give ntp.Attention the head_dim.")
+        self._dim: int = getattr(module, dim) if isinstance(dim, str) else dim
+        sizes, query = [column.outputs for column in self.columns], self.row.inputs
+        kv = (sum(sizes) - query) // 2
+        fits = sizes in ([query, kv, kv], [query + 2 * kv]) and kv > 0 and self._dim > 0
+        if not fits or kv % self._dim or query % kv:
+            raise UsageError(
+                f"{name} has input projections with {sizes} outputs and an output projection with "
+                f"{query} inputs, which are not whole query, key and value heads of size "
+                f"{self._dim}. Check the plan's inputs, output and head_dim."
+            )
+        self._heads = registry.space(f"{name} heads", query // self._dim)
+        self._kv = registry.space(f"{name} KV heads", kv // self._dim, follows=self._heads)
+        self._group = query // kv
+        self._resize = spec.resize
+        self._picks: list[Tensor | None] = []
+        qkv = [(self._heads, self._dim), (self._kv, self._dim), (self._kv, self._dim)]
+        self.claim(registry, [qkv] if len(sizes) == 1 else [[segment] for segment in qkv])
+
+    def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
+        place = {kv: i for i, kv in enumerate(ranges.members(share[self._kv]))}
+        needs = [place[head // self._group] for head in ranges.members(share[self._heads])]
+        heads, kv_heads = len(needs), len(place)
+        self._picks = [None] * len(self.columns)
+        if any(needs.count(i) * kv_heads != heads for i in range(kv_heads)):
+            # Kernels take only equal groups, so each query head gets its own copy of K and V.
+            fused = [*range(heads), *(heads + at + i for at in (0, kv_heads) for i in needs)]
+            picks = [fused] if len(self.columns) == 1 else [None, needs, needs]
+            self._picks = [None if p is None else torch.tensor(p).to(device) for p in picks]
+            kv_heads = heads
+        self._resized(heads)
+        if self._resize is not None:
+            self._resize(self.module, max(heads, 1), max(kv_heads, 1))
+
+    def _arrange(self, index: int, output: Tensor) -> Tensor:
+        pick = self._picks[index]
+        if pick is None:
+            return output
+        return output.unflatten(-1, (-1, self._dim)).index_select(-2, pick).flatten(-2)
+
+
+def local_index(geometry: Geometry, space: int, share: Share, absent: int) -> Tensor:
+    """For each item of the space, its place in this worker's shard, or `absent`."""
+    table = torch.full((geometry.spaces[space].size,), absent, device="cpu")
+    place = 0
+    for start, stop in geometry.spaces[space].items(share[space]):
+        table[start:stop] = torch.arange(place, place + stop - start, device="cpu")
+        place += stop - start
+    return table
+
+
+@torch.compiler.disable
+def _named(names: dict[str, Any], values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))

@@ -1,0 +1,182 @@
+"""The edges of a sharded region, where a replica's workers meet.
+
+    whole input --enter--> each worker's units --leave--> whole output
+    backward: all-reduce                       forward: all-reduce
+
+Every worker of a replica crosses the same edges in the same order, with or without units there. So
+the edges are also where transfers advance and gradient buckets launch.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ntp.errors import Interrupted, UsageError
+from ntp.hardware.device import generator
+from ntp.layout.samples import derive_seed
+from ntp.parallel.layers.linear import Products
+
+
+class Waitable(Protocol):
+    def wait(self) -> None: ...
+
+
+class Reducer(Protocol):
+    rank: int
+    size: int
+
+    def all_reduce(self, tensor: Tensor) -> Waitable: ...
+
+
+class Observer:
+    """Told of each edge. Recomputation under activation checkpointing counts as a forward."""
+
+    def before_forward(self, region: int) -> None:
+        pass
+
+    def before_reducing(self, region: int) -> None:
+        """In the backward pass, before the replica sums the gradients of the region's inputs."""
+
+    def after_backward(self, region: int) -> None:
+        """Autograd runs later nodes first, so this use of the region has all its gradients."""
+
+
+class Context:
+    """What a model's sharded layers need to run. It is bound only while they may."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._tokens: Tensor | None = None
+        self._bound: tuple[Reducer, Observer] | None = None
+        self._halted = False
+        self.products = Products()
+        self._outer_stream: Tensor | None = None
+
+    @contextlib.contextmanager
+    def bound(self, group: Reducer, observer: Observer) -> Iterator[None]:
+        self._bound, self._tokens, self._outer_stream = (group, observer), None, None
+        try:
+            yield
+        finally:
+            self._bound = None
+
+    @contextlib.contextmanager
+    def halted(self) -> Iterator[None]:
+        self._halted = True
+        try:
+            yield
+        finally:
+            self._halted = False
+
+    def current(self) -> tuple[Reducer, Observer]:
+        if self._halted:
+            raise Interrupted
+        if self._bound is None:
+            raise UsageError(
+                "A parallelized model runs only inside `with step:`, where all its workers take "
+                "part. To evaluate it between steps, call job.evaluate(fn, dataset, "
+                "micro_batch=...) in every worker."
+            )
+        return self._bound
+
+    def note_loss(self, loss: Tensor, tokens: Tensor) -> None:
+        self._tokens = loss.__dict__["_ntp_tokens"] = tokens
+
+    def take_tokens(self, loss: Tensor) -> Tensor | None:
+        """The labelled tokens behind `loss` if it is the model's own, else behind its latest."""
+        tokens: Tensor | None = getattr(loss, "_ntp_tokens", self._tokens)
+        self._tokens = None
+        return tokens
+
+    @torch.compiler.disable
+    def enter(self, region: int, inputs: Sequence[Any], random: bool = False) -> list[Any]:
+        """With `random`, draws until `leave` come from a stream of this worker's own."""
+        group, observer = self.current()
+        kind = self.device.type
+        if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+            refuse_fp16(torch.get_autocast_dtype(kind))
+        observer.before_forward(region)
+        if random:
+            # Seeded from the CPU's stream, which checkpointing rewinds before it recomputes.
+            seed = derive_seed(int(torch.randint(2**62, (), device="cpu")), group.rank)
+            stream = generator(self.device)
+            self._outer_stream = stream.get_state()
+            stream.manual_seed(seed)
+        entered = list(inputs)
+        places = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
+        if places and torch.is_grad_enabled():
+            outputs = _Enter.apply(self, region, *(inputs[i] for i in places))
+            for place, output in zip(places, outputs, strict=True):
+                entered[place] = output
+        return entered
+
+    def leave(self, partial: Tensor, block: nn.Module, entered: Sequence[Any] = ()) -> Tensor:
+        """Sum `partial` over the replica, in place: no earlier operation may have saved it."""
+        group, _ = self.current()
+        if self._outer_stream is not None:
+            generator(self.device).set_state(self._outer_stream)
+            self._outer_stream = None
+        inputs = [x for x in entered if isinstance(x, Tensor) and x.requires_grad]
+        if not inputs and any(parameter.requires_grad for parameter in block.parameters()):
+            inputs = [partial.new_empty(0).requires_grad_()]
+        total: Tensor = _Leave.apply(partial.contiguous(), *inputs)
+        if not torch._C._len_torch_dispatch_stack():
+            group.all_reduce(total.data).wait()
+            return total
+        with _disable_current_modes():  # selective checkpointing may have kept `partial`
+            total = total.clone()
+            group.all_reduce(total.data).wait()
+        return total
+
+
+def refuse_fp16(dtype: torch.dtype) -> None:
+    if dtype == torch.float16:
+        raise UsageError(
+            "ntp does not train in fp16, which needs loss scaling. Use bfloat16, as weights or "
+            "under torch.autocast, and drop the GradScaler."
+        )
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, context: Context, region: int, *inputs: Tensor) -> Any:
+        ctx.context, ctx.region = context, region
+        return tuple(x.detach() for x in inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        group, observer = ctx.context.current()
+        # Several inputs may have been given the same tensor, and each is summed in place.
+        totals = [gradients[0].contiguous()]
+        totals += [other.clone(memory_format=torch.contiguous_format) for other in gradients[1:]]
+        observer.before_reducing(ctx.region)
+        sums = [group.all_reduce(total) for total in totals]
+        ctx.context.products.settle()
+        observer.after_backward(ctx.region)
+        for pending in sums:
+            pending.wait()
+        return None, None, *totals
+
+
+class _Leave(torch.autograd.Function):
+    """Gives a worker that computed nothing here the same backward pass as its peers.
+
+    Taking the inputs makes `_Enter.backward` run, and the output need a gradient if the peers'
+    does. Saving a tensor makes a checkpoint's recomputation start, and stop early, at the same
+    place in every worker.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.inputs = len(inputs)
+        ctx.save_for_backward(partial.new_empty(0))
+        return partial.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors
+        return gradient, *[None] * ctx.inputs

@@ -1,0 +1,128 @@
+"""The sharded embedding and output head, and the loss that goes with them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ntp.errors import UsageError
+from ntp.layout.units import Geometry, Share, block_size
+from ntp.parallel.layers import loss
+from ntp.parallel.layers.blocks import Forward, local_index
+from ntp.parallel.layers.logits import withhold
+from ntp.parallel.layers.projection import Projection, override
+from ntp.parallel.layers.region import Context
+from ntp.parallel.plans.families import from_transformers
+from ntp.parallel.plans.registry import Registry
+
+
+class ShardedEmbedding:
+    def __init__(self, registry: Registry, name: str, module: nn.Module) -> None:
+        if not isinstance(module, nn.Embedding):
+            raise UsageError(
+                f"{name} is a {type(module).__name__}, and ntp splits only an nn.Embedding. With "
+                "peft, leave it out of target_modules and modules_to_save."
+            )
+        if module.max_norm is not None or module.sparse or module.scale_grad_by_freq:
+            raise UsageError(f"{name} cannot be split with max_norm, sparse or scale_grad_by_freq.")
+        self.module = module
+        self.region = registry.region(name, module)
+        self.size = module.weight.shape[0]
+        self.space = registry.space(
+            "vocabulary rows", self.size, block_size(self.size, registry.tp)
+        )
+        self._padding = module.padding_idx
+        registry.claim(module.weight, self.region, 0, [(self.space, 1)])
+
+    def install(self, context: Context) -> None:
+        def embed(forward: Forward, ids: Tensor) -> Tensor:
+            context.enter(self.region, ())
+            # An id outside the vocabulary fails here, as it would in the whole embedding.
+            rows = self.local.index_select(0, ids.reshape(-1)).view(ids.shape)
+            weight = self.module.weight
+            if len(weight) == 0:
+                return context.leave(weight.new_zeros(*ids.shape, weight.shape[1]), self.module)
+            partial = forward(rows.clamp(min=0)).masked_fill(rows[..., None] < 0, 0)
+            return context.leave(partial, self.module)
+
+        override(self.module, embed)
+
+    def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
+        table = local_index(geometry, self.space, share, -1)
+        padding = -1 if self._padding is None else int(table[self._padding])
+        self.module.padding_idx = padding if padding >= 0 else None
+        self.local = table.to(device)
+        self.held = (table >= 0).nonzero()[:, 0].to(device)
+
+
+class ShardedHead:
+    def __init__(
+        self,
+        registry: Registry,
+        name: str,
+        module: nn.Module,
+        embedding: ShardedEmbedding,
+        model: Any,
+        gather: bool,
+    ) -> None:
+        self.module = module
+        self._projection = Projection(name, module)
+        if self._projection.outputs != embedding.size:
+            raise UsageError(
+                f"{name} has {self._projection.outputs} outputs, but the embedding has "
+                f"{embedding.size} rows. Leave the head out of the plan to keep it whole."
+            )
+        self._own_loss: Callable[..., Tensor] | None = getattr(model, "loss_function", None)
+        self._standard = self._own_loss is loss.causal_lm_loss or (
+            from_transformers(self._own_loss)
+            and getattr(self._own_loss, "__name__", "") == "ForCausalLMLoss"
+            and from_transformers(type(model).forward)
+        )
+        if not (self._standard or gather):
+            raise UsageError(
+                f"{type(model).__name__} has a loss of its own, which needs whole logits. Call "
+                "job.parallelize with gather_logits=True, or have the model compute its loss by "
+                "self.loss_function = ntp.causal_lm_loss."
+            )
+        self.region = registry.region(name, module)
+        self._embedding, self._model, self._gather = embedding, model, gather
+        for tensor, dim in self._projection.by_output():
+            registry.claim(tensor, self.region, dim, [(embedding.space, 1)])
+
+    def install(self, context: Context) -> None:
+        embedding = self._embedding
+
+        def head(forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            (x,) = context.enter(self.region, [x])
+            empty = len(embedding.held) == 0
+            logits: Tensor = self._projection.product(x) if empty else forward(x, *args, **kwargs)
+            if not self._gather:
+                return logits
+            whole = logits.new_zeros(*logits.shape[:-1], embedding.size)
+            return context.leave(whole.index_copy(-1, embedding.held, logits), self.module, [x])
+
+        @torch.compiler.disable
+        def loss_function(logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Tensor:
+            assert self._own_loss is not None
+            if not self._standard:
+                result = self._own_loss(logits, labels, *args, **options)
+            elif self._gather:
+                result = loss.causal_lm_loss(logits, labels, **options)
+            else:
+                summed = loss.sharded(context.current()[0], embedding.local)
+                result = loss.mean_loss(summed, logits, labels, options)
+            context.note_loss(result, loss.targets_of(labels, options)[1])
+            return result
+
+        self._projection.install(context, first=True)
+        override(self._projection.module, head)
+        if self._standard or hasattr(self._model, "base_model_prefix"):  # the signature is known
+            self._model.loss_function = loss_function
+        if not self._gather:
+            override(
+                self._model, lambda forward, *a, **k: withhold(forward(*a, **k)), compiles=True
+            )
+
+    def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
+        self._projection.refresh()

@@ -1,0 +1,1 @@
+"""Plans, and how they split a model's tensors into units."""

@@ -1,0 +1,142 @@
+"""Collects a model's spaces and placements while its plan is applied."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from ntp.errors import UsageError
+from ntp.layout.units import REPLICATED, Space
+from ntp.parallel.plans.placement import Placement, Segment
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A parameter, or a buffer of the state dict."""
+
+    name: str
+    tensor: Tensor
+    placement: Placement
+    regions: tuple[int, ...]  # that use it; none if it is used outside all of them
+
+    @property
+    def whole_gradient(self) -> bool:
+        """Each worker computes all of the replica's gradient, so one copy must count."""
+        return not self.regions
+
+
+@dataclass
+class _Claim:
+    dim: int | None
+    segments: tuple[tuple[int, int], ...]
+    regions: list[int]
+
+
+class Registry:
+    def __init__(self, model: nn.Module, tp: int) -> None:
+        self.tp = tp
+        self.regions: list[tuple[str, nn.Module]] = []
+        self._model = model
+        self._names = {id(tensor): name for name, tensor in model.named_parameters()}
+        self._spaces = [Space("replicated", 1, 0)]
+        self._claims: dict[int, _Claim] = {}
+        self._whole: set[int] = set()
+
+    def space(self, name: str, size: int, block: int = 1, follows: int | None = None) -> int:
+        self._spaces.append(Space(name, size, 0, block, follows))
+        return len(self._spaces) - 1
+
+    def region(self, name: str, module: nn.Module) -> int:
+        for other, known in self.regions:
+            if known is module or name.startswith(f"{other}.") or other.startswith(f"{name}."):
+                raise UsageError(f"The plan's blocks {other} and {name} overlap: keep one.")
+        self.regions.append((name, module))
+        return len(self.regions) - 1
+
+    def claim(
+        self, tensor: Tensor, region: int, dim: int | None, segments: Sequence[tuple[int, int]]
+    ) -> None:
+        """Split `tensor` along `dim`. With None it stays whole, and its gradients are summed."""
+        if id(tensor) not in self._names:
+            raise UsageError(
+                f"{self.regions[region][0]} computes a weight from other parameters, so ntp "
+                "cannot split it. Remove the parametrization."
+            )
+        new = _Claim(dim, () if dim is None else tuple(segments), [])
+        claim = self._claims.setdefault(id(tensor), new)
+        if (claim.dim, claim.segments) != (new.dim, new.segments):
+            raise UsageError(
+                f"{self._names[id(tensor)]} is tied between blocks that are split differently. "
+                "Untie it; only the embedding and the output head may share a weight."
+            )
+        claim.regions.append(region)
+
+    def leave_whole(self, tensor: Tensor) -> None:
+        self._whole.add(id(tensor))
+
+    def finish(self) -> tuple[list[Space], list[Entry]]:
+        self._check_claims()
+        params = [0] * len(self._spaces)
+        tensor: Tensor
+        for tensor in self._model.parameters():
+            claim = self._claims.get(id(tensor))
+            if claim is None or claim.dim is None:
+                params[REPLICATED] += tensor.numel()
+                continue
+            across = math.prod(n for d, n in enumerate(tensor.shape) if d != claim.dim)
+            for space, width in claim.segments:
+                params[space] += across * width
+        spaces = [replace(s, item_params=n) for s, n in zip(self._spaces, params, strict=True)]
+
+        stored = self._model.state_dict(keep_vars=True)
+        buffers = [(name, b) for name, b in self._model.named_buffers() if name in stored]
+        entries = []
+        named: list[tuple[str, Tensor]] = [*self._model.named_parameters(), *buffers]
+        for name, tensor in named:
+            claim = self._claims.get(id(tensor), _Claim(None, (), []))
+            segments = tuple(Segment(i, spaces[i], width) for i, width in claim.segments)
+            placement = Placement(tuple(tensor.shape), claim.dim or 0, segments)
+            entries.append(Entry(name, tensor, placement, tuple(claim.regions)))
+        return spaces, entries
+
+    def _check_claims(self) -> None:
+        inside: set[nn.Module] = set()
+        for name, module in self.regions:
+            inside.update(module.modules())
+            for part, tensor in module.named_parameters():
+                if id(tensor) not in self._claims and id(tensor) not in self._whole:
+                    raise UsageError(
+                        f"The plan does not say how to split {name}.{part}. If all of the block's "
+                        "heads or channels use the whole of it, name its module in `shared`. Of "
+                        "peft's options, only plain LoRA on linear layers is supported."
+                    )
+        for name, module in self._model.named_modules():
+            for part, tensor in module.named_parameters(recurse=False):
+                if module not in inside and id(tensor) in self._claims:
+                    raise UsageError(
+                        f"{name}.{part} is tied to {self._names[id(tensor)]}, which the plan "
+                        f"splits. Put {name} in the plan as the vocabulary's head, or untie it."
+                    )
+
+
+def submodule(parent: nn.Module, name: str, parent_name: str) -> nn.Module:
+    try:
+        return parent.get_submodule(name)
+    except AttributeError:
+        known = ", ".join(child for child, _ in parent.named_children())
+        raise UsageError(
+            f"The plan names {name}, but {parent_name} has no such module. It has: {known}."
+        ) from None
+
+
+def matching(model: nn.Module, pattern: str) -> list[tuple[str, nn.Module]]:
+    expression = re.compile(re.escape(pattern).replace(r"\*", r"[^.]+"))
+    found = [(n, module) for n, module in model.named_modules() if expression.fullmatch(n)]
+    if not found:
+        raise UsageError(
+            f"The plan names {pattern}, which matches no module of {type(model).__name__}. Use "
+            "names from model.named_modules(), with * for one level."
+        )
+    return found

@@ -1,0 +1,1 @@
+"""Initial weights for a model that was built on the meta device."""

@@ -1,0 +1,1 @@
+"""The weights and optimizer state on a worker's device."""

@@ -1,0 +1,121 @@
+"""Fingerprints of a worker's parameters and optimizer state, to compare with other holders'.
+
+A fingerprint is a sum over rows, modulo a prime, so it does not depend on who holds which rows:
+
+    "column 3"   the dealt units whose home is that column; a replica's workers' add up
+    "5/2"        unit 2 of space 5, which several workers of a replica may hold whole
+
+Each holder weights its own so that equal copies cancel. The vote adds these *skews*, and so one
+number tells whether all copies in the job agree.
+"""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from ntp.control.controller.corruption import ADDED
+from ntp.control.protocol.messages import PRIME
+from ntp.layout import ranges
+from ntp.layout.layout import Layout
+from ntp.layout.samples import derive_seed
+from ntp.parallel.plans.placement import Cut, Placement
+from ntp.state.live.holdings import Holdings
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32, 16: torch.int32}
+_AT_ONCE = 1 << 22  # elements, which the sum widens to 64 bits
+
+
+class Fingerprints:
+    """For one worker, in one layout."""
+
+    def __init__(self, holdings: Holdings, layout: Layout, worker: int) -> None:
+        geometry, replica = holdings.model.geometry, layout.replica_of(worker)
+        self._holdings = holdings
+        running = [other for other in layout.replicas if other.workers]
+        across = _coefficient(running.index(replica), len(running))
+        share = replica.share(geometry, worker)
+        shares = [replica.share(geometry, peer) for peer in replica.workers]
+        rank = replica.workers.index(worker)
+        self._weights: dict[str, int] = {}
+        self._parts: list[list[tuple[str, ranges.Ranges]]] = [[] for _ in share]
+        for space, units in enumerate(share):
+            if geometry.is_dealt(space):
+                for column, part in geometry.by_owner(space, units):
+                    self._add(space, f"{ADDED}{column}", part, across)
+                continue
+            for unit in ranges.members(units):
+                part = ranges.span(unit, unit + 1)
+                holders = [r for r, has in enumerate(shares) if ranges.intersect(has[space], part)]
+                within = _coefficient(holders.index(rank), len(holders)) * derive_seed("within")
+                self._add(space, f"{space}/{unit}", part, within + across * (holders[0] == rank))
+        self._plans: dict[int, list[tuple[str, int, int]]] = {}  # by parameter
+        for entry in holdings.model.parameters:  # buffers are not kept alike
+            stored = entry.placement.cut(share)
+            self._plans[id(entry)] = list(self._stretches_of(entry.placement, stored))
+        self._stretches: list[tuple[str, int]] = []  # a name and a salt for each number measured
+
+    def measure(self) -> Tensor:
+        """On the device, with one pass over the state. `read` takes its values."""
+        model, rows, lengths, self._stretches = self._holdings.model, [], [], []
+        for slot in self._holdings.slots():
+            if not (plan := self._plans.get(id(slot.entry))):
+                continue
+            placement, salt = slot.entry.placement, derive_seed(slot.entry.name, slot.key)
+            values = self._holdings.tensor(slot).data
+            sums = _row_sums(values, placement.dim if placement.segments else None)
+            sizes = [length for _, _, length in plan]
+            starts = itertools.accumulate(sizes, initial=0)
+            if [start for _, start, _ in plan] + [sums.shape[0]] == list(starts):
+                rows.append(sums)
+            else:
+                rows += [sums[start : start + length] for _, start, length in plan]
+            lengths += sizes
+            self._stretches += [(name, salt) for name, _, _ in plan]
+        if not rows:
+            return torch.zeros(0, dtype=torch.int64, device=model.device)
+        # Squared, so that opposite errors in two rows do not cancel.
+        totals = torch.cat(rows).remainder(PRIME).square().remainder(PRIME).cumsum(0)
+        ends = torch.tensor(lengths, device="cpu").cumsum(0) - 1
+        return totals[ends.to(model.device, non_blocking=True)].remainder(PRIME)
+
+    def read(self, totals: Iterable[float]) -> tuple[tuple[tuple[str, int], ...], int]:
+        """The fingerprints by name, and this worker's skew."""
+        prints: Counter[str] = Counter()
+        before = 0
+        for (name, salt), total in zip(self._stretches, map(int, totals), strict=True):
+            prints[name], before = (prints[name] + salt * (total - before)) % PRIME, total
+        skew = sum(value * self._weights[name] for name, value in prints.items())
+        return tuple(prints.items()), skew % PRIME
+
+    def _add(self, space: int, name: str, units: ranges.Ranges, coefficient: int) -> None:
+        if coefficient:  # else it is the only copy
+            self._weights[name] = coefficient * derive_seed(name) % PRIME
+            self._parts[space].append((name, units))
+
+    def _stretches_of(self, placement: Placement, stored: Cut) -> Iterator[tuple[str, int, int]]:
+        for space in dict.fromkeys(placement.spaces):
+            for name, units in self._parts[space]:
+                if not placement.segments:
+                    yield name, 0, 1
+                for start, _, length in placement.runs(stored, placement.only(space, units)):
+                    yield name, start, length
+
+
+def _coefficient(index: int, count: int) -> int:
+    """Those of `count` holders add up to 0, and no two are alike."""
+    return index if index else -count * (count - 1) // 2
+
+
+def _row_sums(values: Tensor, dim: int | None) -> Tensor:
+    """Of the bits, as integers. The sums are exact: one that wrapped would miss whole patterns."""
+    rows = values.reshape(1, -1) if dim is None else values.movedim(dim, 0)
+    bits = rows[..., None, None].view(_INTEGERS[values.element_size()])
+    within = tuple(range(1, bits.dim()))
+    if bits.numel() <= _AT_ONCE:
+        return bits.sum(within)
+    slices = bits.split(max(1, _AT_ONCE * bits.shape[1] // bits.numel()), dim=1)
+    return functools.reduce(torch.add, (part.sum(within) for part in slices))

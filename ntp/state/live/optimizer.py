@@ -1,0 +1,203 @@
+"""The user's optimizer, scheduler and other objects: stepped, and described to a joiner."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ntp.errors import UsageError
+from ntp.parallel.gradients.gradient import Gradient
+from ntp.parallel.gradients.sync import gradient_dtype
+from ntp.parallel.layers.region import refuse_fp16
+from ntp.parallel.model import ShardedModel
+from ntp.parallel.plans.registry import Entry
+from ntp.state import codec
+from ntp.state.live.elementwise import states_per_element
+
+MASTER = "<master>"  # beside the optimizer's own keys: the fp32 copy of a bf16 parameter
+
+
+class ShardedOptimizer:
+    def __init__(
+        self, model: ShardedModel, optimizer: Any, scheduler: Any, objects: Mapping[str, Any]
+    ) -> None:
+        _check(model, optimizer, scheduler, objects)
+        self.model = model
+        self.optimizer: Optimizer = optimizer
+        self._scheduler = scheduler
+        self._objects = dict(objects)
+        self._masters: dict[Tensor, Tensor] = {}
+        self._stepping = False
+        self._epoch = self._scheduler_epoch()
+        if model.device.type == "cpu":
+            # On a CPU the fused kernels round by a tensor's length, and copies would drift apart.
+            for options in (optimizer.defaults, *optimizer.param_groups):
+                if options.get("fused"):
+                    options["fused"] = False
+        self.states_per_element = states_per_element(optimizer)
+        self.describe()
+        optimizer.register_step_pre_hook(self._refuse_stray_step)
+
+    def states(self, entry: Entry) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that have an element for each of the parameter's."""
+        if entry.tensor in self._masters:
+            yield MASTER, self._masters[entry.tensor]
+        state = self.optimizer.state.get(entry.tensor, {})
+        yield from ((key, state[key]) for key in sorted(state) if _elementwise(state[key]))
+
+    def state(self, entry: Entry, key: str) -> Tensor:
+        parameter = entry.tensor
+        return self._masters[parameter] if key == MASTER else self.optimizer.state[parameter][key]
+
+    def set_state(self, entry: Entry, key: str, tensor: Tensor) -> None:
+        if key == MASTER:
+            self._masters[entry.tensor] = tensor
+        else:
+            self.optimizer.state[entry.tensor][key] = tensor
+
+    def update(self, gradients: Iterable[Gradient]) -> None:
+        """A bf16 parameter is its fp32 master while the optimizer steps, and is then rounded."""
+        if self._scheduler_epoch() != self._epoch:
+            self._refuse_stray_step()
+        narrow: dict[Tensor, Tensor] = {}
+        for gradient in gradients:
+            parameter = gradient.entry.tensor
+            dtype = gradient_dtype(parameter)
+            if dtype != parameter.dtype:
+                if parameter not in self._masters:
+                    self._masters[parameter] = parameter.detach().to(dtype)
+                narrow[parameter] = parameter.data
+                parameter.data = self._masters[parameter]
+            parameter.grad = gradient.total
+        self._stepping = True
+        self.optimizer.step()
+        self._stepping = False
+        self.clear_gradients()
+        if narrow:
+            torch._foreach_copy_(list(narrow.values()), [self._masters[p] for p in narrow])
+        for parameter, weights in narrow.items():
+            parameter.data = weights
+        if self._scheduler is not None:
+            self._scheduler.step()
+        self._epoch = self._scheduler_epoch()
+
+    def clear_gradients(self) -> None:
+        for entry in self.model.parameters:
+            entry.tensor.grad = None
+
+    def save_objects(self) -> bytes:
+        states = {name: thing.state_dict() for name, thing in self._objects.items()}
+        return codec.encode(states, "state") if states else b""
+
+    def load_objects(self, saved: bytes) -> None:
+        for name, state in codec.decode(saved, self.model.device).items() if saved else ():
+            self._objects[name].load_state_dict(state)
+
+    def kinds(self) -> dict[str, Any]:
+        scheduler = None if self._scheduler is None else type(self._scheduler).__name__
+        optimizer = type(self.optimizer).__name__
+        return {"optimizer": optimizer, "scheduler": scheduler, "state": sorted(self._objects)}
+
+    def describe(self) -> bytes:
+        """All but the element-wise tensors, which a transfer carries. Alike in every worker."""
+        names = {entry.tensor: entry.name for entry in self.model.parameters}
+        parameters = {
+            entry.name: {
+                "requires_grad": entry.tensor.requires_grad,
+                "tensors": {key: str(value.dtype)[6:] for key, value in self.states(entry)},
+                "scalars": {
+                    key: value
+                    for key, value in self.optimizer.state.get(entry.tensor, {}).items()
+                    if not _elementwise(value)
+                },
+            }
+            for entry in self.model.parameters
+        }
+        description = {
+            "parameters": parameters,
+            "optimizer": [
+                {**group, "params": [names[parameter] for parameter in group["params"]]}
+                for group in self.optimizer.param_groups
+            ],
+            "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
+            "objects": self.save_objects(),
+        }
+        return codec.encode(description, "job.steps")
+
+    def adopt(self, description: bytes) -> None:
+        """Take on another worker's description. New element-wise tensors are not filled."""
+        values = codec.decode(description, self.model.device)
+        had = {id(entry): dict(self.states(entry)) for entry in self.model.parameters}
+        self.optimizer.state.clear()
+        self._masters.clear()
+        for entry in self.model.parameters:
+            known = values["parameters"][entry.name]
+            entry.tensor.requires_grad_(known["requires_grad"])
+            if known["scalars"]:
+                self.optimizer.state[entry.tensor].update(known["scalars"])
+            own = had.pop(id(entry))
+            for key, name in known["tensors"].items():
+                tensor = torch.empty_like(entry.tensor, dtype=vars(torch)[name])
+                self.set_state(entry, key, tensor.copy_(own[key]) if key in own else tensor)
+        self._adopt_settings(values)
+
+    def adopt_settings(self, description: bytes) -> None:
+        """Only the optimizer's groups, the scheduler and the user's objects."""
+        self._adopt_settings(codec.decode(description, self.model.device))
+
+    def _adopt_settings(self, values: dict[str, Any]) -> None:
+        tensors = {entry.name: entry.tensor for entry in self.model.parameters}
+        groups = self.optimizer.param_groups
+        del groups[len(values["optimizer"]) :]
+        groups += [{} for _ in values["optimizer"][len(groups) :]]
+        for group, known in zip(groups, values["optimizer"], strict=True):
+            group.update(known, params=[tensors[name] for name in known["params"]])
+        if self._scheduler is not None:
+            with warnings.catch_warnings(action="ignore"):
+                self._scheduler.load_state_dict(values["scheduler"])
+        self._epoch = self._scheduler_epoch()
+        self.load_objects(values["objects"])
+
+    def _scheduler_epoch(self) -> int | None:
+        return getattr(self._scheduler, "last_epoch", None)
+
+    def _refuse_stray_step(self, *_: Any) -> None:
+        if not self._stepping:
+            raise UsageError(
+                "Leaving `with step:` steps the optimizer and the scheduler, so remove the calls "
+                "to their step(). Remove any GradScaler too: use bfloat16, which needs none."
+            )
+
+
+def _elementwise(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def _check(model: ShardedModel, optimizer: Any, scheduler: Any, objects: Any) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(f"job.steps takes a torch optimizer, not a {type(optimizer).__name__}.")
+    known = {entry.tensor for entry in model.parameters}
+    if any(p not in known for group in optimizer.param_groups for p in group["params"]):
+        raise UsageError(
+            "The optimizer has a parameter that job.parallelize did not see. Put it in the model, "
+            "and add any adapter, before that call."
+        )
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise UsageError(
+            "ReduceLROnPlateau needs a metric. Pass it as state={'plateau': scheduler}, and step "
+            "it yourself after a committed step."
+        )
+    if not isinstance(objects, Mapping):
+        raise UsageError("job.steps takes `state` as a dict from names to objects.")
+    carried = {f"state[{name!r}]": thing for name, thing in objects.items()}
+    for name, thing in {
+        **carried,
+        **({} if scheduler is None else {"scheduler": scheduler}),
+    }.items():
+        if isinstance(thing, torch.amp.GradScaler):
+            refuse_fp16(torch.float16)
+        if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
+            raise UsageError(f"{name} needs state_dict and load_state_dict, to survive a fault.")

@@ -1,0 +1,63 @@
+"""Where snapshots live: two nameless files in shared memory for each worker.
+
+The supervisor holds them, so they outlive the worker, and vanish however the supervisor ends. The
+host's other workers reach them through /proc, by paths listed in the store; other hosts, through
+its agent.
+"""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from torch.distributed import Store
+
+from ntp.errors import UsageError
+from ntp.hardware.cgroups import free_memory_bytes
+
+SHARED_MEMORY = "/dev/shm"
+_ADVICE = "Give it more (docker run --shm-size), or set snapshot.every=0."
+
+
+@contextlib.contextmanager
+def buffers(store: Store, worker: int) -> Iterator[tuple[str, ...]]:
+    """One worker's two, by slot."""
+    with contextlib.ExitStack() as stack:
+        try:
+            files = [stack.enter_context(tempfile.TemporaryFile(dir=SHARED_MEMORY)) for _ in "ab"]
+        except OSError as error:
+            raise UsageError(
+                f"Snapshots need {SHARED_MEMORY}: {error.strerror}. {_ADVICE}"
+            ) from None
+        names = tuple(f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files)
+        store.set(_key(worker), " ".join(names))
+        yield names
+
+
+def paths(store: Store, workers: Iterable[int], slot: int) -> list[Path]:
+    """Of the buffers of those workers, who are on this host."""
+    keys = [key for key in map(_key, workers) if store.check([key])]
+    return [Path(store.get(key).decode().split()[slot]) for key in keys]
+
+
+def check_room(state_bytes: int) -> None:
+    """`state_bytes` is what all of this host's workers hold."""
+    free = shutil.disk_usage(SHARED_MEMORY).free
+    if 2 * state_bytes > free:
+        raise UsageError(
+            f"Snapshots need {2 * state_bytes / 1e6:,.1f} MB of {SHARED_MEMORY}, which has "
+            f"{free / 1e6:,.1f} MB free. {_ADVICE}"
+        )
+    allowed = free_memory_bytes()
+    if allowed is not None and 2 * state_bytes > allowed:
+        raise UsageError(
+            f"Snapshots need {2 * state_bytes / 1e6:,.1f} MB of {SHARED_MEMORY}, which counts "
+            f"against this job's memory limit, and {allowed / 1e6:,.1f} MB of that is left. Raise "
+            "it (Slurm's --mem=0, or the container's limit), or set snapshot.every=0."
+        )
+
+
+def _key(worker: int) -> str:
+    return f"snapshots/{worker}"

@@ -1,0 +1,1 @@
+"""Moving state between workers."""

@@ -1,0 +1,55 @@
+"""Collects the whole weights in one worker's host memory, a chunk at a time."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ntp.comm.group import Group
+from ntp.layout.layout import Move, Replica
+from ntp.layout.units import combined, without
+from ntp.state.live.holdings import WEIGHTS, Holdings, StateTensor
+from ntp.state.transfer.chunks import Chunk, Corrupt, chunked, pieces_of
+
+
+def gather_weights(
+    holdings: Holdings,
+    replica: Replica,
+    group: Group,
+    leader: int,
+    chunk_bytes: int,
+    corrupt: Corrupt,
+    wanted: Callable[[Tensor], bool],
+) -> dict[str, Tensor] | None:
+    """All of the leader's replica call this. Tied names get one tensor, as in `state_dict`."""
+    model, geometry = holdings.model, holdings.model.geometry
+    moves: dict[int, list[Move]] = {space: [] for space in range(len(geometry.spaces))}
+    covered = geometry.nothing
+    for worker in replica.workers:
+        share = replica.share(geometry, worker)
+        for space, units in enumerate(without(share, covered)):
+            moves[space].append(Move(worker, leader, space, units))
+        covered = combined(covered, share)
+
+    entries = [entry for entry in model.entries if wanted(entry.tensor)]
+    pieces = [
+        piece
+        for entry in entries
+        for space in dict.fromkeys(entry.placement.spaces)
+        for piece in pieces_of(holdings, StateTensor(entry, WEIGHTS), moves[space], chunk_bytes)
+    ]
+    receives = group.members[group.rank] == leader
+    wholes = {
+        id(entry.tensor): torch.empty(entry.placement.shape, dtype=entry.tensor.dtype, device="cpu")
+        for entry in (entries if receives else ())
+    }
+    for chunk in chunked(pieces, chunk_bytes):
+        for piece, view in Chunk(holdings, group, chunk).receive(corrupt):
+            entry = piece.slot.entry
+            whole = wholes[id(entry.tensor)]
+            entry.placement.copy(whole, entry.placement.whole, view.cpu(), piece.cut)
+    if not receives:
+        return None
+    stored = model.module.state_dict(keep_vars=True)
+    return OrderedDict((name, wholes[id(t)]) for name, t in stored.items() if id(t) in wholes)

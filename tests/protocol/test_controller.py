@@ -1,0 +1,159 @@
+"""Runs the files in scenarios/. A line at the margin is an event; indented ones are its actions.
+
+config layout.replicas=2 layout.tp=2     the first line
+ready 0 1 [weights=7] [count=9]          `all` for every worker
+report 0 1 [votes=3] [step=3] [boundary] [error] [group=name:size:issued]
+commit 0 step=2 | lost 3 | probed 3 pass | finished 0 1 votes=5 | wait 10 | bug
+beat 0 1 idle=5 [waiting] [steady] | drain 3 | restore 3 | preempt | saved 0 1 step=4
+prepared 0 1 [group=name:size] [proposal=1]
+A report may add snapshot=step:slot, or unreadable.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from ntp.config.loading import resolve
+from ntp.control.controller.controller import Controller
+from ntp.control.controller.next_generation import shares_of
+from ntp.control.protocol import messages as m
+from ntp.control.protocol.actions import Answer, Boost, Discard, Log, Seal
+from ntp.layout.units import Geometry, Space
+
+SPACES = (Space("replicated", 1, 1), Space("heads", 12, 100))
+
+
+class Scenario:
+    def __init__(self, overrides):
+        self.config = resolve(overrides)
+        self.controller = Controller(self.config, 0)
+        self.geometry = Geometry(SPACES, self.config.layout.replicas, self.config.layout.tp)
+        self.now = 0
+        self.lives = dict.fromkeys(range(self.config.layout.workers), 0)
+        self.held = {worker: self.geometry.home_of(worker) for worker in self.lives}
+
+    def play(self, line):
+        verb, *words = line.split()
+        options = dict((word + "=").split("=")[:2] for word in words if not word.isdigit())
+        workers = list(self.lives) if "all" in options else [int(w) for w in words if w.isdigit()]
+        if verb == "wait":
+            self.now += workers[0]
+        simple = {
+            "wait": m.Tick(),
+            "bug": m.Failed("Traceback"),
+            "preempt": m.Preempted("preempted"),
+        }
+        for worker in [None] if verb in simple else workers:
+            message = simple.get(verb) or self.message(verb, worker, options)
+            # As through the store, except that a tick never travels.
+            message = message if verb == "wait" else m.decode(m.encode(message))
+            yield from map(self.show, self.controller.handle(message, self.now))
+
+    def message(self, verb, worker, options):
+        record, who = self.controller.record, (worker, self.lives[worker] - ("stale" in options))
+        votes = int(options.get("votes", record.progress.votes))
+        step = int(options.get("step", votes))
+        if verb == "ready":
+            shape = m.JobShape(SPACES, 100, int(options.get("count", 9)), 12)
+            digests = ((f"column {self.geometry.column_of(worker)}", options.get("weights", 0)),)
+            return m.Ready(*who, shape, digests, (1, 10))
+        if verb == "report":
+            if votes > record.progress.votes and worker in record.layout.workers:
+                self.held[worker] = shares_of(self.geometry, record.layout)[worker]
+            name, *counts = options.get("group", "").split(":")
+            taken = [int(part) for part in options.get("snapshot", "").split(":") if part]
+            return m.Report(
+                *who,
+                record.generation,
+                m.Progress(votes, step),
+                self.held[worker],
+                "boundary" in options,
+                (1, 10),
+                ((name, *map(int, counts)),) if name else (),
+                "it failed" if options.keys() & {"error", "unreadable"} else None,
+                self.result(step - 1) if step else None,
+                m.Archive(m.SNAPSHOT, taken[0], 0, record.generation, taken[1]) if taken else None,
+                "unreadable" in options,
+            )
+        if verb == "prepared":
+            name, _, size = options.get("group", "").partition(":")
+            number = int(options.get("proposal", record.proposals))
+            return m.Prepared(*who, number, ((name, int(size)),) if name else ())
+        if verb == "lost":
+            self.lives[worker] += 1
+            return m.Lost(*who, "killed")
+        return {
+            "beat": m.Beat(
+                *who,
+                int(options.get("idle", 0)),
+                "a group" * ("waiting" in options) or None,
+                "steady" in options,
+            ),
+            "drain": m.Drain(worker, 1),
+            "restore": m.Restore(worker, 1),
+            "saved": m.Saved(*who, m.Archive(m.CHECKPOINT, step, 0, 0), self.config.layout.workers),
+            "commit": m.Committed(*who, self.result(step)),
+            "probed": m.Probed(worker, who[1] - 1, "pass" in options),
+            "finished": m.Finished(*who, votes),
+        }[verb]
+
+    def result(self, step):
+        record = self.controller.record
+        return m.StepResult(step, 0, record.generation, (), 0, 0, 0, 0, False, 0, 0)
+
+    def show(self, action):
+        if isinstance(action, Boost):
+            return f"boost {list(action.workers)} to {action.speed:.2f}"
+        if isinstance(action, Answer):
+            return f"answer: {action.refusal or 'accepted'}"
+        if isinstance(action, Seal):
+            assert self.controller.handle(m.Sealed(action.archive), self.now) == []
+            return f"seal step {action.archive.step}"
+        if isinstance(action, Discard):
+            return f"discard step {action.archive.step}"
+        if isinstance(action, Log):
+            shown = {
+                "layout": "layout {degrees} at step {step}: {reason}; moved {moved_bytes}; "
+                "{rolled_forward} rolled forward",
+                "step": "log step {step}",
+                "lost": "log worker {worker} {reason}",
+                "drain": "log drain of {worker}",
+                "restore": "log restore of {worker}",
+                "probe": "log probe of {worker}",
+                "warning": "warn: {message}",
+                "end": "end {exit_code}: {reason:.70}",
+            }
+            return shown[action.event].format(**action.fields).rstrip()
+        record = m.decode(m.encode(action.record))
+        assert record == action.record
+        self.held.update(record.resets)
+        if record.exit_code is not None:
+            return "publish the end"
+        extras = {"keep": record.keep, "evict": record.evicted, "reset": dict(record.resets)}
+        more = "".join(f"; {key} {list(value)}" for key, value in extras.items() if value)
+        more = more if record.state == m.RUN or record.evicted else ""
+        if record.restore and record.state == m.RUN:
+            more = f"; back to the {record.restore.kind} of step {record.restore.step}"
+        if record.proposal and record.state == m.RUN:
+            more += f"; proposal {record.proposal.number}: {record.proposal.layout.degrees}"
+        more += "" if record.final_votes is None else f"; last vote {record.final_votes}"
+        return f"publish {record.generation} {record.state}, leader {record.leader}{more}"
+
+
+def replay(text):
+    lines = [line for line in text.splitlines() if not line.startswith(" ")]
+    scenario = None
+    for line in lines:
+        yield line
+        if line.startswith("config"):
+            scenario = Scenario(line.split()[1:])
+        elif line and not line.startswith("#"):
+            yield from (f"  {action}" for action in scenario.play(line))
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).with_name("scenarios").glob("*.txt")), ids=lambda path: path.stem
+)
+def test_scenario(path):
+    text = path.read_text()
+    assert list(replay(text)) == text.splitlines()

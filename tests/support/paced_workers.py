@@ -1,0 +1,102 @@
+"""The real controller, with workers that are only arithmetic: their times follow their speeds."""
+
+import random
+
+import numpy as np
+
+from ntp.config.loading import resolve
+from ntp.control.controller.controller import Controller
+from ntp.control.controller.next_generation import shares_of
+from ntp.control.protocol import messages as m
+from ntp.control.protocol.actions import Boost, Log
+from ntp.layout.planner import Planner
+from tests.support.geometries import transformer
+
+V100 = [100, 125, 150, 175, 200, 225, 250], [0.469, 0.599, 0.759, 0.881, 0.937, 0.977, 1]
+
+
+class PacedWorkers:
+    """Two replicas of degree 8 in Llama 70B's proportions, usually capped at 150 W."""
+
+    def __init__(self, *settings, noise=0.0, curve=V100, seed=0, hosts=None, nvlinks=None):
+        self.config = resolve(["layout.replicas=2", "layout.tp=8", "pace.sample_s=1", *settings])
+        self.planner = Planner(transformer(64, 8, 448, 128, 4, 2, 8, hidden=128), 64)
+        self.noise, self.curve, self.random = noise, curve, random.Random(seed)
+        self.controller, self.events, self.step = Controller(self.config, 0), [], 0
+        self.speeds, self.watts = dict.fromkeys(range(16), 1.0), dict.fromkeys(range(16), 150)
+        self.lives, self.grants = dict.fromkeys(range(16), 0), True
+        self._hosts, self._nvlinks = hosts or [0] * 16, nvlinks or [""] * 16
+        for worker in range(16):
+            self.enrol(worker)
+
+    def logged(self, kind):
+        return [fields for event, fields in self.events if event == kind]
+
+    def enrol(self, worker):
+        shape = m.JobShape(self.planner.geometry.spaces, 1000, 10**9, 64)
+        place = self._hosts[worker], self._nvlinks[worker]
+        self.tell(m.Ready(worker, self.lives[worker], shape, (), (), None, *place))
+
+    def tell(self, message):
+        for action in self.controller.handle(message, 0):
+            if isinstance(action, Log):
+                self.events.append((action.event, action.fields))
+            elif isinstance(action, Boost):
+                self.events.append(("boost", {**vars(action), "step": self.step}))
+                self.watts |= dict.fromkeys(
+                    action.workers, 150 * (action.ratio if self.grants else 1)
+                )
+                self.tell(m.Power(tuple((w, 150, self.watts[w]) for w in action.workers)))
+
+    def lose(self, worker):
+        self.tell(m.Lost(worker, self.lives[worker], "killed"))
+        self.tell(m.Probed(worker, self.lives[worker], False))
+        self.lives[worker] += 1
+
+    def take_over(self):
+        record = self.controller.record
+        self.controller = Controller(self.config, 0, (), m.Record(**{**vars(record), "term": 1}))
+        for worker, _ in record.members:
+            self.enrol(worker)
+
+    def run(self, steps):
+        """Returns the last step's throughput, against a healthy one's."""
+        for _ in range(steps):
+            self._regroup()
+            record = self.controller.record
+            seconds = [
+                self._time(record, r) * r.samples for r in record.layout.replicas if r.samples
+            ]
+            self.step += 1
+        return 32 / max(seconds)
+
+    def _regroup(self):
+        while (record := self.controller.record).state == m.RUN and record.proposal:
+            for who in record.proposal.members:
+                self.tell(m.Prepared(*who, record.proposal.number))
+        if record.state != m.RUN:
+            shares = shares_of(self.planner.geometry, record.layout)
+            for who in record.members:
+                progress = m.Progress(self.step, self.step)
+                held = shares.get(who[0], self.planner.geometry.nothing)
+                self.tell(m.Report(*who, record.generation, progress, held, True))
+
+    def _time(self, record, replica):
+        def speed(worker):
+            now, usual = np.interp([self.watts[worker], 150], *self.curve)
+            return self.speeds[worker] * float(now / usual)
+
+        speeds = {worker: speed(worker) for worker in replica.workers}
+        true = Planner(self.planner.geometry, 64, speeds=speeds)
+        loads, whole_s = true.loads(replica), true.estimate(replica)
+        unit = sum(true.loads(type(replica)(tuple(range(8)), 0))) / 8
+        own_s = [
+            load / unit / s * self._jitter() for load, s in zip(loads, speeds.values(), strict=True)
+        ]
+        first = replica.workers[0]
+        times = tuple(own_s), whole_s * self._jitter()
+        self.tell(m.Timed(first, self.lives[first], record.generation, *times))
+        return whole_s
+
+    def _jitter(self):
+        return self.random.gauss(1, self.noise)
