@@ -45,11 +45,12 @@ bench: .venv/.dev .venv/peers
 WHEELS ?= wheels
 GPU_OUT ?= runs/gpu
 HAS_TORCH := $(PYTHON) -c "from importlib.util import find_spec; raise SystemExit(not find_spec('torch'))"
+SET_UP = $(MAKE)# by another name, or `make -n` would run the recipe
 gpu-demo gpu-test gpu-bench: gpu-%:
 	@python="$(PYTHON)"; \
-	$(HAS_TORCH) || { $(MAKE) .venv/.runtime && python=$(BIN)/python; } && \
+	$(HAS_TORCH) || { $(SET_UP) .venv/.runtime && python=$(BIN)/python; } && \
 	$$python -m gpu.packages install "$(WHEELS)" && \
-	PYTHONPATH=.gpu-packages:$$PYTHONPATH $$python -m gpu $* "$(GPU_OUT)" $(if $(REHEARSE),--rehearse)
+	PYTHONPATH=.gpu-packages:$$PYTHONPATH $$python -m gpu $* "$(GPU_OUT)" $(if $(filter-out 0,$(REHEARSE)),--rehearse)
 
 WHEELS_PYTHON ?= 3.12
 WHEELS_MACHINE ?= $(shell uname -m)

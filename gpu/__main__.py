@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -23,19 +24,21 @@ print(json.dumps({"cards": cards, "torch": torch.__version__, "nccl": nccl}))
 """
 
 
-def test(runner: Runner, device: str) -> None:
-    chosen, workers = ("cuda", 2) if device == "cuda" else ("soak", 1)
+def run_tests(runner: Runner, device: str, path: Path = ROOT / "tests/test_cuda.py") -> None:
+    chosen, workers, ran = *(("cuda", 2) if device == "cuda" else ("soak", 1)), False
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         pytest = ["-m", "pytest", "-v", "-m", chosen, f"--numprocesses={workers}", "--durations=0"]
         options = ["--maxschedchunk=1", "-p", "no:cacheprovider", f"--junitxml={report}"]
-        outcome = runner.python([*pytest, *options, "tests/test_cuda.py"], runner.left_s, cwd=ROOT)
+        outcome = runner.python([*pytest, *options, str(path)], runner.left_s, cwd=ROOT)
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
             if case.get("name") and case.find("skipped") is None:
                 faults = [fault.get("message", "") for fault in case if fault.tag != "properties"]
                 problem = faults[0].partition("\n")[0][:200] if faults else None
                 runner.record(case.get("name"), problem, seconds=float(case.get("time")))
-    runner.record("pytest", outcome.problem, seconds=outcome.seconds)
+                ran = True
+    problem = outcome.problem or (None if ran else "every test was skipped")
+    runner.record("pytest", problem, seconds=outcome.seconds)
 
 
 def bench(runner: Runner, device: str) -> None:
@@ -49,7 +52,7 @@ def bench(runner: Runner, device: str) -> None:
         runner.record(name, outcome.problem, seconds=outcome.seconds, figures=found)
 
 
-TARGETS = {"demo": demo.run, "test": test, "bench": bench}
+TARGETS = {"demo": demo.run, "test": run_tests, "bench": bench}
 
 
 def main() -> int:
@@ -78,7 +81,13 @@ def main() -> int:
         cards = f"{len(facts['cards'])} x {facts['cards'][0]}"
         summary = f"This ran on {cards}, with torch {facts['torch']} and NCCL {facts['nccl']}."
         runner.facts = {"counts": True, **facts, "summary": summary}
-    TARGETS[arguments.target](runner, STAND_IN if arguments.rehearse else "cuda")
+    for number in (signal.SIGHUP, signal.SIGTERM):  # its jobs have sessions of their own
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        TARGETS[arguments.target](runner, STAND_IN if arguments.rehearse else "cuda")
+    except KeyboardInterrupt:
+        runner.record("the rest", "interrupted")
     return runner.finish()
 
 

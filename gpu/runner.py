@@ -36,10 +36,9 @@ class Runner:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self._target = folder, target
         self._deadline = time.monotonic() + limit_s - _LAST_WORDS_S
-        self._log = (folder / f"{target}.log").open("w", buffering=1)
+        self._log = (folder / f"{target}.log").open("a", buffering=1)
         self.facts: dict[str, Any] = {}
         self._results: list[dict[str, Any]] = []
-        self._write()
 
     @property
     def left_s(self) -> float:
@@ -90,6 +89,7 @@ class Runner:
         self._write()
 
     def finish(self) -> int:
+        self._write()
         self.say("")
         for result in self._results:
             problem = result["problem"]

@@ -16,7 +16,11 @@ stop_reverse_lookups()
 
 
 # Where it sees GPUs, autograd starts threads that no fork survives. Marked tests run commands.
-GPUS, VISIBLE = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+# xdist's workers inherit an environment without them, so the first process hands them on.
+_ALL = ",".join(map(str, range(torch.cuda.device_count())))
+_CHOSEN = _ALL and os.environ.get("CUDA_VISIBLE_DEVICES", _ALL)
+VISIBLE = os.environ.setdefault("NTP_TESTS_VISIBLE_DEVICES", _CHOSEN)
+GPUS = len(VISIBLE.split(",")) if VISIBLE else 0
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
@@ -28,7 +32,7 @@ def _isolated(request, tmp_path, monkeypatch):
     if mark := request.node.get_closest_marker("cuda"):
         if mark.kwargs["gpus"] > GPUS:
             pytest.skip(f"needs {mark.kwargs['gpus']} CUDA devices, and this machine has {GPUS}")
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE or ",".join(map(str, range(GPUS))))
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE)
     yield
     from tests.support.launching import end_leftovers
 

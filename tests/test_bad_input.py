@@ -15,7 +15,7 @@ from ntp.faults.errors import is_device_error
 from ntp.recipe.settings import TrainConfig
 from ntp.recipe.trainer import Recipe
 from tests.support.launching import ROOT, command, inject, launch, shape
-from tests.support.parity import adamw, llama, tokens
+from tests.support.parity import Case, adamw, llama, tokens
 
 
 @pytest.mark.parametrize(
@@ -139,6 +139,19 @@ def stray_scheduler(job):
     loop(job, lambda step, loss, _: (step.backward(loss), made[0].step()), optimize=optimize)
 
 
+def with_buffers(*dtypes):
+    model = llama()()
+    for index, dtype in enumerate(dtypes):
+        model.register_buffer(f"buffer{index}", torch.arange(3).to(dtype))
+    return model
+
+
+def test_buffers_of_rare_types_are_saved_and_moved():
+    dtypes = torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.uint64
+    case = Case(lambda: with_buffers(*dtypes), steps=4, regrown_by=(3,))
+    assert case.check(*shape(1, 2), inject((1, 1)), faults=1).degrees == [(2,), (1,), (2,)]
+
+
 MISTAKES = {
     "no plan for Sequential": lambda job: loop(job, build=lambda: nn.Sequential(nn.Linear(2, 2))),
     "Adafactor is not element-wise": lambda j: loop(j, optimize=optimizer(torch.optim.Adafactor)),
@@ -146,6 +159,7 @@ MISTAKES = {
     "LBFGS cannot step": lambda job: loop(job, optimize=optimizer(torch.optim.LBFGS)),
     "did not see": lambda job: loop(job, optimize=lambda model: adamw(nn.Linear(2, 2))),
     "cannot be dealt": lambda job: loop(job, global_batch=1),
+    "cannot be saved": lambda job: loop(job, build=lambda: with_buffers(torch.complex128)),
     "map-style": lambda job: loop(job, dataset=Stream()),
     "dataset is empty": lambda job: loop(job, dataset=[]),
     "cannot send": lambda job: loop(job, collate=lambda samples: {"x": object()}),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpu import demo
+from gpu.__main__ import run_tests
 from gpu.runner import Outcome, Runner
 from tests.support import nccl_log
 from tests.support.launching import ROOT, Run, alive, wait_until
@@ -103,3 +104,26 @@ def test_without_a_gpu_nothing_passes():
     command = [sys.executable, "-m", "gpu", "test", str(Path("out").resolve())]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 2 and "finds no GPU" in done.stdout
+
+
+@pytest.mark.soak
+def test_gpus_are_counted_in_each_of_pytests_processes_and_some_test_must_run(monkeypatch):
+    Path("cards.py").write_text(
+        "import os, torch\n"
+        "torch.cuda.device_count = lambda: int(os.environ.get('CUDA_VISIBLE_DEVICES') != '')\n"
+    )
+    Path("test_cards.py").write_text(
+        "import os, pytest\n"
+        "@pytest.mark.cuda(gpus=1)\n"
+        "def test_one(): assert os.environ['CUDA_VISIBLE_DEVICES'] == '0'\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{Path.cwd()}:{ROOT}")
+    monkeypatch.setenv("PYTEST_PLUGINS", "cards,tests.conftest")
+    for name in ("CUDA_VISIBLE_DEVICES", "NTP_TESTS_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name)
+    runner = Runner("test", Path("out"), 1000)
+    run_tests(runner, "cuda", Path("test_cards.py").resolve())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    run_tests(runner, "cuda", Path("test_cards.py").resolve())
+    results = json.loads(Path("out/test.json").read_text())["results"]
+    assert [result["problem"] for result in results] == [None, None, "every test was skipped"]

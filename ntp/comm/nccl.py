@@ -33,7 +33,7 @@ class _NcclCollective(Collective):
         self._tensors = tensors  # whose memory must not be reused until a stream has waited
 
     def wait_slice(self) -> bool:
-        self._event.wait()
+        self._event.wait()  # in the current device's current stream
         self._tensors = ()
         return True
 
@@ -114,6 +114,7 @@ class NcclTransport(Transport):
 
     def launch(self, call: Call, tensors: Sequence[Tensor]) -> Collective:
         module = self._shared.module
+        module.set_device(self.device)  # a warm-up may come from a new thread, which is on GPU 0
         self._stream.wait_stream(module.current_stream(self.device))
         with module.stream(self._stream):
             call(self.backend, False)  # which makes torch use the current stream

@@ -30,7 +30,7 @@ from ntp.state.checkpoints import Checkpoints
 from ntp.state.checksum import checksum, flat_bytes, like
 from ntp.state.holdings import Holdings
 from ntp.state.mapping import Mapping
-from ntp.state.parts import LocalPart, Parts, Piece, aligned, map_part, write_part
+from ntp.state.parts import LocalPart, Parts, Piece, aligned, check_dtype, map_part, write_part
 from ntp.state.trainer import Trainer
 
 
@@ -61,6 +61,9 @@ class Saver:
         self._warned: set[str] = set()
         self.failed = False  # to write the planned snapshot
         self.blocked = False  # on a copy or a disk, which is no sign of a hang
+        for entry in trainer.model.entries:
+            if config.snapshot_every or config.checkpoint.every:
+                check_dtype(entry.name, entry.tensor)
         if config.snapshot_every and assignment.incarnation == 0:
             snapshots.check_room(holdings.state_bytes() * assignment.host.count)
         self._map_buffers()

@@ -28,7 +28,7 @@ from ntp.parallel.survey import Entry
 
 
 def gradient_dtype(parameter: Tensor) -> torch.dtype:
-    return torch.promote_types(parameter.dtype, torch.float32)
+    return torch.float32 if parameter.dtype.itemsize < 4 else parameter.dtype
 
 
 def sync_groups(

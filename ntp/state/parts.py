@@ -26,6 +26,8 @@ _DTYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
     **{torch.uint8: "U8", torch.bool: "BOOL", torch.complex64: "C64"},
+    **{torch.uint16: "U16", torch.uint32: "U32", torch.uint64: "U64"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
 }
 
 Runs = Sequence[Sequence[int]]  # the start in the whole tensor and the length of each, in order
@@ -55,6 +57,14 @@ def check_format(found: object, path: Path) -> None:
         )
     if found != FORMAT:
         raise UnreadableError(f"{path} states no format")
+
+
+def check_dtype(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in _DTYPES:
+        raise UsageError(
+            f"{name} cannot be saved, since safetensors has no {tensor.dtype}. Give it another "
+            "type, or register it as a buffer with persistent=False."
+        )
 
 
 def raw(tensor: Tensor) -> memoryview:

@@ -154,7 +154,8 @@ class Case:
             assert len(dumps[index]) >= max(event["degrees"])
             _compare_step(dumps[index], event, model, optimizer, tolerance)
         weights = torch.load(run.dir / "weights.pt")
-        torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=tolerance)
+        got, want = ({k: v.double() for k, v in w.items()} for w in (weights, model.state_dict()))
+        torch.testing.assert_close(got, want, rtol=0, atol=tolerance)
 
     def reference_loss(self, model, samples, index, run):
         return self.loss(model, default_collate(samples), index)

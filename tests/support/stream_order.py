@@ -42,6 +42,16 @@ def device_call():
         violation("N3: a call to the device, which may block")
 
 
+def set_device(device):
+    _local.device = device
+
+
+def _on_current_device():
+    """In a new thread that is GPU 0, whatever the worker's is."""
+    if threading.current_thread().name.startswith("ntp-") and not hasattr(_local, "device"):
+        violation("a use of the current device, which was never set")
+
+
 class Kernel:
     """A collective's, as the latest operation of its stream."""
 
@@ -175,6 +185,7 @@ class Event:
             self.clock = dict(self.stream.clock)
 
     def wait(self, stream=None):
+        _on_current_device()
         (stream or current_stream()).wait_event(self)
 
     def synchronize(self):
@@ -215,6 +226,7 @@ def current_stream(device=None):
 
 @contextlib.contextmanager
 def stream(chosen):
+    _on_current_device()
     before, _local.stream = current_stream(), chosen
     try:
         yield

@@ -153,6 +153,7 @@ class _Module(backend_registration._DummyBackendModule):
     Stream, Event = stream_order.Stream, stream_order.Event
     stream = staticmethod(stream_order.stream)
     current_stream = staticmethod(stream_order.current_stream)
+    set_device = staticmethod(stream_order.set_device)
 
     runtime = SimpleNamespace(
         cudaHostRegister=_register,
@@ -162,9 +163,6 @@ class _Module(backend_registration._DummyBackendModule):
 
     def cudart(self):
         return self.runtime
-
-    def set_device(self, device):
-        pass
 
     def synchronize(self, device=None):
         reads.append("synchronize")
