@@ -31,7 +31,7 @@ from ntp.state.live.optimizer import ShardedOptimizer
 from ntp.state.storage import contents, remote, snapshots
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.mapping import Mapping
-from ntp.state.storage.parts import LocalPart, Parts, StoredPiece, aligned, map_part, write_part
+from ntp.state.storage.parts import LocalPart, Parts, StoredPiece, aligned, check_dtype, map_part, write_part
 
 
 class Saver:
@@ -61,6 +61,9 @@ class Saver:
         self._warned: set[str] = set()
         self.failed = False  # to write the planned snapshot
         self.blocked = False  # on a copy or a disk, which is no sign of a hang
+        for entry in trainer.model.entries:
+            if config.snapshot_every or config.checkpoint.every:
+                check_dtype(entry.name, entry.tensor)
         if config.snapshot_every and assignment.incarnation == 0:
             snapshots.check_room(holdings.state_bytes() * assignment.host.count)
         self._map_buffers()
