@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ntp.decoding import decode, require_text
 from ntp.errors import UsageError
 
 FILE_NAME = "hub-commits.txt"
@@ -35,7 +36,7 @@ def pinned(name: str | os.PathLike[str], run_dir: Path, commit: str | None = Non
         return str(name)
     if (known := recorded(str(name), run_dir)) is None:
         commit = commit or ask(*parts)
-        with (run_dir / FILE_NAME).open("a") as file:
+        with (run_dir / FILE_NAME).open("a", encoding="utf-8") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             if (known := recorded(str(name), run_dir)) is None:
                 file.write(f"{name} {commit}\n")
@@ -43,8 +44,10 @@ def pinned(name: str | os.PathLike[str], run_dir: Path, commit: str | None = Non
 
 
 def recorded(name: str, run_dir: Path) -> str | None:
+    path = run_dir / FILE_NAME
     with contextlib.suppress(OSError):
-        for line in (run_dir / FILE_NAME).read_text(errors="replace").splitlines():
+        for line in decode(path.read_bytes(), path).splitlines():
+            require_text(line, path)
             key, _, commit = line.partition(" ")
             if key == name and _COMMIT.fullmatch(commit):
                 return commit

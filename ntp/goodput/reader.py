@@ -1,14 +1,12 @@
 """Reads a log as it grows, by name, and each byte once."""
 
-import json
 import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import orjson
-
+from ntp.decoding import json_line
 from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, FORMAT, Event
 
@@ -37,13 +35,6 @@ def number(value: float) -> float:
 
 def finite(value: object) -> float | None:
     return value if isinstance(value, _NUMBERS) and -1e100 < value < 1e100 else None
-
-
-def _decode(line: bytes) -> Any:
-    try:
-        return orjson.loads(line)
-    except ValueError:  # Python's own is slower, and takes a byte order mark and NaN
-        return json.loads(line.decode("utf-8-sig"))
 
 
 class Reader:
@@ -95,7 +86,7 @@ class Reader:
         event = None
         if not self._mid_line:
             try:
-                event = _decode(text)
+                event = json_line(text)
                 event = event if isinstance(kind := event["event"], str) else None
             except UNFIT:
                 event = None

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ntp.decoding import decode, require_text
 from ntp.errors import UsageError
 from ntp.hardware.nvml import Gpu
 
@@ -83,20 +84,20 @@ def read_matrix(path: Path) -> Topology:
         raise UsageError(
             f"{path} is over {MOST_BYTES >> 20} MiB, too large for a matrix. {_ADVICE}"
         )
-    wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    lines = [line.split() for line in re.sub(r"\x1b?\[\d*m", " ", text).splitlines()]
+    lines = [line.split() for line in re.sub(r"\x1b?\[\d*m", " ", decode(data, path)).splitlines()]
     headers = [n for n, words in enumerate(lines) if _is_header(words)]
     if len(headers) != 1:
         count = "no matrix" if not headers else f"{len(headers)} matrices"
         raise UsageError(f"{path} has {count}, and needs one: a header that starts GPU0. {_ADVICE}")
     header = " ".join(lines[headers[0]])
+    require_text(header, f"{path}, line {headers[0] + 1}")
     trailing = [name for title, name in _TRAILING.items() if title in header]
     columns = re.split("|".join(_TRAILING), header)[0].split()
     indices = {name: int(name[3:]) for name in columns if re.fullmatch(r"GPU\d{1,4}", name)}
     topology = Topology(nics=[name for name in columns if name not in indices])
     for number, words in enumerate(lines[headers[0] + 1 :], headers[0] + 2):
         if words and words[0] in indices:
+            require_text("".join(words), f"{path}, line {number}")
             name, cells, rest = words[0], words[1 : len(columns) + 1], words[len(columns) + 1 :]
             links = dict(zip(columns, (c.replace("SOC", "SYS") for c in cells), strict=False))
             whole = len(cells) == len(columns) and all(map(_LINK.fullmatch, cells))

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from ntp.decoding import decode
 from ntp.errors import UsageError
 from ntp.outages import tables
 from ntp.outages.sources import DAY_S, Outage, Trace
@@ -22,7 +23,7 @@ def read_trace(path: str | Path) -> Trace:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise UsageError(f"it is larger than {MAX_BYTES >> 20} MiB. Keep the part you need.")
-        text = data.decode(json.detect_encoding(data), errors="replace")
+        text = decode(data, "it")
         if text.lstrip().startswith(("[", "{")):
             return _infinitehbd(text)
         if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf")):

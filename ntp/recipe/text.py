@@ -1,23 +1,16 @@
 """Reading users' text files: plain, or JSON Lines."""
 
-import codecs
 import gzip
-import io
 import json
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ntp import UsageError
+from ntp.decoding import is_text, open_text
 
 MAX_LINE_CHARS = 64 << 20
 _PASSAGE_CHARS = 64 << 10
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 # A stretch of a document, and whether the document ends with it.
 Passage = tuple[str, bool]
@@ -53,9 +46,9 @@ def _lines(path: Path, on_read: Callable[[int], None]) -> Iterator[tuple[int, st
     try:
         with path.open("rb") as raw:
             stream = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
-            start = stream.peek(4)
-            encoding = next((name for bom, name in _BOMS.items() if start.startswith(bom)), "utf-8")
-            text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+            text = open_text(stream)
+            if text.encoding.endswith(("-le", "-be")):  # with no BOM, and token ids look like that
+                raise _not_text(path, 1)
             while line := text.readline(MAX_LINE_CHARS + 1):
                 number += 1
                 if number % 1024 == 0:
@@ -78,19 +71,15 @@ def _check(line: str, path: Path, number: int) -> None:
             f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters. "
             "Split it into several lines."
         )
-    if "\0" in line or not _is_unicode(line):
-        raise UsageError(
-            f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8; a file of token ids "
-            "must end in .bin or .npy."
-        )
+    if "\0" in line or not is_text(line):
+        raise _not_text(path, number)
 
 
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+def _not_text(path: Path, number: int) -> UsageError:
+    return UsageError(
+        f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8; a file of token ids "
+        "must end in .bin or .npy."
+    )
 
 
 def _field(line: str, field: str, where: str) -> str:
@@ -109,6 +98,6 @@ def _field(line: str, field: str, where: str) -> str:
         names = ", ".join(map(repr, list(record)[:10])) or "none"
         raise UsageError(f"{where}: no field {field!r}. Set data.field; its fields are: {names}.")
     text = record[field]
-    if not (isinstance(text, str) and _is_unicode(text)):
+    if not (isinstance(text, str) and is_text(text)):
         raise UsageError(f"{where}: the field {field!r} is not text. Mend or remove the line.")
     return text
