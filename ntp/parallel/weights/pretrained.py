@@ -65,8 +65,9 @@ def _download(name: str) -> Path:
             index = Path(fetch(_INDEX))
         except library.errors.EntryNotFoundError:
             return Path(fetch(_SINGLE))
-        for part in _parts(index):
-            fetch(part)
+        # Only what the index names: a repository may hold the weights twice.
+        if missing := [part for part in _parts(index) if not (index.parent / part).exists()]:
+            library.snapshot_download(repository, revision=commit, allow_patterns=missing)
         return index
 
 
