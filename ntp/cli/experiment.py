@@ -3,14 +3,13 @@
 import argparse
 import json
 import math
-import sys
 from pathlib import Path
 from typing import Any
 
 from ntp.cli.parsers import add_command
-from ntp.cli.plan import table
 from ntp.config.rules import require, require_positive
 from ntp.errors import UsageError
+from ntp.terminal import say, table
 
 _POLICIES = ("restart", "drop", "ntp", "boost")
 _OWN_SETTINGS = (
@@ -77,7 +76,7 @@ def _experiment(arguments: argparse.Namespace) -> None:
     except OSError as error:
         raise UsageError(f"Cannot use {out}: {error.strerror}.") from None
     if "boost" in arguments.policies and not (config.pace.sample_s or config.power.is_real):
-        _say("warning: without pace.sample_s or a real power.driver, a boost changes nothing")
+        say("warning: without pace.sample_s or a real power.driver, a boost changes nothing")
 
     def restore(run: Path, worker: int) -> None:
         operate.request(run, worker, drain=False)
@@ -85,11 +84,11 @@ def _experiment(arguments: argparse.Namespace) -> None:
     setup = Setup(config, overrides, outages, arguments.seconds, arguments.restart_waits, restore)
     runs = {}
     for policy in dict.fromkeys(arguments.policies):
-        _say(f"running {policy} for {arguments.seconds:g} s, in {out / policy}")
+        say(f"running {policy} for {arguments.seconds:g} s, in {out / policy}")
         try:
             runs[policy] = Trial(setup, policy, out / policy).run()
         except TrialError as error:
-            _say(f"error: {policy} is left out, as {error}")
+            say(f"error: {policy} is left out, as {error}")
     if runs:
         result = compare(setup, out, runs)
         (out / "results.json").write_text(json.dumps(result))
@@ -161,7 +160,3 @@ def _describe(result: dict[str, Any], out: Path) -> str:
     cells = "{effective_goodput:.1%} {goodput:.1%} {tokens:,} {lost_steps} {launches}"
     rows += [[LABELS[p], *cells.format_map(s).split()] for p, s in result["policies"].items()]
     return "\n".join([_title(result), *table(rows), f"The plot is {out / 'results.png'}"])
-
-
-def _say(line: str) -> None:
-    print(f"ntp: {line}", file=sys.stderr, flush=True)

@@ -6,13 +6,13 @@ import dataclasses
 import gc
 import json
 import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from ntp.cli import dashboard, doctor, experiment, plan, report, simulate
 from ntp.cli.parsers import add_command
 from ntp.errors import UsageError
+from ntp.terminal import say
 
 _TRAIN_EPILOG = """\
 examples:
@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         arguments.command(arguments)
     except UsageError as error:
-        print(f"ntp: error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
@@ -112,10 +112,7 @@ def _store(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     from ntp.state.storage.export import export
 
-    def warn(message: str) -> None:
-        print(f"ntp: warning: {message}", file=sys.stderr)
-
-    result = export(arguments.run, arguments.out, warn)
+    result = export(arguments.run, arguments.out, lambda message: say(f"warning: {message}"))
     line = f"wrote the weights after {result['step']} steps to {result['dir']}"
     print(json.dumps(result) if arguments.json else line)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ntp.cli.parsers import add_command
 from ntp.config.gpus import GPUS
+from ntp.terminal import table
 
 _EPILOG = """\
 models: tiny, small, 1b, llama3-8b, qwen2.5-32b, llama3-70b, llama3-405b, paper-480b
@@ -152,11 +153,3 @@ def _size(value: float, units: Sequence[str]) -> str:
 
 def _bytes(value: int) -> str:
     return _size(value, (" kB", " MB", " GB", " TB", " PB"))
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  " + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-        for row in rows
-    ]

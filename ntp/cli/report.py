@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 from ntp.cli.parsers import add_command
 from ntp.errors import UsageError
+from ntp.terminal import say
 
 
 def add_parser(commands: Any) -> None:
@@ -42,6 +42,6 @@ def _report(arguments: argparse.Namespace) -> None:
     report = account.report()
     print(json.dumps(report) if arguments.json else text.render(report))
     if problems := account.reader.problems():
-        lines = [*problems, "the report leaves those lines out, so its figures may be wrong"]
-        sys.stderr.write("".join(f"ntp: error: {line}\n" for line in lines))
+        for line in (*problems, "the report leaves those lines out, so its figures may be wrong"):
+            say(f"error: {line}")
         raise SystemExit(1)

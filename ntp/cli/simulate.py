@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ntp.cli.parsers import add_command
-from ntp.cli.plan import table
 from ntp.config.gpus import GPUS
 from ntp.errors import UsageError
+from ntp.terminal import table
 
 _EPILOG = """\
 presets: a100, h100, h200, b200, gb200-nvl72, gb300-nvl72, paper

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroupGloo, Store, Work
 
+from ntp import private
 from ntp.comm.transport import Call, Collective, Transport
 
 _SLICE = timedelta(milliseconds=20)
@@ -41,13 +42,9 @@ class GlooTransport(Transport):
     def connect(self, store: Store, rank: int, size: int) -> None:
         gloo: Any = ProcessGroupGloo
         timeout = timedelta(seconds=self.network.connect_s)
-        if self.network.address is not None:
-            options = gloo._Options()
-            options._timeout = timeout
-            options._devices = [gloo.create_device(hostname=self.network.address)]
-            backend = gloo(store, rank, size, options)
-        else:
-            backend = gloo(store, rank, size, timeout)
+        address = self.network.address
+        options = timeout if address is None else private.gloo_options(timeout, address)
+        backend = gloo(store, rank, size, options)
         backend.set_timeout(self.network.backstop)
         self.backend = backend
 

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import Store
 
+from ntp import private
 from ntp.comm import environment
 from ntp.comm.transport import Call, Collective, Transport
 
@@ -95,7 +96,7 @@ class NcclTransport(Transport):
         self._stream = self._shared.take_stream()
         options = nccl.Options()
         options.config.blocking = 0
-        options._timeout = self.network.backstop
+        private.set_timeout(options, self.network.backstop)
         self.backend = nccl(store, rank, size, options)
         self.backend.eager_connect_single_device(self.device)
 

@@ -5,7 +5,6 @@ import ipaddress
 import os
 import socket
 import struct
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,9 +14,9 @@ from typing import Any, cast
 from torch.distributed import DistNetworkError, PrefixStore, Store, TCPStore
 
 from ntp.errors import UsageError
+from ntp.waiting import call_within
 
 LOOPBACK = "127.0.0.1"
-_SLICE_S = 0.5
 _SIOCGIFADDR = 0x8915
 
 
@@ -55,23 +54,19 @@ class _Bounded:
 
 
 def _within(deadline_s: float, call: Callable[[], Any]) -> Any:
-    outcome: list[Any] = []
+    future = call_within(deadline_s, call, "ntp-store")
+    if not future.done():
+        raise DistNetworkError(f"no answer in {deadline_s:g} s")
+    return future.result()
 
-    def run() -> None:
-        try:
-            outcome.append(call())
-        except Exception as error:
-            outcome.append(error)
 
-    thread = threading.Thread(target=run, name="ntp-store", daemon=True)
-    thread.start()
-    for _ in range(round(deadline_s / _SLICE_S)):  # counted, since the process may be suspended
-        thread.join(_SLICE_S)
-        if not thread.is_alive():
-            if isinstance(outcome[0], Exception):
-                raise outcome[0]
-            return outcome[0]
-    raise DistNetworkError(f"no answer in {deadline_s:g} s")
+def accepts(host: str, port: int, timeout_s: float) -> bool:
+    """Whether something listens there, and can be reached."""
+    try:
+        socket.create_connection((host, port), timeout_s).close()
+    except OSError:
+        return False
+    return True
 
 
 def await_listener(host: str, port: int, patience_s: float) -> None:

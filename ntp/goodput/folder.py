@@ -6,12 +6,15 @@ stays claimed for as long as any of them lives.
 
 import contextlib
 import fcntl
+import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, check_log, last_event, prepare_log
+from ntp.waiting import try_lock
 
 _LOCK = "lock"
 _PATIENCE_S = 1.0  # for `is_claimed` to look
@@ -26,7 +29,7 @@ def claim_run_dir(setting: str | None) -> Iterator[Path]:
             folder.mkdir(parents=True, exist_ok=True)
             check_log(folder)
             lock = stack.enter_context((folder / _LOCK).open("a+b"))
-            if not _await_lock(lock.fileno(), folder):
+            if not _await_lock(lock, folder):
                 raise UsageError(
                     f"Another job is running in run.dir={setting}. Stop it, or name another folder."
                 )
@@ -51,28 +54,20 @@ def is_claimed(run_dir: Path) -> bool:
     """Whether a job is running in the folder."""
     try:
         with (run_dir / _LOCK).open("r+b") as lock:
-            return not _locks(lock.fileno())
+            return not try_lock(lock)
     except FileNotFoundError:
         return False
     except OSError:  # another user's run, so only its store can tell
         return True
 
 
-def _await_lock(fd: int, folder: Path) -> bool:
+def _await_lock(lock: IO[bytes], folder: Path) -> bool:
     began = time.monotonic()
-    while not _locks(fd):
+    while not try_lock(lock):
         ended = (folder / FILE_NAME).exists() and last_event(folder).get("event") == "end"
         if time.monotonic() - began >= (_LEAVING_S if ended else _PATIENCE_S):
             return False
         time.sleep(0.05)
-    return True
-
-
-def _locks(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
     return True
 
 
@@ -83,12 +78,9 @@ def _unwritable(name: str, error: OSError) -> UsageError:
 def _new_folder() -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     Path("runs").mkdir(exist_ok=True)
-    attempt = 1
-    while True:
+    for attempt in itertools.count(1):
         folder = Path("runs", stamp if attempt == 1 else f"{stamp}-{attempt}")
-        try:
+        with contextlib.suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            attempt += 1
-        else:
-            return folder
+            break
+    return folder

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ntp.goodput import words
+from ntp.terminal import table
 
 Report = dict[str, Any]
 COLUMNS = ("at", "step", "detect", "recover", "lost", "steps lost", "moved", "degrees", "boost")
@@ -76,10 +77,8 @@ def render(report: Report) -> str:
         lines += ["", words.count(len(incidents), "incident")]
         if len(shown) < len(incidents):
             lines[-1] += f"; these are the last {len(shown)}, and --json has all"
-        table = [[*COLUMNS, "cause"], *([*row(x, report["began"]), cause(x)] for x in shown)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for *cells, last in table:
-            lines.append("  ".join([*map(str.rjust, cells, widths), last]))
+        rows = [[*COLUMNS, "cause"], *([*row(x, report["began"]), cause(x)] for x in shown)]
+        lines += table(rows, text_column=len(COLUMNS), indent="")
     return "\n".join(words.printable(line.rstrip()) for line in lines)
 
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from ntp import private
 from ntp.comm.mesh import TRANSPORTS
 from ntp.config.rules import require_choice
 from ntp.errors import UsageError
@@ -37,7 +38,7 @@ def open_device(kind: str, local_index: int, uuid: str = "") -> torch.device:
 
 def _cuda_index(local_index: int, uuid: str) -> int:
     """torch counts by NVML, which may list a GPU that CUDA cannot use, or miss one that it can."""
-    by_nvml, by_cuda = torch.cuda.device_count(), torch._C._cuda_getDeviceCount()
+    by_nvml, by_cuda = torch.cuda.device_count(), private.count_cuda_devices()
     usable = range(min(by_nvml, by_cuda))
     if uuid:
         for index in usable:

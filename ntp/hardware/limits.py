@@ -6,7 +6,6 @@ if the host itself went down, by the next owner or `ntp power restore`.
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import shlex
@@ -14,11 +13,11 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import IO, Any
 
 from ntp.hardware.nvml import Gpu, NvmlError, open_gpus
+from ntp.waiting import poll_until, try_lock
 
 FORMAT = 1
 _COMMAND_S = 30.0
@@ -50,11 +49,8 @@ class Limits:
         try:
             self._own()
             saved = _read(self._path) or {"limit_mw": self._gpu.call("GetPowerManagementLimit")}
-            ours = [
-                *saved.get("ours", ())[-1:],
-                self._gpu.call("GetPowerManagementLimit"),
-                limit_mw,
-            ]
+            present_mw = self._gpu.call("GetPowerManagementLimit")
+            ours = [*saved.get("ours", ())[-1:], present_mw, limit_mw]
             saved |= {"format": FORMAT, "host": socket.gethostname(), "ours": ours}
             saved |= {"command": self._command, "cwd": os.getcwd()}
             saved |= {"clock_mhz": usual_mhz} if clock_mhz else {}
@@ -148,15 +144,11 @@ def _change(gpu: Gpu, note: dict[str, Any], limit_mw: int, clock_mhz: int | None
 
 
 def _locked(path: Path, patience_s: float) -> IO[bytes]:
-    lock, deadline = path.with_suffix(".lock").open("a+b"), time.monotonic() + patience_s
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return lock
-        if time.monotonic() >= deadline:
-            lock.close()
-            raise LimitError("a running job has changed its limit, and will restore it")
-        time.sleep(0.05)
+    lock = path.with_suffix(".lock").open("a+b")
+    if not poll_until(lambda: try_lock(lock), patience_s):
+        lock.close()
+        raise LimitError("a running job has changed its limit, and will restore it")
+    return lock
 
 
 def _read(path: Path) -> dict[str, Any]:

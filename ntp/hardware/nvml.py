@@ -6,11 +6,13 @@ a GPU that is really gone says so by an Xid or by failing its worker.
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import pynvml
+
+from ntp.waiting import call_within
 
 _FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by value type
 _MOST_NVLINKS = 36
@@ -32,34 +34,25 @@ class Lane:
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
-        self._thread: threading.Thread | None = None
+        self._last: Future[Any] | None = None
 
     def call(self, name: str, *arguments: Any) -> Any:
-        if self._thread is not None and self._thread.is_alive():
+        if self._last is not None and not self._last.done():
             raise NvmlError("an earlier call has not returned")
-        outcome: list[Any] = []
-
-        def run() -> None:
-            try:
-                outcome.append(getattr(pynvml, name)(*arguments))
-            except pynvml.NVMLError as error:
-                why = pynvml.NVMLError._errcode_to_string.get(error.value, f"error {error.value}")
-                outcome.append(NvmlError(why, error.value))
-            except AttributeError:
-                outcome.append(
-                    NvmlError(
-                        "nvidia-ml-py is too old for it", pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
-                    )
-                )
-
-        self._thread = threading.Thread(target=run, name="ntp-nvml", daemon=True)
-        self._thread.start()
-        self._thread.join(self._timeout_s)
-        if self._thread.is_alive():
+        self._last = call_within(self._timeout_s, lambda: _call(name, *arguments), "ntp-nvml")
+        if not self._last.done():
             raise NvmlError(f"no answer in {self._timeout_s:g} s")
-        if isinstance(outcome[0], NvmlError):
-            raise outcome[0]
-        return outcome[0]
+        return self._last.result()
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    try:
+        return getattr(pynvml, name)(*arguments)
+    except pynvml.NVMLError as error:
+        raise NvmlError(str(error), error.value) from None
+    except AttributeError:
+        code = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
+        raise NvmlError("nvidia-ml-py is too old for it", code) from None
 
 
 class Gpu:

@@ -5,8 +5,6 @@ The controller keeps a lease, a counter in the store. When that stands still for
 """
 
 import contextlib
-import socket
-import sys
 import threading
 import time
 import traceback
@@ -17,7 +15,7 @@ from pathlib import Path
 
 from torch.distributed import DistError
 
-from ntp.comm.store import Address
+from ntp.comm.store import Address, accepts
 from ntp.config.settings import Config
 from ntp.control.protocol import messages as m
 from ntp.control.service.channel import Channel, DeposedError, Host
@@ -26,6 +24,7 @@ from ntp.control.service.driver import TICK_S, Driver, JobStart
 from ntp.state.storage import snapshots
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.remote import serve_parts
+from ntp.terminal import say
 
 _PROBES_AT_ONCE = 128
 _RING_EVERY_S = 60.0
@@ -104,7 +103,7 @@ class _Agent:
                 driver.run(record, self._silent_s)
             self._exit_code = 0
         except OSError as error:
-            print(f"ntp: error: the controller cannot use run.dir: {error}", file=sys.stderr)
+            say(f"error: the controller cannot use run.dir: {error}")
             self._exit_code = NO_STORAGE
         except Exception:
             traceback.print_exc()
@@ -124,12 +123,8 @@ class _Agent:
 
     def _link_check(self, number: int, hosts: Collection[Host]) -> None:
         def is_unreachable(host: Host) -> bool:
-            try:
-                timeout_s = self._config.recovery.host_s / 2
-                socket.create_connection((host.address, host.port), timeout_s).close()
-            except OSError:
-                return host.first != self._host.first
-            return False
+            reached = accepts(host.address, host.port, self._config.recovery.host_s / 2)
+            return not reached and host.first != self._host.first
 
         try:
             with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:

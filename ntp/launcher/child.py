@@ -4,7 +4,6 @@ Each child leads a process group, and holds the reading end of a pipe that only 
 write to. However the supervisor ends, the pipe closes and the kernel kills the group.
 """
 
-import atexit
 import contextlib
 import ctypes
 import fcntl
@@ -12,12 +11,13 @@ import os
 import select
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn
 
+from ntp import private
 from ntp.launcher import death_pipe
+from ntp.waiting import poll_until
 
 NOTICES = (signal.SIGTERM, signal.SIGUSR1)  # of preemption
 _PR_SET_PDEATHSIG = 1
@@ -87,9 +87,7 @@ class Child:
         self.wait(timeout_s)
 
     def wait(self, timeout_s: float) -> int | None:
-        deadline = time.monotonic() + timeout_s
-        while self.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.005)
+        poll_until(lambda: self.poll() is not None, timeout_s, 0.005)
         return self.exit_code
 
     @property
@@ -119,7 +117,7 @@ class Child:
             os.set_inheritable(lifeline, True)
             # In case the script forked something else that keeps the pipe open.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            atexit._clear()  # the script's handlers are the launching process's to run
+            private.clear_exit_handlers()  # the script's are the launching process's to run
             if wire is not None:
                 death_pipe.hold(wire)
             if os.getppid() == supervisor:
@@ -134,7 +132,7 @@ def leave(code: int) -> NoReturn:
     """Exit without destructors, which would wait for peers that may be gone."""
     try:
         if code == 0:
-            atexit._run_exitfuncs()
+            private.run_exit_handlers()
         _flush()
     finally:
         os._exit(code)

@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import gc
-import importlib
 import itertools
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from torch.distributed import DistError
 
+from ntp import private
 from ntp.comm.lookups import stop_reverse_lookups
 from ntp.comm.store import LOOPBACK, Address, await_listener, own_address
 from ntp.config.settings import Config, split_address
@@ -32,6 +31,7 @@ from ntp.launcher.task import Task
 from ntp.launcher.task_rendezvous import RefusedError, meet
 from ntp.launcher.worker_process import WorkerProcess
 from ntp.state.storage import snapshots
+from ntp.terminal import say
 
 Main = Callable[[Config, Assignment], int]
 _calls = itertools.count()
@@ -67,7 +67,7 @@ def launch(settings: Callable[[], Config], main: Main) -> int:
         return 2
     except (DistError, ConnectionError) as error:
         cause = str(error).splitlines()[0]
-        print(f"ntp: error: the job's store is gone, or out of reach: {cause}", file=sys.stderr)
+        say(f"error: the job's store is gone, or out of reach: {cause}")
         return 1
 
 
@@ -101,8 +101,7 @@ class _Launch:
         kind = choose_kind(config.run.device, needed, config.run.share_gpus)
         timeout_s = config.recovery.probe_timeout_s
         spawner = Spawner(lambda a: self._main(config, a), config.run.start, kind, timeout_s)
-        # Every optimizer imports this at its first use. Here it is paid for once, for all workers.
-        importlib.import_module("torch._dynamo")
+        private.import_optimizer_dependencies()  # once, for all the workers
         return spawner
 
     def _supervise(

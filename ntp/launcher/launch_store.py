@@ -7,19 +7,18 @@ import contextlib
 import functools
 import os
 import socket
-import sys
 import threading
-import time
-from collections.abc import Callable
 from dataclasses import replace
 
 from torch.distributed import DistError, HashStore, Store
 
-from ntp.comm.store import LOOPBACK, Address, await_listener, listen, serve
+from ntp.comm.store import LOOPBACK, Address, accepts, await_listener, listen, serve
 from ntp.config.settings import RecoveryConfig
 from ntp.errors import UsageError
 from ntp.launcher.child import Child
 from ntp.launcher.site import Launcher
+from ntp.terminal import say
+from ntp.waiting import poll_until
 
 FAREWELL_S = 10.0
 
@@ -58,7 +57,7 @@ class LaunchStore:
                 self._client.wait([f"{key}/said"])
                 speaks = False
         if speaks:
-            print(f"ntp: error: {error}", file=sys.stderr, flush=True)
+            say(f"error: {error}")
             with contextlib.suppress(DistError):
                 self._client.set(f"{key}/said", "")
         return 2
@@ -75,7 +74,7 @@ class LaunchStore:
             with contextlib.suppress(DistError):
                 if launcher.rank == 0:
                     client.set("finished", "")
-                _await(lambda: client.check(["finished"]))
+                poll_until(lambda: client.check(["finished"]), FAREWELL_S)
         await_farewells(client, 0 if launcher.rank else launcher.world_size)
 
 
@@ -89,22 +88,12 @@ def await_farewells(client: Store, count: int) -> None:
     with contextlib.suppress(DistError):
         # Unlike `add`, this does not wait for a host that may be gone.
         client.append("farewells", ".")  # type: ignore[attr-defined]
-        _await(lambda: not count or len(client.get("farewells")) >= count)
-
-
-def _await(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + FAREWELL_S
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
+        poll_until(lambda: not count or len(client.get("farewells")) >= count, FAREWELL_S)
 
 
 def _is_up(address: Address) -> bool:
     """With `cluster.store` a script outlives task 0's node, and then each task is by itself."""
-    try:
-        socket.create_connection((address.host, address.port), FAREWELL_S).close()
-    except OSError:
-        return False
-    return True
+    return accepts(address.host, address.port, FAREWELL_S)
 
 
 @functools.cache

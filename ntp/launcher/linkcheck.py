@@ -1,9 +1,9 @@
 """A short test between this host's workers, on the groups that a job would use."""
 
+import functools
 import itertools
 import json
 import statistics
-import threading
 import time
 from dataclasses import asdict, dataclass
 
@@ -12,11 +12,13 @@ import torch
 from ntp.comm.group import Group, GroupKey
 from ntp.comm.lookups import stop_reverse_lookups
 from ntp.comm.mesh import Mesh
-from ntp.comm.store import LOOPBACK, Address, listen, serve
+from ntp.comm.store import LOOPBACK, Address
 from ntp.comm.transport import Network
 from ntp.errors import Interrupted
 from ntp.hardware.device import open_device
 from ntp.launcher.child import Child
+from ntp.launcher.launch_store import start_store
+from ntp.waiting import poll_until
 
 _TIMEOUT_S = 60.0  # for any one wait
 _ROUNDS = 9
@@ -36,25 +38,25 @@ class Measured:
 def check_links(kind: str, workers: int) -> list[Measured]:
     """Each pair in turn, both ways at once. Raises `ConnectionError` if a worker fails."""
     stop_reverse_lookups()
-    with listen(LOOPBACK, 0) as listener:
-        address = Address(LOOPBACK, listener.getsockname()[1], "links", _TIMEOUT_S)
-        children = [Child(lambda: (serve(listener), threading.Event().wait())[1])]
+    server, port = start_store(LOOPBACK, 0)
+    address, children = Address(LOOPBACK, port, "links", _TIMEOUT_S), list[Child]()
+
+    def is_over() -> bool:
+        codes = [child.poll() for child in children]
+        return any(codes) or None not in codes
+
     try:
         for worker in range(workers):
-            children.append(Child(lambda w=worker: _work(address, kind, w, workers)))  # type: ignore[misc]
-        deadline = time.monotonic() + _TIMEOUT_S * workers
-        while any(child.poll() is None for child in children[1:]):
-            if any(child.exit_code for child in children) or time.monotonic() > deadline:
-                break
-            time.sleep(0.02)
-        for worker, child in sorted(enumerate(children[1:]), key=lambda x: not x[1].exit_code):
+            children.append(Child(functools.partial(_work, address, kind, worker, workers)))
+        poll_until(is_over, _TIMEOUT_S * workers)
+        for worker, child in sorted(enumerate(children), key=lambda x: not x[1].exit_code):
             if child.poll() != 0:
-                fate = "did not finish" if child.exit_code is None else child.fate
-                raise ConnectionError(f"worker {worker} {fate}")
+                how = "did not finish" if child.exit_code is None else child.fate
+                raise ConnectionError(f"worker {worker} {how}")
         texts = address.connect().multi_get([f"measured/{worker}" for worker in range(workers)])
         return [Measured(**fields) for text in texts for fields in json.loads(text)]
     finally:
-        for child in children:
+        for child in (server, *children):
             child.abandon()
 
 

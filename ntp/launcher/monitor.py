@@ -6,7 +6,6 @@ It is a process of its own, with threads for each GPU, so a blocked call holds u
 import contextlib
 import math
 import queue
-import sys
 import threading
 import time
 
@@ -22,6 +21,7 @@ from ntp.hardware.health import GONE, Health, Sample, sample
 from ntp.hardware.limits import LimitError
 from ntp.hardware.nvml import Gpu, NvmlError, Xids, open_gpus
 from ntp.hardware.supply import Supply
+from ntp.terminal import say
 
 _POLL_S = 0.1
 _CLEAN_POLLS = 3  # before an evicted worker's device may be probed
@@ -142,7 +142,7 @@ class _Watcher:
                 self.supply.restore()
         except LimitError as error:  # there is no controller left to tell
             problem = f"the power limit of {self._gpu.uuid} was not restored: {error}"
-            print(f"ntp: warning: {problem}. Run `ntp power restore` there.", file=sys.stderr)
+            say(f"warning: {problem}. Run `ntp power restore` there.")
 
     def _blind(self, name: str, error: NvmlError) -> None:
         if error.code is None:

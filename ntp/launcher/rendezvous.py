@@ -9,7 +9,6 @@ import json
 import os
 import secrets
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +25,7 @@ from ntp.control.service.channel import ADDRESS_FILE, Channel, Host
 from ntp.errors import UsageError
 from ntp.goodput.folder import claim_run_dir, share_claim
 from ntp.state.storage.checkpoints import Checkpoints
+from ntp.terminal import say
 
 _POLL_S = 0.05
 _QUIET_S = 5.0  # after which a wait says what it is for
@@ -201,7 +201,7 @@ class Rendezvous:
                     "host was launched, with the same store."
                 )
             if silent and time.monotonic() - began > _QUIET_S:
-                print(f"ntp: waiting for {whom}", file=sys.stderr, flush=True)
+                say(f"waiting for {whom}")
                 silent = False
             time.sleep(_POLL_S)
         return self.channel.store.get(key)

@@ -13,6 +13,7 @@ from ntp.config.settings import Config
 from ntp.goodput.events import FILE_NAME
 from ntp.goodput.sink import EXPLAINED, FINISH
 from ntp.launcher.child import NOTICES, Child
+from ntp.terminal import say
 
 FINISH_S, HURRIED_S = 30.0, 3.0  # at the job's end; and after Ctrl-C, or a preemption's grace
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 2.0, 600.0
@@ -72,8 +73,8 @@ class Sinks:
         for sink in self._sinks:
             while sink.child is not None and sink.child.wait(0.1) is None:
                 if time.monotonic() - began >= (HURRIED_S if hurried() else FINISH_S):
-                    late = f"the {sink.kind} sink did not finish in time; the log has everything"
-                    print(f"ntp: warning: {late}", file=sys.stderr, flush=True)
+                    late = f"the {sink.kind} sink did not finish in time"
+                    say(f"warning: {late}; the log has everything")
                     break
 
 

@@ -3,7 +3,6 @@
 import math
 import select
 import signal
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from ntp.launcher.monitor import RESTORE_S
 from ntp.launcher.rendezvous import Rendezvous, supervisor_pids
 from ntp.launcher.sinks import Sinks
 from ntp.launcher.worker_process import WorkerProcess, life_key
+from ntp.terminal import say
 
 _POLL_S = 0.1
 _CALM_POLL_S = 0.25  # while all of its workers run. A death wakes it at once
@@ -91,7 +91,7 @@ class Supervisor:
         self._grace_ends = min(self._grace_ends, time.monotonic() + grace_s)
 
     def _fail(self, message: str) -> int:
-        print(f"ntp: error: {message}", file=sys.stderr, flush=True)
+        say(f"error: {message}")
         return 1
 
     def _watch(self, slots: Sequence[WorkerProcess]) -> int:

@@ -13,7 +13,6 @@ import hashlib
 import json
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
@@ -31,6 +30,7 @@ from ntp.launcher.launch_store import FAREWELL_S, await_farewells, start_store
 from ntp.launcher.site import Launcher
 from ntp.launcher.task import Task
 from ntp.launcher.task_ranks import SEPARATE_JOBS, TaskReport, rank_tasks
+from ntp.terminal import say
 
 _PORTS = range(20000, 29000)  # below torch's usual ones, and those that Linux picks
 _TRIED_PORTS = 4
@@ -103,7 +103,7 @@ class _RollCall:
                     places = [asdict(launcher) for launcher in seated]
                     unless_kept.pop_all()  # it serves all of the script's jobs
                 else:
-                    _say(f"each of the {count} tasks has its own run.dir, so each runs its own job")
+                    say(f"each of the {count} tasks has its own run.dir, so each runs its own job")
             except UsageError as error:
                 self._complain(error)
                 places = [_REFUSED] * count
@@ -208,7 +208,7 @@ class _RollCall:
         silent = self._task.rank <= 1
         while (waited_s := time.monotonic() - began) <= timeout_s * (1 if whom else 2):
             if whom and silent and waited_s > _QUIET_S:
-                _say(f"waiting for {whom()} of {name} to call ntp.run")
+                say(f"waiting for {whom()} of {name} to call ntp.run")
                 silent = False
             yield
         raise UsageError(
@@ -218,7 +218,7 @@ class _RollCall:
         )
 
     def _complain(self, error: UsageError) -> None:
-        _say(f"error: {self._config if isinstance(self._config, UsageError) else error}")
+        say(f"error: {self._config if isinstance(self._config, UsageError) else error}")
 
     def _cannot_meet(self) -> UsageError:
         task = self._task
@@ -247,7 +247,3 @@ def _is_here(host: str) -> bool:
     except (OSError, UnicodeError):
         return False
     return True
-
-
-def _say(line: str) -> None:
-    print(f"ntp: {line}\n", end="", file=sys.stderr, flush=True)

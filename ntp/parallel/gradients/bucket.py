@@ -17,6 +17,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ntp import private
 from ntp.comm.group import Group, Pending
 from ntp.layout import ranges
 from ntp.layout.layout import Move
@@ -126,10 +127,10 @@ class Bucket:
         self._counted: list[Tensor] = []
         pieces = [(g, piece) for g in self.gradients for piece, _ in g.pieces]
         if unused := [piece for g, piece in pieces if not g.touched]:
-            torch._foreach_zero_(unused)
+            private.foreach_zero_(unused)
         copies = [piece for g, piece in pieces if g.touched and g.entry.whole_gradient]
         if copies and not first_in_replica:
-            torch._foreach_mul_(copies, 0)  # unlike zeroing, this lets a non-finite value through
+            private.foreach_mul_(copies, 0)  # unlike zeroing, this lets a non-finite value through
 
     def send(self) -> None:
         self._pending = [
@@ -143,7 +144,7 @@ class Bucket:
             if self._appointed:
                 self._appointed_sums.zero_()
             for totals, guests in self._additions:
-                torch._foreach_add_(totals, guests)
+                private.foreach_add_(totals, guests)
             if self._appointed:
                 self._counted.append(torch.linalg.vector_norm(self._appointed_sums))
         self._reduction = Pending(self._column, None)
@@ -155,7 +156,7 @@ class Bucket:
         if self._replies:
             self._reduction.wait()
         for totals, replies in self._replies:
-            torch._foreach_copy_(replies, totals)
+            private.foreach_copy_(replies, totals)
         self._pending = [
             leg.group.all_to_all(leg.returns, leg.replies, leg.out_sizes, leg.in_sizes)
             for leg in self._legs

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ntp import private
 from ntp.parallel.plans.placement import Cut
 from ntp.parallel.plans.registry import Entry
 
@@ -37,7 +38,7 @@ class Gradient:
             for piece, _ in self.pieces:
                 (piece.add_ if self.touched else piece.copy_)(gradient)
         elif self._runs:
-            apply = torch._foreach_add_ if self.touched else torch._foreach_copy_
+            apply = private.foreach_add_ if self.touched else private.foreach_copy_
             apply(*self._pairs(self._runs, gradient))
         self.touched = True
 
@@ -53,7 +54,7 @@ class Gradient:
         if runs:
             shard = torch.empty_like(self.total)
             sums, places = self._pairs(runs, shard)
-            torch._foreach_copy_(places, sums)
+            private.foreach_copy_(places, sums)
             self.total.copy_(shard)
 
     def runs(self, pieces: Sequence[Piece]) -> list[Run]:

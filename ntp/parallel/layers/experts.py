@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ntp import private
 from ntp.config.versions import release
 from ntp.errors import UsageError
 from ntp.layout import ranges
@@ -79,7 +80,7 @@ class ShardedExperts:
             self._resize(self.module, self._count)
 
     def _takes_all_routes(self) -> bool:
-        implementation = self.module.config._experts_implementation  # may change between calls
+        implementation = private.experts_implementation(self.module)  # may change between calls
         if implementation in ("grouped_mm", "auto"):
             # With one expert, its histogram reads the ids' range from the device and puts them all
             # in the one bin, so it would multiply the other workers' routes too.
@@ -107,8 +108,7 @@ class ShardedExperts:
 
 def is_stock(module: nn.Module) -> bool:
     """Whether these are experts that transformers runs by its `experts_implementation`."""
-    config = getattr(module, "config", None)
-    return hasattr(config, "_experts_implementation") and hasattr(module, "is_transposed")
+    return private.has_experts_implementation(module) and hasattr(module, "is_transposed")
 
 
 def _turn_masks_on(module: Any) -> bool:
@@ -116,7 +116,4 @@ def _turn_masks_on(module: Any) -> bool:
 
     They always do in transformers 5.17, and since then only under a private flag.
     """
-    if hasattr(module, "_is_expert_parallel"):
-        module._is_expert_parallel = True
-        return True
-    return release(sys.modules["transformers"]) == (5, 17)
+    return private.set_expert_parallel(module) or release(sys.modules["transformers"]) == (5, 17)

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ntp import private
+
 
 class Sink(Protocol):
     """Where weights' gradients accumulate. One that it does not take goes to autograd."""
@@ -48,8 +50,7 @@ class Products:
 
     def add(self, weight: Tensor, left: Tensor, right: Tensor, defer: bool) -> Tensor | None:
         """Returns the product, if it is autograd's to accumulate."""
-        accumulating = torch.autograd._is_checkpoint_valid()  # and not under `autograd.grad`
-        if self._sink is None or not (accumulating and self._sink.takes(weight)):
+        if self._sink is None or not (private.accumulates_gradients() and self._sink.takes(weight)):
             return left @ right
         if defer:
             self._deferred.append((weight, left, right))

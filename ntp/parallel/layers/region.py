@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ntp import private
 from ntp.errors import Interrupted, UsageError
 from ntp.hardware.device import generator
 from ntp.layout.samples import derive_seed
@@ -124,10 +124,10 @@ class Context:
         if not inputs and any(parameter.requires_grad for parameter in block.parameters()):
             inputs = [partial.new_empty(0).requires_grad_()]
         total: Tensor = _Leave.apply(partial.contiguous(), *inputs)
-        if not torch._C._len_torch_dispatch_stack():
+        if not private.count_dispatch_modes():
             group.all_reduce(total.data).wait()
             return total
-        with _disable_current_modes():  # selective checkpointing may have kept `partial`
+        with private.without_dispatch_modes():  # selective checkpointing may have kept `partial`
             total = total.clone()
             group.all_reduce(total.data).wait()
         return total

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ntp import private
 from ntp.errors import UsageError
 from ntp.layout.samples import derive_seed
 from ntp.layout.units import Share
@@ -71,8 +72,8 @@ def _own_init(root: Any) -> Callable[[nn.Module], None]:
         if hasattr(module, "reset_lora_parameters"):
             for adapter in module.lora_A:
                 module.reset_lora_parameters(adapter, True)
-        elif hasattr(root, "_init_weights"):
-            root._init_weights(module)
+        elif init_weights := private.weights_initializer(root):
+            init_weights(module)
         elif hasattr(module, "reset_parameters"):
             module.reset_parameters()
 

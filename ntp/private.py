@@ -1,0 +1,89 @@
+"""All that ntp uses of the private interfaces of torch, transformers and the standard library.
+
+tests/unit/test_private.py pins each, so a release that changes one fails there first.
+"""
+
+import atexit
+import importlib
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import clip_grad
+from torch.utils import _python_dispatch, _pytree
+
+# One kernel for a whole list of tensors. All but the norm work in place.
+foreach_add_, foreach_mul_ = torch._foreach_add_, torch._foreach_mul_
+foreach_copy_, foreach_zero_ = torch._foreach_copy_, torch._foreach_zero_
+foreach_norm = torch._foreach_norm
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+profiler_enabled = torch.autograd._profiler_enabled
+accumulates_gradients = torch.autograd._is_checkpoint_valid  # False under `autograd.grad`
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+without_dispatch_modes = _python_dispatch._disable_current_modes
+clear_exit_handlers, run_exit_handlers = atexit._clear, atexit._run_exitfuncs
+
+
+def count_gradient_hooks(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def on_clipping_nothing(callback: Callable[[], None]) -> None:
+    """From now on, `clip_grad_norm_` calls `callback` whenever it finds no gradient."""
+    original = clip_grad._get_total_norm
+
+    def total_norm(tensors: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(tensors, list) and not tensors:
+            callback()
+        return original(tensors, *args, **kwargs)
+
+    vars(clip_grad)["_get_total_norm"] = total_norm
+
+
+def import_optimizer_dependencies() -> None:
+    """Every optimizer makes this slow import at its first use."""
+    importlib.import_module("torch._dynamo")
+
+
+def count_cuda_devices() -> int:
+    """As CUDA counts them. `torch.cuda.device_count` may ask NVML."""
+    return torch._C._cuda_getDeviceCount()
+
+
+def gloo_options(timeout: timedelta, address: str) -> Any:
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout, options._devices = timeout, [gloo.create_device(hostname=address)]
+    return options
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    """In the options of any backend of torch.distributed."""
+    options._timeout = timeout
+
+
+def weights_initializer(model: nn.Module) -> Callable[[nn.Module], object] | None:
+    """The function with which a transformers model fills one of its modules."""
+    return getattr(model, "_init_weights", None)
+
+
+def experts_implementation(experts: Any) -> str | None:
+    return experts.config._experts_implementation
+
+
+def has_experts_implementation(module: nn.Module) -> bool:
+    return hasattr(getattr(module, "config", None), "_experts_implementation")
+
+
+def set_experts_implementation(experts: Any, name: str) -> None:
+    experts.config._experts_implementation = name
+
+
+def set_expert_parallel(experts: Any) -> bool:
+    """Make transformers mask the routes to other workers. False if it has no such flag."""
+    if has_flag := hasattr(experts, "_is_expert_parallel"):
+        experts._is_expert_parallel = True
+    return has_flag

@@ -1,0 +1,145 @@
+"""Pins each private interface that ntp uses, so that a new release of a library fails here."""
+
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.utils import clip_grad
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import MixtralConfig, MixtralForCausalLM
+
+from ntp import private
+from ntp.config.versions import release
+from ntp.launcher.child import Child
+from tests.support.launching import ROOT
+
+
+@pytest.fixture
+def mixtral():
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    return MixtralForCausalLM(MixtralConfig(**sizes, **heads, num_local_experts=2))
+
+
+def test_operations_on_lists_of_tensors():
+    flat = torch.full((3,), torch.nan)
+    views = list(flat.split([1, 2]))
+    private.foreach_mul_(views, 0)
+    assert flat.isnan().all()
+    private.foreach_zero_(views)
+    assert flat.tolist() == [0, 0, 0]
+    private.foreach_copy_(views, [torch.tensor([1.0]), torch.tensor([2, 3], dtype=torch.bfloat16)])
+    private.foreach_add_(views, [torch.ones(1), torch.ones(2)])
+    private.foreach_mul_(views, 2)
+    assert flat.tolist() == [4, 6, 8]
+    assert [norm.item() for norm in private.foreach_norm(views)] == [4, 10]
+
+
+def test_trees():
+    tree = private.tree_map_only(int, lambda x: -x, {"a": (1, "b"), "c": [2]})
+    assert tree == {"a": (-1, "b"), "c": [-2]} and private.tree_leaves(tree) == [-1, "b", -2]
+
+
+def test_whether_a_profiler_runs():
+    def main():  # in a child, as the profiler leaves threads behind
+        before = private.profiler_enabled()
+        with torch.autograd.profiler.profile():
+            return 0 if private.profiler_enabled() and not before else 1
+
+    assert Child(main).wait(120) == 0
+
+
+def test_backward_is_told_from_grad():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(private.accumulates_gradients()))
+    (2 * x).backward()
+    torch.autograd.grad(2 * x, x)
+    assert seen == [True, False]
+
+
+def test_dispatch_modes_are_counted_and_suspended():
+    x = torch.ones(2, 2)
+    assert private.count_dispatch_modes() == 0
+    with FlopCounterMode(display=False) as counter:
+        assert private.count_dispatch_modes() == 1
+        with private.without_dispatch_modes():
+            x @ x
+        x @ x
+    assert counter.get_total_flops() == 16
+
+
+def test_hooks_of_both_kinds_are_counted():
+    x = torch.ones((), requires_grad=True)
+    assert private.count_gradient_hooks(x) == 0
+    first = x.register_hook(print)
+    x.register_post_accumulate_grad_hook(print)
+    assert private.count_gradient_hooks(x) == 2
+    first.remove()
+    assert private.count_gradient_hooks(x) == 1
+
+
+def test_clipping_with_no_gradient_is_noticed(monkeypatch):
+    monkeypatch.setattr(clip_grad, "_get_total_norm", clip_grad._get_total_norm)  # to undo it
+    weight, calls = nn.Parameter(torch.ones(1)), []
+    private.on_clipping_nothing(lambda: calls.append(1))
+    assert nn.utils.clip_grad_norm_([weight], 1) == 0 and calls == [1]
+    weight.grad = torch.tensor([3.0])
+    assert nn.utils.clip_grad_norm_([weight], 1) == 3 and calls == [1]
+
+
+def test_exit_handlers_and_what_an_optimizer_imports():
+    program = """
+import atexit, os, sys, torch
+from ntp import private
+private.import_optimizer_dependencies()
+before = len(sys.modules)
+torch.optim.AdamW([torch.ones(1, requires_grad=True)]).step()
+print(len(sys.modules) - before < 20)
+atexit.register(print, "cleared")
+private.clear_exit_handlers()
+atexit.register(print, "run", flush=True)
+private.run_exit_handlers()
+os._exit(0)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT) == b"True\nrun\n"
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="only a CUDA build of torch has it")
+def test_cuda_counts_its_own_devices():
+    assert private.count_cuda_devices() == 0  # the tests hide them all
+
+
+def test_the_options_of_gloo():
+    options = private.gloo_options(timedelta(seconds=77), "127.0.0.1")
+    assert len(options._devices) == 1
+    assert dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options).options._timeout.seconds == 77
+    private.set_timeout(options, timedelta(seconds=88))  # which NCCL's options inherit too
+    assert dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options).options._timeout.seconds == 88
+
+
+def test_a_transformers_model_fills_its_modules(mixtral):
+    layer = nn.Linear(2, 2)
+    private.weights_initializer(mixtral)(layer)
+    assert not layer.bias.any() and private.weights_initializer(layer) is None
+
+
+def test_the_implementation_of_experts(mixtral):
+    experts = mixtral.model.layers[0].mlp.experts
+    assert private.has_experts_implementation(experts)
+    assert not private.has_experts_implementation(nn.Linear(1, 1))
+    mixtral.set_experts_implementation("batched_mm")
+    assert private.experts_implementation(experts) == "batched_mm"
+    private.set_experts_implementation(experts, "unknown")
+    with pytest.raises(KeyError, match="unknown"):
+        mixtral(torch.tensor([[1]]))
+
+
+def test_experts_skip_the_routes_to_other_workers(mixtral):
+    experts = mixtral.model.layers[0].mlp.experts
+    mixtral.set_experts_implementation("batched_mm")
+    assert private.set_expert_parallel(experts) or release(sys.modules["transformers"]) == (5, 17)
+    assert not experts(torch.ones(1, 8), torch.tensor([[2]]), torch.zeros(1, 1)).any()
