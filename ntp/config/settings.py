@@ -1,10 +1,19 @@
 """The runtime's settings. docs/settings.md explains each."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 
 from ntp.config.hardware import HealthConfig, PaceConfig, PowerConfig, StragglersConfig
-from ntp.config.rules import require, require_choice, require_positive
+from ntp.config.rules import (
+    at_least,
+    check_fields,
+    checked,
+    one_of,
+    positive,
+    require,
+    require_choice,
+    require_positive,
+)
 from ntp.config.sinks import PrometheusConfig, WandbConfig
 from ntp.errors import UsageError
 
@@ -27,11 +36,11 @@ def split_address(key: str, text: str) -> tuple[str, int]:
 
 @dataclass
 class LayoutConfig:
-    replicas: int = 2
-    tp: int = 2
+    replicas: int = positive(2)
+    tp: int = checked(2, lambda tp: 1 <= tp <= MAX_TP, f"from 1 to {MAX_TP}")
     min_tp: int | None = None
-    spares: int = 0
-    memory_gib: float | None = None
+    spares: int = at_least(0, 0)
+    memory_gib: float | None = positive(None)
     speeds: list[float] = field(default_factory=list)
 
     @property
@@ -43,13 +52,8 @@ class LayoutConfig:
         return (self.tp + 1) // 2 if self.min_tp is None else self.min_tp
 
     def validate(self) -> None:
-        require_positive("layout.replicas", self.replicas)
-        require(1 <= self.tp <= MAX_TP, "layout.tp", self.tp, f"from 1 to {MAX_TP}")
         within = 1 <= self.lowest_degree <= self.tp
         require(within, "layout.min_tp", self.min_tp, f"from 1 to layout.tp={self.tp}")
-        require(self.spares >= 0, "layout.spares", self.spares, "0 or more")
-        if self.memory_gib is not None:
-            require_positive("layout.memory_gib", self.memory_gib)
         each = len(self.speeds) in (0, self.workers) and all(0 < s < math.inf for s in self.speeds)
         require(each, "layout.speeds", self.speeds, f"{self.workers} numbers above 0, one a worker")
 
@@ -57,81 +61,64 @@ class LayoutConfig:
 @dataclass
 class ClusterConfig:
     store: str | None = None
-    node: int | None = None
-    workers: int | None = None
+    node: int | None = at_least(0, None)
+    workers: int | None = positive(None)
 
     def validate(self) -> None:
         if self.store is not None:
             split_address("cluster.store", self.store)
-        require((self.node or 0) >= 0, "cluster.node", self.node, "0 or more")
         if self.node is not None and self.store is None:
             raise UsageError("cluster.node needs cluster.store, the host:port of `ntp store`.")
         if self.workers is not None:
-            require_positive("cluster.workers", self.workers)
             require(self.node is not None, "cluster.node", None, "given with cluster.workers")
 
 
 @dataclass
 class RunConfig:
     dir: str | None = None
-    seed: int = 0
+    seed: int = checked(0, lambda seed: 0 <= seed < 2**63, "from 0 to 2**63 - 1")
     device: str = "auto"
-    start: str = "auto"
+    start: str = one_of("auto", "fork", "exec", default="auto")
     bind_cpus: bool = True
     share_gpus: bool = False
 
     def validate(self) -> None:
         require(self.dir != "", "run.dir", "''", "a folder, or null for a new one under runs/")
-        require(0 <= self.seed < 2**63, "run.seed", self.seed, "from 0 to 2**63 - 1")
-        require_choice("run.start", self.start, ("auto", "fork", "exec"))
 
 
 @dataclass
 class BatchConfig:
-    policy: str = "keep"
-
-    def validate(self) -> None:
-        require_choice("batch.policy", self.policy, ("keep", "shrink"))
+    policy: str = one_of("keep", "shrink", default="keep")
 
 
 @dataclass
 class LoaderConfig:
-    prefetch: int = 2
-
-    def validate(self) -> None:
-        require(self.prefetch >= 0, "loader.prefetch", self.prefetch, "0 or more")
+    prefetch: int = at_least(0, 2)
 
 
 @dataclass
 class SyncConfig:
-    bucket_bytes: int = 25 << 20
-
-    def validate(self) -> None:
-        require_positive("sync.bucket_bytes", self.bucket_bytes)
+    bucket_bytes: int = positive(25 << 20)
 
 
 @dataclass
 class ReshardConfig:
-    mode: str = "overlapped"
-    chunk_bytes: int = 32 << 20
-
-    def validate(self) -> None:
-        require_choice("reshard.mode", self.mode, ("overlapped", "blocking"))
-        require_positive("reshard.chunk_bytes", self.chunk_bytes)
+    mode: str = one_of("overlapped", "blocking", default="overlapped")
+    chunk_bytes: int = positive(32 << 20)
 
 
 @dataclass
 class RecoveryConfig:
-    rejoin_after_s: float | None = 5.0
-    hang_timeout_s: float = 120.0
-    slow_timeout_s: float | None = None
-    host_timeout_s: float | None = None
-    heartbeat_s: float | None = None
-    start_timeout_s: float = 1800.0
-    probe_timeout_s: float = 60.0
-    max_attempts: int = 4
-    stable_after_s: float = 600.0
-    quarantine_after: int = 5
+    rejoin_after_s: float | None = checked(5.0, lambda s: s >= 0, "0 or more, or null")
+    hang_timeout_s: float = positive(120.0)
+    slow_timeout_s: float | None = positive(None)
+    host_timeout_s: float | None = positive(None)
+    heartbeat_s: float | None = positive(None)
+    start_timeout_s: float = positive(1800.0)
+    probe_timeout_s: float = positive(60.0)
+    max_attempts: int = positive(4)
+    stable_after_s: float = checked(600.0, lambda s: s >= 0, "0 or more")
+    quarantine_after: int = positive(5)
 
     @property
     def patience_s(self) -> float:
@@ -161,14 +148,7 @@ class RecoveryConfig:
         return self.patience_s + 2 * (self.hang_timeout_s + self.probe_timeout_s)
 
     def validate(self) -> None:
-        wait, hang = self.rejoin_after_s, f"recovery.hang_timeout_s={self.hang_timeout_s:g}"
-        require(wait is None or wait >= 0, "recovery.rejoin_after_s", wait, "0 or more, or null")
-        require(
-            self.stable_after_s >= 0, "recovery.stable_after_s", self.stable_after_s, "0 or more"
-        )
-        for name, value in vars(self).items():
-            if name not in ("rejoin_after_s", "stable_after_s") and value is not None:
-                require_positive(f"recovery.{name}", value)
+        hang = f"recovery.hang_timeout_s={self.hang_timeout_s:g}"
         patient = self.patience_s >= self.hang_timeout_s
         require(patient, "recovery.slow_timeout_s", self.slow_timeout_s, f"at least {hang}")
         prompt = self.host_s <= self.hang_timeout_s
@@ -179,36 +159,23 @@ class RecoveryConfig:
 
 @dataclass
 class SnapshotConfig:
-    every: int | None = None
-
-    def validate(self) -> None:
-        require((self.every or 0) >= 0, "snapshot.every", self.every, "0 or more")
+    every: int | None = at_least(0, None)
 
 
 @dataclass
 class CheckpointConfig:
-    every: int = 500
-    keep: int = 2
-
-    def validate(self) -> None:
-        require(self.every >= 0, "checkpoint.every", self.every, "0 or more")
-        require_positive("checkpoint.keep", self.keep)
+    every: int = at_least(0, 500)
+    keep: int = positive(2)
 
 
 @dataclass
 class AuditConfig:
-    every: int = 10
-
-    def validate(self) -> None:
-        require(self.every >= 0, "audit.every", self.every, "0 or more")
+    every: int = at_least(0, 10)
 
 
 @dataclass
 class PreemptionConfig:
-    grace_s: float = 25.0
-
-    def validate(self) -> None:
-        require_positive("preemption.grace_s", self.grace_s)
+    grace_s: float = positive(25.0)
 
 
 @dataclass
@@ -219,30 +186,25 @@ class ProfileConfig:
 
 @dataclass
 class Fault:
-    kind: str
+    kind: str = one_of(*FAULT_KINDS)
     worker: int | None = None
-    step: int | None = None
-    time_s: float | None = None
-    rate: float | None = None
-    phase: str = "forward"
-    times: int = 1
-    probe: str = "pass"
-    delay_s: float = 1.0
+    step: int | None = at_least(0, None)
+    time_s: float | None = at_least(0, None)
+    rate: float | None = at_least(0, None)
+    phase: str = one_of(*STEP_PHASES, *OCCASIONAL_PHASES, default="forward")
+    times: int = positive(1)
+    probe: str = one_of("pass", "fail", default="pass")
+    delay_s: float = positive(1.0)
     peer: int | None = None
-    speed: float = 0.5
+    speed: float = checked(0.5, lambda speed: 0 < speed <= 1, "above 0, and at most 1")
 
     def validate(self, key: str, workers: int) -> None:
-        require_choice(f"{key}.kind", self.kind, FAULT_KINDS)
-        triggers = {name: getattr(self, name) for name in ("step", "time_s", "rate")}
-        given = {name: value for name, value in triggers.items() if value is not None}
-        if len(given) != 1:
+        check_fields(self, key)
+        if sum(trigger is not None for trigger in (self.step, self.time_s, self.rate)) != 1:
             raise UsageError(f"{key} needs one of step, time_s and rate, to say when it fires.")
-        for name, value in given.items():
-            require(0 <= value < math.inf, f"{key}.{name}", value, "0 or more")
         require((self.rate or 0) <= 1, f"{key}.rate", self.rate, "a chance a step, from 0 to 1")
         exists = self.rate is not None if self.worker is None else 0 <= self.worker < workers
         require(exists, f"{key}.worker", self.worker, f"a worker of this job, 0 to {workers - 1}")
-        require_choice(f"{key}.phase", self.phase, STEP_PHASES + OCCASIONAL_PHASES)
         if self.phase == "save":  # which is in a thread of ntp's
             require_choice(f"{key}.kind", self.kind, ("kill", "freeze", "slow"))
         if self.kind == "nonfinite":
@@ -251,10 +213,6 @@ class Fault:
             require_choice(f"{key}.kind", self.kind, ("bad_link",))
             other = 0 <= self.peer < workers and self.peer != self.worker
             require(other, f"{key}.peer", self.peer, f"another worker, 0 to {workers - 1}")
-        require_positive(f"{key}.times", self.times)
-        require_positive(f"{key}.delay_s", self.delay_s)
-        require(0 < self.speed <= 1, f"{key}.speed", self.speed, "above 0, and at most 1")
-        require_choice(f"{key}.probe", self.probe, ("pass", "fail"))
 
 
 @dataclass
@@ -297,15 +255,16 @@ class Config:
         return usual if self.health.monitor is None else self.health.monitor
 
     def validate(self) -> None:
-        for group in vars(self).values():
+        for name, group in vars(self).items():
+            if is_dataclass(group):
+                check_fields(group, name)
             if hasattr(group, "validate"):
                 group.validate()
         possible = self.health.monitor is not False or not self.power.is_real
         require(possible, "health.monitor", False, f"on for power.driver={self.power.driver}")
-        exist = all(0 <= worker < self.layout.workers for worker in self.profile.workers)
-        require(
-            exist, "profile.workers", self.profile.workers, f"from 0 to {self.layout.workers - 1}"
-        )
+        profiled, last = self.profile.workers, self.layout.workers - 1
+        exist = all(0 <= worker <= last for worker in profiled)
+        require(exist, "profile.workers", profiled, f"from 0 to {last}")
         apart = not (self.run.share_gpus and self.power.is_real)
         require(apart, "run.share_gpus", True, f"off for power.driver={self.power.driver}")
         for index, fault in enumerate(self.faults.inject):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ntp.config.rules import require
+from ntp.config.rules import checked, require
 
 
 @dataclass
@@ -17,10 +17,9 @@ class WandbConfig:
 
 @dataclass
 class PrometheusConfig:
-    port: int | None = None
+    port: int | None = checked(None, lambda port: 0 <= port < 65536, "from 0 to 65535")
     host: str = "127.0.0.1"
 
     def validate(self) -> None:
-        require(0 <= (self.port or 0) < 65536, "prometheus.port", self.port, "from 0 to 65535")
         valid = self.host != "" and self.host.isprintable()
         require(valid, "prometheus.host", repr(self.host), "an address, such as 0.0.0.0")

@@ -1,38 +1,43 @@
 """The built-in trainer's settings, beside the runtime's."""
 
-import math
 from dataclasses import dataclass, field
+from typing import Any
 
-from ntp.config.rules import require, require_choice, require_positive
+from ntp.config.rules import (
+    at_least,
+    checked,
+    one_of,
+    positive,
+    require,
+)
 from ntp.config.settings import Config, check_batch
+
+
+def _fraction(default: float) -> Any:
+    return checked(default, lambda part: 0 <= part < 1, "from 0 to below 1")
 
 
 @dataclass
 class ModelConfig:
     name: str | None = None  # a Hugging Face folder or hub name, in place of the built-in Llama
     pretrained: bool = True
-    hidden: int = 64
-    layers: int = 2
-    heads: int = 8
-    kv_heads: int = 8
-    channels: int = 224
-    vocab: int | None = None
+    hidden: int = positive(64)
+    layers: int = positive(2)
+    heads: int = positive(8)
+    kv_heads: int = positive(8)
+    channels: int = positive(224)
+    vocab: int | None = positive(None)
     tied: bool = False
     bias: bool = False
-    dtype: str = "float32"
+    dtype: str = one_of("float32", "bfloat16", "float64", default="float32")
     autocast: bool = False
     checkpointing: bool = False
 
     def validate(self) -> None:
-        for name in ("hidden", "layers", "heads", "kv_heads", "channels"):
-            require_positive(f"model.{name}", getattr(self, name))
-        if self.vocab is not None:
-            require_positive("model.vocab", self.vocab)
         even = self.hidden % (2 * self.heads) == 0
         require(even, "model.hidden", self.hidden, f"an even multiple of model.heads={self.heads}")
         grouped = self.heads % self.kv_heads == 0
         require(grouped, "model.kv_heads", self.kv_heads, f"a divisor of model.heads={self.heads}")
-        require_choice("model.dtype", self.dtype, ("float32", "bfloat16", "float64"))
         fits = not self.autocast or self.dtype == "float32"
         require(fits, "model.dtype", self.dtype, "float32 with model.autocast=true")
 
@@ -42,48 +47,31 @@ class DataConfig:
     path: str | None = None
     field: str = "text"
     tokenizer: str | None = None
-    token_dtype: str = "uint16"
-    seq_len: int = 64
-    validation: float = 0.0
+    token_dtype: str = one_of("uint8", "uint16", "uint32", "int32", "int64", default="uint16")
+    seq_len: int = at_least(2, 64)
+    validation: float = _fraction(0.0)
     cache_dir: str | None = None
-
-    def validate(self) -> None:
-        require(self.seq_len >= 2, "data.seq_len", self.seq_len, "2 or more")
-        require(0 <= self.validation < 1, "data.validation", self.validation, "from 0 to below 1")
-        choices = ("uint8", "uint16", "uint32", "int32", "int64")
-        require_choice("data.token_dtype", self.token_dtype, choices)
 
 
 @dataclass
 class OptimConfig:
-    name: str = "adamw"
-    lr: float = 3e-3
-    weight_decay: float = 0.1
-    beta1: float = 0.9  # SGD's momentum
-    beta2: float = 0.95
-    warmup_steps: int = 10
-    final_lr_ratio: float = 0.1
-    clip: float | None = 1.0
-
-    def validate(self) -> None:
-        require_choice("optim.name", self.name, ("adamw", "sgd"))
-        for name in ("lr", "weight_decay", "warmup_steps", "final_lr_ratio"):
-            value = getattr(self, name)
-            require(0 <= value < math.inf, f"optim.{name}", value, "0 or more")
-        for name in ("beta1", "beta2"):
-            value = getattr(self, name)
-            require(0 <= value < 1, f"optim.{name}", value, "from 0 to below 1")
-        if self.clip is not None:
-            require_positive("optim.clip", self.clip)
+    name: str = one_of("adamw", "sgd", default="adamw")
+    lr: float = at_least(0, 3e-3)
+    weight_decay: float = at_least(0, 0.1)
+    beta1: float = _fraction(0.9)  # SGD's momentum
+    beta2: float = _fraction(0.95)
+    warmup_steps: int = at_least(0, 10)
+    final_lr_ratio: float = at_least(0, 0.1)
+    clip: float | None = positive(1.0)
 
 
 @dataclass
 class LoopConfig:
-    steps: int = 100
+    steps: int = positive(100)
     global_batch: int = 16
     micro_batch: int = 16
-    log_every: int = 10
-    eval_every: int = 100
+    log_every: int = positive(10)
+    eval_every: int = positive(100)
     save: bool = True
     verify: bool = False
 
@@ -98,20 +86,13 @@ class TrainConfig(Config):
     def validate(self) -> None:
         super().validate()
         loop = self.train
-        for name in ("steps", "log_every", "eval_every"):
-            require_positive(f"train.{name}", getattr(loop, name))
         check_batch(loop.global_batch, loop.micro_batch, self.layout.replicas, "train.")
         for index, fault in enumerate(self.faults.inject):
             key = f"faults.inject[{index}].step"
             reached = (fault.step or 0) < loop.steps
             require(reached, key, fault.step, f"below train.steps={loop.steps}")
         if loop.verify:
-            policy, dtype = self.batch.policy, self.model.dtype
+            policy, dtype, name = self.batch.policy, self.model.dtype, self.model.name
             require(policy == "keep", "batch.policy", policy, "keep with train.verify=true")
             require(dtype == "float64", "model.dtype", dtype, "float64 with train.verify=true")
-            require(
-                self.model.name is None,
-                "model.name",
-                self.model.name,
-                "null with train.verify=true",
-            )
+            require(name is None, "model.name", name, "null with train.verify=true")
