@@ -1,14 +1,15 @@
+import gc
 import os
 
 # Jobs are forked from the test process, which must therefore start no OpenMP pool.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+gc.disable()  # until the tests are collected: imports make much to scan, and little to free
 
 import pytest
 import torch
-import torch._dynamo  # imported once here, not by each launch
 
-import ntp.job.main  # noqa: F401 (likewise)
 from ntp.comm.lookups import stop_reverse_lookups
 
 pytest.register_assert_rewrite("tests.support")
@@ -18,6 +19,31 @@ stop_reverse_lookups()
 # Where it sees GPUs, autograd starts threads that no fork survives. Marked tests run commands.
 GPUS, VISIBLE = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    """Imports, once, what each job or each of its workers would import at its first use."""
+    import multiprocessing.synchronize  # noqa: F401
+
+    import ntp.job.main  # noqa: F401
+    from ntp.config.loading import resolve
+
+    resolve(["layout.tp=1"])
+    weight = torch.zeros(1, requires_grad=True)
+    weight.grad = torch.zeros(1)
+    torch.optim.AdamW([weight]).step()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop():
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.fixture(params=["untimed", pytest.param("timed", marks=pytest.mark.soak)])
+def timed(request):
+    """Whether to assert on wall time, which only `make soak` does."""
+    return request.param == "timed"
 
 
 @pytest.fixture(autouse=True)

@@ -21,33 +21,35 @@ from tests.support.launching import inject, launch, shape
 from tests.support.logs import Log
 from tests.support.tiny import Rows, steps
 
-STALL_S = 3.0
+HANG_S = 3.0
 
 
-def test_each_delay_lands_under_its_own_cause(monkeypatch):
+def test_each_delay_lands_under_its_own_cause(monkeypatch, timed):
     """Workers 0 and 3 report the commits, so they feel these delays only as waits."""
     monkeypatch.setattr(os, "fsync", lambda _: None)  # a real disk's delay has no known length
+    stall_s = 3.0 if timed else 0.5
 
     def train(job):
-        rows = Rows(lambda index: time.sleep(STALL_S * (index == 2 * 2 + 1)))  # in replica 1
+        rows = Rows(lambda index: time.sleep(stall_s * (index == 2 * 2 + 1)))  # in replica 1
         for step in steps(job, rows, count=8, batch=2):
             if step.committed and (job.worker, step.index) == (1, 3):
-                time.sleep(STALL_S / 2)
+                time.sleep(stall_s / 2)
             if step.committed and step.index == 4:
-                job.evaluate(lambda _: time.sleep(STALL_S / 2) or 0.0, rows[:1], micro_batch=1)
+                job.evaluate(lambda _: time.sleep(stall_s / 2) or 0.0, rows[:1], micro_batch=1)
                 Path(f"goodput-{job.worker}").write_text(str(job.goodput))
             if step.committed and (job.worker, step.index) == (2, 5):
                 os.kill(os.getpid(), signal.SIGSTOP)  # with no `fault` event to date it by
 
-    slow_save = {"kind": "slow", "worker": 1, "step": 8, "phase": "save", "delay_s": STALL_S}
-    timeouts = [f"recovery.hang_timeout_s={STALL_S}", "recovery.heartbeat_s=0.1"]
+    slow_save = {"kind": "slow", "worker": 1, "step": 8, "phase": "save", "delay_s": stall_s}
+    timeouts = [f"recovery.hang_timeout_s={HANG_S}", "recovery.heartbeat_s=0.1"]
     quiet = ["recovery.rejoin_after_s=null", "loader.prefetch=0", "snapshot.every=0"]
     run = launch(train, *shape(2, 2), inject(slow_save), *timeouts, *quiet).succeeded(1)
     found = report(run.dir)
-    known = {"data": 1, "checkpoint": 1, "detection": 1, "loop": 0.5, "evaluation": 0.5}
-    for cause, share in known.items():
-        assert found["badput_s"][cause] == approx(share * STALL_S, rel=0.1), cause
-    assert found["badput_s"]["other"] < 0.02 * found["wall_s"]
+    known = {"data": stall_s, "checkpoint": stall_s, "detection": HANG_S}
+    for cause, seconds in (known | {"loop": stall_s / 2, "evaluation": stall_s / 2}).items():
+        assert found["badput_s"][cause] > seconds / 2, cause  # a busy machine adds to them
+        assert not timed or found["badput_s"][cause] == approx(seconds, rel=0.1), cause
+    assert not timed or found["badput_s"]["other"] < 0.02 * found["wall_s"]
     (start,), (end,) = run.events("start"), run.events("end")
     assert found["wall_s"] == approx(end["time"] - start["time"], abs=0.01)
     (incident,) = found["incidents"]

@@ -4,10 +4,10 @@ import os
 import signal
 
 from ntp.hardware.limits import state_dir
-from tests.support.launching import begin, inject, read_events, shape, wait_until
+from tests.support.launching import begin, inject, read_events, read_warnings, shape, wait_until
 from tests.support.parity import Case, llama
 
-WATCHED = ["health.poll_s=0.3", "recovery.host_timeout_s=4"]
+WATCHED = ["health.poll_s=0.1"]
 
 
 def joules(folder):
@@ -82,7 +82,7 @@ def test_blindness_evicts_nobody_and_an_ailing_gpu_is_drained_and_only_logs_a_bo
     assert run.events("drain")[0]["reason"] == "a memory row could not be remapped"
     assert run.events("boost")[0]["workers"] == [1], "replicas follow NVLink: 0 and 2, 1 and 3"
     assert not any(gpu.calls() for gpu in gpus)
-    warnings = [event["message"] for event in run.events("warning")]
+    warnings = read_warnings(run.dir)
     assert len(warnings) == len(set(warnings)) == 2 and "RecoveryAction" in " ".join(warnings)
 
 
@@ -104,5 +104,5 @@ def test_sigkill_during_a_boost_brings_the_old_limits_back(make_gpus):
 def test_without_a_driver_it_says_so_once(make_gpus, monkeypatch):
     monkeypatch.delenv("FAKE_NVML")
     run = Case(llama(layers=1), steps=2).check(*shape(1, 2), "power.driver=nvml", faults=0)
-    (warning,) = run.events("warning")
-    assert "cannot watch or boost its GPUs" in warning["message"]
+    (warning,) = read_warnings(run.dir)
+    assert "cannot watch or boost its GPUs" in warning

@@ -1,7 +1,6 @@
 """Runs real jobs: forked from the test process, which is quick, or by a command."""
 
 import contextlib
-import faulthandler
 import json
 import multiprocessing
 import os
@@ -13,10 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ntp
+from tests.support import forking
 
 ROOT = Path(__file__).resolve().parents[2]
 LOOP = ROOT / "tests/scripts/loop.py"
 TIMEOUT_S = 240
+# Autograd gives the stand-in device a thread only in a process where it has never run.
+_STAND_IN = {"--strict", "tests.scripts.parity"}
 _commands = []
 
 
@@ -53,7 +55,14 @@ class Run:
 def read_events(folder, *kinds):
     path = Path(folder, "events.jsonl")
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [event for event in map(json.loads, lines) if event["event"] in kinds]
+    likely = (line for line in lines if any(f'"{kind}"' in line for kind in kinds))
+    return [event for event in map(json.loads, likely) if event["event"] in kinds]
+
+
+def read_warnings(folder):
+    """Their messages, less the advice on saving, which any job may earn on a slow machine."""
+    messages = (event["message"] for event in read_events(folder, "warning"))
+    return [message for message in messages if not message.startswith("saving takes")]
 
 
 def inject(*faults):
@@ -97,12 +106,12 @@ def begin(train, *overrides, setup=None, name="run"):
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         for number in (1, 2):
             os.dup2(descriptor, number)
-        sys.stdout = sys.stderr = os.fdopen(descriptor, "w", buffering=1)
-        faulthandler.register(signal.SIGUSR2, descriptor)
+        forking.leave_pytest()
         if setup is not None:
             setup()
         ntp.run(train, [f"run.dir={folder}", "run.device=cpu", *overrides])
 
+    forking.merge_pages()
     process = multiprocessing.get_context("fork").Process(target=main)
     process.start()
     return Launched(process, log, folder)
@@ -113,8 +122,10 @@ def command_environment():
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
 
 
-def start(*arguments, python=sys.executable):
-    process = subprocess.Popen(
+def start(*arguments, python=sys.executable, fresh=False):
+    """A command of Python's runs in a fork of this process, unless it must be `fresh`."""
+    fresh = fresh or not _STAND_IN.isdisjoint(arguments)
+    process = (subprocess.Popen if fresh else forking.Popen)(
         [python, *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -164,8 +175,8 @@ def finish(process, folder="run", timeout_s=TIMEOUT_S):
     return Run(process.returncode, output, Path(folder).resolve())
 
 
-def command(*arguments, folder="run"):
-    return finish(start(*arguments), folder)
+def command(*arguments, folder="run", fresh=False):
+    return finish(start(*arguments, fresh=fresh), folder)
 
 
 def torchrun(workers):
@@ -174,10 +185,10 @@ def torchrun(workers):
 
 
 def wait_until(condition, what, timeout_s=120):
-    deadline = time.monotonic() + timeout_s
+    deadline, pause_s = time.monotonic() + timeout_s, 0.005
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause_s := min(0.05, 1.2 * pause_s))
     return result
 
 

@@ -1,5 +1,6 @@
 """Test hosts: network namespaces on a bridge that is in a namespace of its own, the switch."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -8,17 +9,19 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import forking
 from tests.support.launching import command_environment, kill_family
 
 SWITCH = 200  # as a host's number
+CLONE_NEWNET = 0x40000000
 
 
 class Process:
-    def __init__(self, command, log):
+    def __init__(self, command, log, **options):
         self.log = Path(log)
-        environment = command_environment()
+        options["env"] = command_environment()
         with self.log.open("w") as file:
-            self.popen = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
+            self.popen = forking.Popen(command, stdout=file, stderr=file, **options)
 
     @property
     def output(self):
@@ -61,11 +64,22 @@ class Network:
         return f"10.77.0.{host + 1}"
 
     def start(self, host, *arguments):
-        return self.spawn(host, sys.executable, *arguments)
+        """A command of Python's, in a fork of this process."""
+        return self._launch(
+            host, [sys.executable, *arguments], preexec_fn=lambda: self._enter(host)
+        )
 
     def spawn(self, host, *command):
+        return self._launch(host, [*self.inside(host), *command])
+
+    def _enter(self, host):
+        with open(f"/var/run/netns/{self._names[host]}") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), f"cannot enter host {host}")
+
+    def _launch(self, host, command, **options):
         log = f"host-{host}.{len(self.processes)}.log"
-        self.processes.append(Process([*self.inside(host), *map(str, command)], log))
+        self.processes.append(Process([*map(str, command)], log, **options))
         return self.processes[-1]
 
     def inside(self, host):

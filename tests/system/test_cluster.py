@@ -19,6 +19,7 @@ from ntp.comm.store import LOOPBACK, Address, listen, serve
 from ntp.control.protocol.messages import encode
 from ntp.control.service.channel import Channel, DeposedError
 from ntp.goodput.events import EventLog, take_over_log
+from ntp.launcher.rendezvous import Rendezvous
 from tests.scripts.endless import train
 from tests.support.endless import trains_at
 from tests.support.launching import (
@@ -29,13 +30,14 @@ from tests.support.launching import (
     finish,
     launch,
     read_events,
+    read_warnings,
     shape,
     start,
     wait_until,
 )
 from tests.support.parity import Case
 
-QUICK = ["recovery.hang_timeout_s=6", "recovery.host_timeout_s=3"]
+QUICK = "recovery.host_timeout_s=3"  # only where a host has to be found dead
 
 
 @pytest.fixture
@@ -51,7 +53,7 @@ def nodes():
             os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR=LOOPBACK, MASTER_PORT="0")
             before(settings)
 
-        settings = [*shape(replicas, 1), *QUICK, store, f"cluster.node={index}", "run.dir=run"]
+        settings = [*shape(replicas, 1), store, f"cluster.node={index}", "run.dir=run"]
         name = f"node-{len(started)}"
         started.append(begin(train, *settings, *overrides, setup=torchrun, name=name))
         return started[-1]
@@ -61,13 +63,29 @@ def nodes():
         launched.process.kill()
 
 
+@pytest.fixture
+def mortal_nodes(nodes):
+    return lambda index, *overrides, **options: nodes(index, QUICK, *overrides, **options)
+
+
+def impatient_in(name):
+    """For a node whose wait in that method of `Rendezvous` is for something that never comes."""
+    method = getattr(Rendezvous, name)
+
+    def shortened(self, *arguments):
+        self._patience_s = 0.1
+        return method(self, *arguments)
+
+    return lambda settings: setattr(Rendezvous, name, shortened)
+
+
 def children(pid):
     return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
 
 def test_a_folder_that_is_not_shared_stops_every_node_and_the_store_serves_the_next_job(nodes):
     Path("elsewhere").mkdir()
-    for node in [nodes(0), nodes(1, "run.dir=elsewhere")]:
+    for node in [nodes(0), nodes(1, "run.dir=elsewhere", before=impatient_in("_check_shared"))]:
         node.wait().refused("run.dir must be shared storage", "elsewhere")
     assert os.listdir("elsewhere") == [] and read_events("run", "step") == []
     for steps in (2, 4):
@@ -77,27 +95,27 @@ def test_a_folder_that_is_not_shared_stops_every_node_and_the_store_serves_the_n
     Case(steps=4).compare(run)
 
 
-def test_a_node_that_does_not_belong_is_refused_and_the_job_goes_on(nodes):
-    first, second = nodes(0), nodes(1)
+def test_a_node_that_does_not_belong_is_refused_and_the_job_goes_on(mortal_nodes):
+    first, second = mortal_nodes(0), mortal_nodes(1)
     trains_at(1, 1)
-    nodes(1).wait().refused("Worker 1 is already running")
-    nodes(2).wait().refused("needs 2 workers", "cluster.node=2")
+    mortal_nodes(1).wait().refused("Worker 1 is already running")
+    mortal_nodes(2).wait().refused("needs 2 workers", "cluster.node=2")
     assert read_events("run", "lost") == []
     first.process.kill()
     trains_at(0, 1)
     launch(train, *shape(1, 1)).refused("Another job is running")
-    nodes(0, "audit.every=3").wait().refused("The job has audit.every=10", "given 3")
+    mortal_nodes(0, "audit.every=3").wait().refused("The job has audit.every=10", "given 3")
     trains_at(0, 1)
     assert operate.status(Path("run"))["workers"] == ["lost", "training"]
 
     second.process.kill()  # with every node dead, the next launch is a new job
-    nodes(0, "checkpoint.every=1", replicas=1)
+    mortal_nodes(0, "checkpoint.every=1", replicas=1)
     trains_at(1)
     assert len(read_events("run", "start")) == 2
 
 
-def test_a_controller_that_is_killed_or_frozen_changes_nothing(nodes):
-    pair = [nodes(0, "checkpoint.every=4"), nodes(1, "checkpoint.every=4")]
+def test_a_controller_that_is_killed_or_frozen_changes_nothing(mortal_nodes):
+    pair = [mortal_nodes(0, "checkpoint.every=4"), mortal_nodes(1, "checkpoint.every=4")]
     trains_at(1, 1)
 
     def agent():
@@ -119,7 +137,7 @@ def test_a_controller_that_is_killed_or_frozen_changes_nothing(nodes):
     assert [event["host"] for event in read_events("run", "controller")] == [0, 1]
     steps = [event["step"] for event in read_events("run", "step")]
     assert steps == list(range(len(steps))) and len(read_events("run", "layout")) == 3
-    assert read_events("run", "lost", "warning") == []
+    assert read_events("run", "lost") == read_warnings("run") == []
     saved = [event["step"] for event in read_events("run", "checkpoint")]
     assert saved == sorted(set(saved)) and saved[-1] == len(steps)
     assert operate.status(Path("run"))["exit_code"] == 75
@@ -128,10 +146,10 @@ def test_a_controller_that_is_killed_or_frozen_changes_nothing(nodes):
 def test_a_node_that_comes_after_a_refusal_is_told_why(nodes):
     Path("run").write_text("a file")
     nodes(0).wait().refused("Cannot write to run.dir")
-    nodes(1).wait().refused("Cannot write to run.dir")
+    nodes(1, before=impatient_in("_await")).wait().refused("Cannot write to run.dir")
 
 
-def test_a_script_with_two_jobs_and_a_node_launched_again_in_the_second(nodes):
+def test_a_script_with_two_jobs_and_a_node_launched_again_in_the_second(mortal_nodes):
     def slow_to_leave(job):
         Case(steps=1).train(job)
         atexit.register(time.sleep, 2 * job.worker)
@@ -139,12 +157,12 @@ def test_a_script_with_two_jobs_and_a_node_launched_again_in_the_second(nodes):
     def first_job(settings):
         ntp.run(slow_to_leave, [*settings, "run.device=cpu"])
 
-    pair = [nodes(index, before=first_job) for index in (0, 1)]
+    pair = [mortal_nodes(index, before=first_job) for index in (0, 1)]
     wait_until(lambda: len(read_events("run", "start")) == 2, "the second job")
     trains_at(1, 1)
     pair[1].process.kill()
     trains_at(1, 0)
-    nodes(1, before=first_job)
+    mortal_nodes(1, before=first_job)
     trains_at(1, 1)
     assert len(read_events("run", "start")) == 2
 
@@ -203,6 +221,7 @@ def test_the_local_script(monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
     monkeypatch.setenv("WORKERS", "1")
     program = ["-m", "ntp", "train", *shape(1, 2), "run.dir=a run", "train.steps=3"]
+    program.append("data.seq_len=8")
     run = finish(start(ROOT / "launch/local.sh", *program, python="bash"), "a run").succeeded()
     assert [event["degrees"] for event in run.events("step")] == [[2]] * 3
     assert json.loads((run.dir / "store.json").read_text())["host"] == LOOPBACK

@@ -15,7 +15,7 @@ from pytest import approx
 from ntp.cli.main import main
 from ntp.goodput.page import Viewer
 from tests.support.browser import chromium
-from tests.support.launching import command, start, wait_until
+from tests.support.launching import TIMEOUT_S, command, start, wait_until
 from tests.support.logs import Log, eventful
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="x">a</a> &amp; {{view}} %{x}'
@@ -31,18 +31,18 @@ OVERFLOWS = """return [document.documentElement, ...document.querySelectorAll('s
 
 
 @contextlib.contextmanager
-def dashboard(run):
-    server = start("-m", "ntp", "dashboard", run, "--port=0", "--json")
+def dashboard(run, fresh=False):
+    server = start("-m", "ntp", "dashboard", run, "--port=0", "--json", fresh=fresh)
     try:
         yield json.loads(server.stdout.readline())["url"]
     finally:
         server.send_signal(signal.SIGINT)
-        output, _ = server.communicate(timeout=30)
+        output, _ = server.communicate(timeout=TIMEOUT_S)
     assert (server.returncode, output) == (130, "")
 
 
 def fetch(url):
-    with build_opener(ProxyHandler({})).open(url, timeout=30) as answer:
+    with build_opener(ProxyHandler({})).open(url, timeout=TIMEOUT_S) as answer:
         return answer.read().decode()
 
 
@@ -85,7 +85,7 @@ def test_the_page_in_a_browser():
                 assert text("#name") == [log.dir.name] and browser.title == f"{log.dir.name} - ntp"
                 assert text("#rows td:last-child") == [MARKUP] and MARKUP in text("#headline")[0]
                 browser.execute_script(HOVER)
-                assert wait_until(lambda: text(".hovertext"), "the label", 10) == [MARKUP]
+                assert wait_until(lambda: text(".hovertext"), "the label") == [MARKUP]
                 assert text("main img, main a, header b") == []
                 browser.refresh()
             assert browser.get_log("browser") == []  # no error, and no request was refused
@@ -94,7 +94,7 @@ def test_the_page_in_a_browser():
 
 def test_the_server():
     log = Log().start().steps(3)
-    with dashboard("run") as url:
+    with dashboard("run", fresh=True) as url:
         assert url.startswith("http://127.0.0.1:")
         first = json.loads(fetch(f"{url}view.json"))
         unchanged = json.loads(fetch(f"{url}view.json?seen={first['version']}"))

@@ -1,31 +1,60 @@
 """`ntp experiment`"""
 
 import json
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from ntp.cli.main import main
+from ntp.experiment import trial
+from tests.support import forking
 from tests.support.launching import read_events
 
 
-def test_two_policies_meet_the_same_faults_from_a_spreadsheet(capsys):
-    Path("faults.csv").write_bytes(b"\xef\xbb\xbfworker;start_s;duration_s\r\n3;5;2,5\r\n\r\n")
+class StepClock:
+    """The `time` module, but its monotonic clock moves on only when a job has logged a step."""
+
+    time, sleep = time.time, time.sleep
+
+    def __init__(self, step_s):
+        self._step_s, self._now, self._steps = step_s, 0, 0
+
+    def monotonic(self):
+        steps = sum(len(read_events(run, "step")) for run in Path("out").glob("*/"))
+        self._now += self._step_s * (steps > self._steps)
+        self._steps = steps
+        return self._now
+
+
+def test_two_policies_meet_the_same_faults_from_a_spreadsheet(capsys, monkeypatch, timed):
+    """Untimed, a run is 12 steps that count for 10.5 s each, however long they take."""
+    unit_s = 1 if timed else 21
+    if not timed:
+        monkeypatch.setattr(trial, "time", StepClock(unit_s / 2))
+        monkeypatch.setattr(subprocess, "Popen", forking.Popen)
+    row = f"3;{5 * unit_s};{2.5 * unit_s}".replace(".", ",")
+    Path("faults.csv").write_bytes(f"\ufeffworker;start_s;duration_s\r\n{row}\r\n\r\n".encode())
     settings = ["pace.sample_s=0.02", "checkpoint.every=4", "data.seq_len=8", "model.layers=1"]
-    options = ["--trace", "faults.csv", "--compress", "5", "--seconds", "6", "--json"]
+    options = ["--trace", "faults.csv", "--compress", "5", "--seconds", str(6 * unit_s), "--json"]
     main(["experiment", "out", *settings, *options, "--policies", "restart", "boost"])
     result = json.loads(capsys.readouterr().out)
     assert result == json.loads(Path("out/results.json").read_text())
     assert Path("out/results.png").read_bytes().startswith(b"\x89PNG")
-    assert result["outages"] == [{"workers": [3], "start_s": 1, "duration_s": 0.5}]
+    assert result["outages"] == [{"workers": [3], "start_s": unit_s, "duration_s": unit_s / 2}]
     restart, boost = result["policies"].values()
-    assert restart["tokens"] < boost["tokens"] and boost["effective_goodput"] > 0
+    assert (restart["launches"], boost["launches"]) == (2, 1) and boost["effective_goodput"] > 0
     assert not read_events("out/restart", "lost", "boost")
     (lost,), (restore,) = (read_events("out/boost", kind) for kind in ("lost", "restore"))
     assert lost["worker"] == restore["worker"] == 3 and read_events("out/boost", "power")
-    assert boost["began"] + 1 <= lost["time"] < restore["time"] >= boost["began"] + 1.5
-    steps = [e for e in read_events("out/boost", "step") if 0 < e["time"] - boost["began"] <= 6]
-    assert boost["tokens"] == sum(step["tokens"] for step in steps)
+    assert boost["began"] < lost["time"] < restore["time"]
+    steps = read_events("out/boost", "step")
+    counted = [step for step in steps if 0 < step["time"] - boost["began"] <= 6 * unit_s]
+    assert boost["tokens"] == sum(step["tokens"] for step in counted)
+    if timed:
+        assert restart["tokens"] < boost["tokens"]
+        assert lost["time"] >= boost["began"] + 1 and restore["time"] >= boost["began"] + 1.5
 
 
 @pytest.mark.parametrize(

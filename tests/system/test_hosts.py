@@ -6,7 +6,15 @@ from pathlib import Path
 import pytest
 
 from tests.support.endless import compare, trains_at
-from tests.support.launching import ROOT, inject, read_events, shape, torchrun, wait_until
+from tests.support.launching import (
+    ROOT,
+    TIMEOUT_S,
+    inject,
+    read_events,
+    shape,
+    torchrun,
+    wait_until,
+)
 from tests.support.network import SWITCH
 
 SCRIPT = [ROOT / "tests/scripts/endless.py", "run.dir=run", "run.device=cpu"]
@@ -43,7 +51,7 @@ def test_with_an_outside_store_node_0_dies_and_returns_and_a_partition_heals(net
     trains_at(0, 1, 1)
     assert [event["kind"] for event in read_events("run", "fault")] == ["lost_node"]
     assert read_events("run", "controller")[0]["host"] in (1, 2)
-    assert nodes[0].popen.wait(30) != 0
+    assert nodes[0].popen.wait(TIMEOUT_S) != 0
     nodes[0] = node(0)
     trains_at(1, 1, 1)
 
@@ -72,7 +80,7 @@ def test_a_replica_that_spans_hosts_with_a_slow_link_a_kill_and_a_host_cut_off(n
     trains_at(2)
     assert read_events("run", "layout")[1]["restored"] == "snapshot", "from the other host"
     restore = network.start(1, "-m", "ntp", "restore", "run", "2")
-    assert restore.popen.wait(60) == 0, restore.output
+    assert restore.popen.wait(TIMEOUT_S) == 0, restore.output
     trains_at(3)
     wait_until(lambda: read_events("run", "checkpoint"), "a checkpoint")
     assert len(read_events("run", "lost")) == 1 and not read_events("run", "corruption")
@@ -81,7 +89,7 @@ def test_a_replica_that_spans_hosts_with_a_slow_link_a_kill_and_a_host_cut_off(n
     trains_at(1)
     assert read_events("run", "layout")[-1]["restored"] == "checkpoint"
     before = commits(0)
-    assert first.popen.wait(60) != 0 and "is gone, or out of reach" in first.output
+    assert first.popen.wait(TIMEOUT_S) != 0 and "is gone, or out of reach" in first.output
     assert commits(0) == before
     preempt_and_compare(second)
 

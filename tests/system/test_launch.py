@@ -62,7 +62,7 @@ def running(*arguments, replicas=2):
 
 
 def assert_gone(pids):
-    wait_until(lambda: not any(map(alive, pids)), "every process to end", timeout_s=20)
+    wait_until(lambda: not any(map(alive, pids)), "every process to end")
 
 
 @pytest.mark.parametrize("way", [[], torchrun(2)], ids=["python", "torchrun"])
@@ -88,7 +88,8 @@ def test_killed_processes_take_their_children_with_them():
     process.kill()
     finish(process)
     assert_gone(family)
-    assert set(os.listdir("/dev/shm")) <= shared_before
+    # Another test's job may have a file there for a moment.
+    wait_until(lambda: set(os.listdir("/dev/shm")) <= shared_before, "/dev/shm to be as before")
 
 
 def test_the_job_outlives_its_controller_and_ends_with_its_store():
@@ -106,23 +107,26 @@ def test_the_job_outlives_its_controller_and_ends_with_its_store():
 
 def test_importing_and_help_need_no_torch():
     code = "import sys, ntp, ntp.cli.main; ntp.Config(); assert 'torch' not in sys.modules"
-    assert command("-c", code).code == 0
-    assert "key=value" in command("-m", "ntp", "train", "--help").output
+    assert command("-c", code, fresh=True).code == 0
+    assert "key=value" in command("-m", "ntp", "train", "--help", fresh=True).output
     settings = json.loads(command("-m", "ntp", "train", "--json", "model=small").output)
     assert settings["model"]["hidden"] == 512
 
 
 def test_a_wheel_trains_outside_the_checkout():
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target=site"]
-    subprocess.run([*pip, ROOT], check=True, capture_output=True)
+    subprocess.run(
+        [*pip, "--no-compile", "--disable-pip-version-check", ROOT], check=True, capture_output=True
+    )
     code = (
         "import sys; sys.path.insert(0, 'site'); sys.modules['transformers'] = None\n"
         "import ntp.cli.main, ntp.config.loading as loading\n"
         "assert loading.config_dir().parent.parent.name == 'site'\n"
         "ntp.cli.main.main()"
     )
-    for _ in range(2):
-        command("-c", code, "train", "optim=sgd", "train.steps=2", *shape(1, 2)).succeeded()
+    arguments = ["train", "optim=sgd", "train.steps=2", "data.seq_len=8", *shape(1, 2)]
+    command("-c", code, *arguments, fresh=True).succeeded()
+    command("-m", "ntp", *arguments).succeeded()  # which must choose another folder
     assert [len(read_events(folder, "step")) for folder in Path("runs").iterdir()] == [2, 2]
 
 

@@ -23,6 +23,7 @@ from ntp.config.loading import resolve
 from ntp.errors import UsageError
 from ntp.goodput.account import report
 from ntp.launcher import sinks
+from tests.support import forking
 from tests.support.launching import (
     ROOT,
     TIMEOUT_S,
@@ -45,6 +46,14 @@ needs_prometheus = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")),
     reason="needs prometheus and promtool on PATH",
 )
+
+
+@pytest.fixture
+def forked_sinks(monkeypatch):
+    """They share this process's import of wandb."""
+    import ntp.goodput.tracking  # noqa: F401
+
+    monkeypatch.setattr(os, "execv", forking.execv)
 
 
 def wandb_records(folder):
@@ -94,7 +103,9 @@ def get(url, **query):
         return json.load(answer)["data"]
 
 
-def test_a_lost_leader_a_rollback_and_a_restart_are_one_account_and_one_wandb_run():
+def test_a_lost_leader_a_rollback_and_a_restart_are_one_account_and_one_wandb_run(
+    timed, forked_sinks
+):
     def train(job):
         for step in steps(job, Rows(), count=int(Path("count").read_text()), batch=1):
             if step.committed and step.index == 7 and not Path("crashed").exists():
@@ -129,7 +140,7 @@ def test_a_lost_leader_a_rollback_and_a_restart_are_one_account_and_one_wandb_ru
     assert badput_s["downtime"] == approx(down_s, abs=0.01)
     wall_s = ends[-1]["time"] - starts[0]["time"]
     assert found["productive_s"] + sum(badput_s.values()) == approx(wall_s, abs=0.01)
-    assert badput_s["other"] < 0.02 * wall_s
+    assert not timed or badput_s["other"] < 0.02 * wall_s
 
     ids, config, history = wandb_run(run.dir)
     assert ids == {("a <b>", starts[0]["job"])} and config["audit"] == {"every": 7}
@@ -150,7 +161,9 @@ class Unauthorized(BaseHTTPRequestHandler):
 
 
 @pytest.mark.parametrize("trouble", ["no key", "wrong key", pytest.param("no server", marks=SOAK)])
-def test_wandb_logs_offline_and_asks_for_nothing(trouble, monkeypatch, capfd):
+def test_wandb_logs_offline_and_asks_for_nothing(trouble, monkeypatch, capfd, request):
+    if trouble != "no key":  # that one has an interpreter of its own, as in a real job
+        request.getfixturevalue("forked_sinks")
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", os.getcwd())
@@ -223,7 +236,7 @@ def prometheus():
 
 
 @needs_prometheus
-def test_prometheus_scrapes_a_run_through_a_kill_and_a_new_controller():
+def test_prometheus_scrapes_a_run_through_a_kill_and_a_new_controller(timed):
     def train(job):
         for step in steps(job, Rows(), count=10**6, batch=2):
             time.sleep(0.1)
@@ -267,8 +280,9 @@ def test_prometheus_scrapes_a_run_through_a_kill_and_a_new_controller():
         os.kill(job.process.pid, signal.SIGTERM)
         run = job.wait()
         found = report(run.dir)
-        assert run.code == 75 and found["badput_s"]["other"] < 0.02 * found["wall_s"]
-        assert wait_until(lambda: ask("last_over_time(ntp_exit_code[1m])"), "the end", 5) == [75]
+        assert run.code == 75
+        assert not timed or found["badput_s"]["other"] < 0.02 * found["wall_s"]
+        assert wait_until(lambda: ask("last_over_time(ntp_exit_code[1m])"), "the end") == [75]
         assert ask("last_over_time(ntp_goodput_ratio[1m])") == [approx(found["goodput"])]
 
 

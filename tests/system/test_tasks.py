@@ -17,7 +17,7 @@ from ntp.launcher.task_ranks import TaskReport, rank_tasks
 from tests.scripts.endless import train
 from tests.support.endless import trains_at
 from tests.support.fake_nvml import H100, FakeGpu
-from tests.support.launching import begin, read_events, shape, wait_until
+from tests.support.launching import begin, read_events, read_warnings, shape, wait_until
 
 
 def variables(text):
@@ -190,4 +190,4 @@ def test_tasks_that_see_one_gpu_each_train_one_job_and_each_watches_its_own(make
     tasks[1].process.join()
     assert wait_until(lambda: read_events("run", "end"), "the end")[0]["exit_code"] == 75
     assert len(read_events("run", "start")) == 1
-    assert not Path("runs").exists() and read_events("run", "warning") == []
+    assert not Path("runs").exists() and read_warnings("run") == []
