@@ -24,7 +24,7 @@ print(json.dumps({"cards": cards, "torch": torch.__version__, "nccl": nccl}))
 """
 
 
-def run_tests(runner: Runner, device: str, path: Path = ROOT / "tests/test_cuda.py") -> None:
+def run_tests(runner: Runner, device: str, path: Path = ROOT / "tests/system/test_cuda.py") -> None:
     chosen, workers, ran = *(("cuda", 2) if device == "cuda" else ("soak", 1)), False
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
