@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ntp.layout.samples import sample_order
     from ntp.parallel.check import check_plan
     from ntp.parallel.layers.loss import causal_lm_loss
-    from ntp.parallel.plans.plan import MLP, Attention, Experts, Vocabulary
+    from ntp.parallel.plans.plan import MLP, Attention, Experts, Layers, Vocabulary
 
 __all__ = [
     "MLP",
@@ -24,6 +24,7 @@ __all__ = [
     "Config",
     "Experts",
     "Job",
+    "Layers",
     "Step",
     "UsageError",
     "Vocabulary",
@@ -42,7 +43,7 @@ _HOMES = {
     "layout.samples": ["sample_order"],
     "parallel.check": ["check_plan"],
     "parallel.layers.loss": ["causal_lm_loss"],
-    "parallel.plans.plan": ["MLP", "Attention", "Experts", "Vocabulary"],
+    "parallel.plans.plan": ["MLP", "Attention", "Experts", "Layers", "Vocabulary"],
 }
 
 if not TYPE_CHECKING:

@@ -22,3 +22,7 @@ class Interrupted(BaseException):
 
     It travels through the user's code up to `with step:`, so `except Exception` must miss it.
     """
+
+
+class JobEnded(BaseException):
+    """The job is over, or its store is gone: the worker leaves without running more user code."""

@@ -7,10 +7,10 @@ os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 gc.disable()  # until the tests are collected: imports make much to scan, and little to free
 
-import pytest
-import torch
+import pytest  # noqa: E402
+import torch  # noqa: E402
 
-from ntp.comm.lookups import stop_reverse_lookups
+from ntp.comm.lookups import stop_reverse_lookups  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 stop_reverse_lookups()

@@ -66,7 +66,7 @@ def train(job):
             usage = {
                 "threads": len(os.listdir("/proc/self/task")),
                 "descriptors": len(os.listdir("/proc/self/fd")),
-                "store keys": job._runtime._link.channel.store.num_keys(),
+                "store keys": job._runtime.client.channel.store.num_keys(),
                 "memory (MB)": int(Path("/proc/self/statm").read_text().split()[1]) // 256,
             }
             with (job.run_dir / "usage").open("a") as file:

@@ -26,7 +26,7 @@ class Costs:
         model.forward = self.counted_as(model.forward, own=False)
         torch.autograd.backward = self.counted_as(torch.autograd.backward, own=False)
         optimizer.step = self.counted_as(optimizer.step, own=False)
-        for edge in ("before_forward", "before_reducing", "after_backward"):
+        for edge in ("before_forward", "after_backward"):
             setattr(Passes, edge, self.counted_as(getattr(Passes, edge), own=True))
 
     def reset(self) -> None:

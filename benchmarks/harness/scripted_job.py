@@ -18,6 +18,7 @@ import ntp
 from benchmarks.harness.common import events, note, notes, settings
 from benchmarks.harness.namespaces import Fabric
 from ntp.job.meter import Meter
+from ntp.job.pace import Pacer
 from ntp.parallel.gradients.sync import GradientSync
 from ntp.recipe.llama import Llama, Shape
 from ntp.state.transfer.reshard import Transfer
@@ -138,11 +139,14 @@ def _instrument(script: list[Line], paces: list[float], fact: dict[str, Any]) ->
     blocks = [block for layer in whole.model.layers for block in (layer.self_attn, layer.mlp)]
     work = [0, *(sum(p.numel() for p in m.parameters()) for m in (*blocks, whole.lm_head))]
 
-    def owe(_: Any, meter: Meter, region: int, backward: bool) -> None:
-        meter._owed_s += paces[backward] * work[region] / sum(work)
+    def owing(backward: bool) -> Callable[..., None]:
+        def owe(_: Any, pacer: Pacer, region: int) -> None:
+            pacer._owed_s += paces[backward] * work[region] / sum(work)
+
+        return owe
 
     def prepare(original: Any, job: ntp.Job, *arguments: Any) -> Any:
-        line = script[job._runtime.progress.step]
+        line = script[job._runtime.member.progress.step]
         job.config.reshard.mode, fact["began"] = line.mode, time.monotonic()
         fact["mode"], work = line.mode, original(job, *arguments)
         fact["prepared"], count = time.monotonic(), line.batches
@@ -176,23 +180,24 @@ def _instrument(script: list[Line], paces: list[float], fact: dict[str, Any]) ->
 
         return call
 
-    def pause(original: Any, meter: Meter) -> None:
+    def pause(original: Any, pacer: Pacer) -> None:
         """A stretch between two of the replica's collectives: as it was, and with no transfer."""
-        spent_s, owed_s = time.monotonic() - meter._resumed, meter._owed_s
+        spent_s, owed_s = time.monotonic() - pacer._resumed, pacer._owed_s
         stretch = held["stalled"] + max(spent_s, owed_s), max(spent_s - held["beside"], owed_s)
         fact["stretches"].append((*stretch, held["stalled"]))
         held.clear()
-        original(meter)
+        original(pacer)
 
     held: dict[str, float] = defaultdict(float)
     _wrap(Transfer, "require", timed("stalled"))
     for name in ("prefetch", "pace", "flush"):
         _wrap(Transfer, name, timed("beside"))
-    _wrap(Meter, "_pause", pause)
-    _wrap(Meter, "all_reduce", all_reduce)
-    _wrap(Meter, "owe", owe)
+    _wrap(Pacer, "stop_work", pause)
+    _wrap(Pacer, "all_reduce", all_reduce)
+    _wrap(Pacer, "before_forward", owing(backward=False))
+    _wrap(Pacer, "before_reducing", owing(backward=True))
     _wrap(Meter, "read", lambda *_: (0.0, 0.0))  # or the controller would deal samples again
-    _wrap(ntp.Job, "_prepare", prepare)
+    _wrap(ntp.Job, "_load", prepare)
     _wrap(Transfer, "__init__", transfer)
     _wrap(GradientSync, "squared_norm", squared_norm)
 

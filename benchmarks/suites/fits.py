@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from ntp.layout.grid import Grid
 from ntp.layout.planner import Planner
 from ntp.parallel.model import ShardedModel
 from ntp.state.live.holdings import Holdings
@@ -33,14 +34,16 @@ def peak_bytes(sizes: tuple[int, ...], tp: int, lora: bool) -> int:
         if lora:
             adapter = peft.LoraConfig(r=16, target_modules="all-linear")
             module = peft.get_peft_model(module.bfloat16(), adapter)
-    model = ShardedModel(module, None, (1, tp), torch.device("meta"))
+    model = ShardedModel(module, None, Grid(1, tp), torch.device("meta"))
     model.shard(model.geometry.home[0])
     optimizer = torch.optim.AdamW([{"params": []}])
     trainer = ShardedOptimizer(model, optimizer, None, {})
     trainer.states_per_element = 2  # AdamW's moments; a trial cannot run on the meta device
     planner = Planner(model.geometry, 1, memory=Holdings(trainer).memory(2**62, 32 << 20))
-    held = {worker: model.geometry.home[worker] for worker in range(1, tp)}
-    return planner.peak_bytes(planner.layout({w: w for w in held}, held).replicas[0], held)
+    held = {worker: model.geometry.built_by(worker) for worker in range(1, tp)}
+    return planner.peak_bytes(
+        planner.layout({w: model.geometry.grid.seats[w] for w in held}, held).groups[0], held
+    )
 
 
 def measure(folder: Path) -> Iterator[str]:

@@ -26,6 +26,7 @@ from benchmarks.suites import regrouping
 from ntp.hardware.health import sample
 from ntp.hardware.identity import nvml_gpus
 from ntp.layout.balance import balance
+from ntp.layout.grid import Grid
 from ntp.layout.units import Geometry, Space, block_size
 from ntp.recipe.llama import Llama, Shape
 from tests.support import nccl_log, nccl_rules, strict_device
@@ -149,7 +150,7 @@ def _where(device: str) -> str:
 def _uneven_mlp(name: str, hidden: int, channels: int, device: str) -> Figure:
     """The planner's largest shard at degree 7, against 8/7 of one at degree 8."""
     spaces = Space("replicated", 1, 0), Space("channels", channels, 1, block_size(channels, 8))
-    geometry = Geometry(spaces, 1, 8)
+    geometry = Geometry(spaces, Grid(1, 8))
     shrunk = balance(geometry, range(7), geometry.home[:7])
     widths = [
         max(geometry.item_count(1, x[1]) for x in shares) for shares in (shrunk, geometry.home)

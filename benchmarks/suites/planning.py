@@ -62,8 +62,9 @@ def _losses(tp: int) -> tuple[list[float], list[float]]:
         controller.handle(last, 0)
         controller_ms.append(1000 * (time.perf_counter() - began))
         assert sum(controller.record.layout.degrees) == _WORKERS - 1
-        planner: Planner = controller._course.planner
-        seats, held = {w: w for w in survivors}, {w: planner.geometry.home_of(w) for w in survivors}
+        planner: Planner = controller.planner
+        seats = {w: planner.geometry.grid.seats[w] for w in survivors}
+        held = {w: planner.geometry.built_by(w) for w in survivors}
         began = time.perf_counter()
         moves = planner.moves(planner.layout(seats, held), held)
         planner_ms.append(1000 * (time.perf_counter() - began))

@@ -32,7 +32,7 @@ def _answering() -> Iterator[None]:
 def status(run_dir: Path) -> dict[str, Any]:
     channel = _connect(run_dir)
     if channel is not None:
-        return {"running": True, **channel.status()}
+        return {"running": True, **channel.facts.status()}
     last = last_event(run_dir)
     ended = last.get("event") == "end"
     return {"running": False, **{key: last.get(key) for key in ("exit_code", "reason") if ended}}
@@ -56,13 +56,13 @@ def request(run_dir: Path, worker: int, drain: bool) -> dict[str, Any]:
     channel = _connect(run_dir)
     if channel is None:
         raise UsageError(f"No job is running in {run_dir}.")
-    workers = len(channel.status()["workers"])
+    workers = len(channel.facts.status()["workers"])
     if not 0 <= worker < workers:
         raise UsageError(f"The job has no worker {worker}: they are 0 to {workers - 1}.")
     number = channel.store.add("requests", 1)
     channel.send((Drain if drain else Restore)(worker, number))
     deadline = time.monotonic() + _ANSWER_S
-    while (answer := channel.take_answer(number)) is None:
+    while (answer := channel.facts.take_answer(number)) is None:
         if time.monotonic() > deadline:
             raise UsageError(
                 f"The job did not answer in {_ANSWER_S:g} s. See ntp status {run_dir}."

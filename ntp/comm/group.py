@@ -11,7 +11,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -34,12 +34,7 @@ class GroupKey:
     members: tuple[int, ...]
 
 
-Garble = Callable[[int, Tensor], None]  # gets a sender, and what came from it
-
-
 class Halt(Protocol):
-    garble: Garble | None
-
     def check(self) -> None: ...
 
     def fail(self, reason: str) -> NoReturn: ...
@@ -51,11 +46,10 @@ class Pending:
     def __init__(self, group: "Group", collective: Collective | None) -> None:
         self._group = group
         self._collective = collective
-        self.arrivals: list[tuple[int, Tensor]] = []  # for an injected fault to garble
 
     def wait(self) -> None:
         if self._collective is not None:
-            self._group.wait(self._collective, self.arrivals)
+            self._group.wait(self._collective)
             self._collective = None
 
 
@@ -89,16 +83,17 @@ class Group:
         if small and self.size > 2 and self.key.lane != "side":  # whose callers wait much later
             self.sum_to_first(tensor)
             return self.broadcast(tensor, self.members[0])
+        return self.ring_all_reduce(tensor)
+
+    def ring_all_reduce(self, tensor: Tensor) -> Pending:
+        """The back end's own all-reduce."""
 
         def call(backend: Any, asynchronous: bool) -> Any:
             options = AllreduceOptions()
             options.asyncOp = asynchronous
             return backend.allreduce([tensor], options)
 
-        pending = self._issue(call, tensor)
-        if self._halt.garble is not None:  # as in a ring, the sum comes from a neighbour
-            pending.arrivals = [(self.members[self.rank - 1], tensor)]
-        return pending
+        return self._issue(call, tensor)
 
     def all_to_all(
         self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int]
@@ -106,10 +101,7 @@ class Group:
         """Send each member its run of the flat `input`. Runs may differ in length, or be empty."""
         if self.size == 1:
             output.copy_(input)
-        pending = self._issue(_all_to_all(output, input, output_sizes, input_sizes), output, input)
-        if self._halt.garble is not None:
-            pending.arrivals = list(zip(self.members, output.split(output_sizes), strict=True))
-        return pending
+        return self._issue(_all_to_all(output, input, output_sizes, input_sizes), output, input)
 
     def broadcast(self, tensor: Tensor, source: int) -> Pending:
         """In a group on the host."""
@@ -137,15 +129,12 @@ class Group:
         if self.rank == 0 and self.size > 1:
             torch.sum(parts, dim=0, out=tensor)
 
-    def wait(self, collective: Collective, arrivals: Sequence[tuple[int, Tensor]]) -> None:
+    def wait(self, collective: Collective) -> None:
         try:
             while not collective.wait_slice():
                 self._halt.check()
         except RuntimeError as error:
             self._fail(error)
-        for sender, values in arrivals:
-            if self._halt.garble is not None and sender != self.members[self.rank]:
-                self._halt.garble(sender, values)
 
     def connect(self, store: Store) -> None:
         """This and the next two make the group ready for use, from a thread that may block."""

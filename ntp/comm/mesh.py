@@ -16,7 +16,7 @@ from torch.distributed import Store
 
 from ntp.comm.builder import Builder
 from ntp.comm.gloo import GlooTransport
-from ntp.comm.group import Garble, Group, GroupKey, is_own_trouble
+from ntp.comm.group import Group, GroupKey, is_own_trouble
 from ntp.comm.nccl import NcclTransport
 from ntp.comm.transport import Network, Transport
 from ntp.errors import Interrupted, InvariantError
@@ -30,17 +30,18 @@ class Mesh:
     `pulse` to any, and the rest to the training thread."""
 
     def __init__(
-        self, worker: int, device: torch.device, network: Network, connect: Callable[[], Store]
+        self,
+        worker: int,
+        device: torch.device,
+        network: Network,
+        connect: Callable[[], Store],
+        make_group: Callable[..., Group] = Group,
     ) -> None:
         self.worker = worker
         self.device = device
         self.generation = -1
-        self.garble: Garble | None = None  # an injected fault
-        self._network = network
-        self._connect = connect
-        self._halts: dict[
-            int, str | None
-        ] = {}  # by generation: this worker's reason, if it had one
+        self._network, self._connect, self._make_group = network, connect, make_group
+        self._halts: dict[int, str | None] = {}  # by generation: this worker's reason, if any
         self._groups: dict[GroupKey, Group] = {}
         self._draining = False
         self._builder: Builder | None = None
@@ -183,7 +184,8 @@ class Mesh:
         device = torch.device("cpu") if key.lane == "host" else self.device
         digest = hashlib.blake2b(repr(key.members).encode(), digest_size=8).hexdigest()
         name = f"{prefix}/{key.lane}/{digest}"
-        return Group(key, name, self.worker, TRANSPORTS[device.type](device, self._network), self)
+        transport = TRANSPORTS[device.type](device, self._network)
+        return self._make_group(key, name, self.worker, transport, self)
 
     def _keep(self, wanted: Callable[[Group], bool]) -> None:
         before = self._groups

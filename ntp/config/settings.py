@@ -1,6 +1,7 @@
 """The runtime's settings. docs/settings.md explains each."""
 
 import math
+import signal
 from dataclasses import dataclass, field, is_dataclass
 
 from ntp.config.hardware import HealthConfig, PaceConfig, PowerConfig, StragglersConfig
@@ -18,6 +19,7 @@ from ntp.config.sinks import PrometheusConfig, WandbConfig
 from ntp.errors import UsageError
 
 MAX_TP = 72
+NOTICES = (signal.SIGTERM, signal.SIGUSR1)  # of preemption
 FAULT_KINDS = (
     *("kill", "device_error", "freeze", "hang", "slow", "nonfinite"),
     *("lost_node", "bitflip", "bad_link", "throttle"),

@@ -26,41 +26,38 @@ class Injector:
         config: Config,
         worker: int,
         launched: float,
+        step: Callable[[], int],
         claim: Callable[[int, Fault, int], bool],
         damage: Callable[[Fault], None],
     ) -> None:
         faults = enumerate(config.faults.inject)
         self._faults = {index: fault for index, fault in faults if fault.worker in (worker, None)}
         self._config, self._worker, self._launched, self._claim = config, worker, launched, claim
-        self._damage = damage
+        self._step, self._damage = step, damage
         self._tried: dict[int, int] = {}  # each fault's latest step
-        self.step = 0
         self.poisoned = False  # the next backward pass is to make a non-finite gradient
 
+    @property
+    def armed(self) -> bool:
+        return bool(self._faults) or self.poisoned
+
     def reach(self, phase: str) -> None:
+        """Fire any fault that is due in this phase."""
         for index, fault in list(self._faults.items()):
-            if (
-                fault.phase == phase
-                and self._tried.get(index) != self.step
-                and self._due(index, fault)
-            ):
-                self._tried[index] = self.step
-                if self._claim(index, fault, self.step):
+            step = self._step()
+            untried = fault.phase == phase and self._tried.get(index) != step
+            if untried and self._due(index, fault, step):
+                self._tried[index] = step
+                if self._claim(index, fault, step):
                     self._fire(fault)
                 elif fault.rate is None:
                     self._faults.pop(index, None)
 
-    @staticmethod
-    def garble(peer: int | None, sender: int, values: Tensor) -> None:
-        """What a bad link does to each message from `peer`, or from anyone."""
-        if peer in (None, sender) and values.numel():
-            flip_bit(values.data)
-
-    def _due(self, index: int, fault: Fault) -> bool:
+    def _due(self, index: int, fault: Fault, step: int) -> bool:
         occasional = fault.phase in OCCASIONAL_PHASES
         if fault.rate is not None:
             seed = self._config.run.seed
-            draw, victim = (derive_seed(seed, part, index, self.step) for part in ("when", "who"))
+            draw, victim = (derive_seed(seed, part, index, step) for part in ("when", "who"))
             chosen = (
                 fault.worker is not None or victim % self._config.layout.workers == self._worker
             )
@@ -68,11 +65,7 @@ class Injector:
         if fault.time_s is not None:
             return time.time() >= self._launched + fault.time_s
         assert fault.step is not None
-        return (
-            self.step >= fault.step
-            if occasional or fault.kind == "slow"
-            else self.step == fault.step
-        )
+        return step >= fault.step if occasional or fault.kind == "slow" else step == fault.step
 
     def _fire(self, fault: Fault) -> None:
         match fault.kind:

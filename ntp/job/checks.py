@@ -11,7 +11,7 @@ from ntp.comm.mesh import Mesh
 from ntp.control.protocol.messages import Evidence
 from ntp.layout.layout import Layout
 from ntp.state.live.fingerprints import Fingerprints
-from ntp.state.transfer.reshard import Corrupt
+from ntp.state.transfer.chunks import Corrupt
 
 
 class Checks:
@@ -22,7 +22,7 @@ class Checks:
 
     def test_links(self, mesh: Mesh, layout: Layout, seed: int) -> None:
         """All who train call it, after all of the step's other collectives."""
-        self._links = LinkTest(mesh.device_groups(layout.indices), mesh.device, seed)
+        self._links = LinkTest(mesh.device_groups(layout.seats), mesh.device, seed)
 
     def compare_copies(self, fingerprints: Fingerprints) -> None:
         self._fingerprints = fingerprints

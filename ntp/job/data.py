@@ -18,8 +18,8 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from ntp.comm.mesh import Mesh
+from ntp.config.settings import NOTICES
 from ntp.errors import UsageError
-from ntp.launcher.child import NOTICES
 from ntp.layout.samples import derive_seed, sample_order
 from ntp.state import codec
 

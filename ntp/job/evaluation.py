@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntp.control.protocol.member import OnPass
+from ntp.control.protocol.interfaces import Ballot
 from ntp.errors import Interrupted, UsageError
 from ntp.faults.errors import is_device_error
 from ntp.job.data import Samples
@@ -15,28 +15,28 @@ from ntp.job.generation import Generation
 from ntp.job.passes import WeightedSum, begin_batch
 from ntp.job.runtime import Runtime
 from ntp.layout.samples import deal
-from ntp.parallel.layers.region import Observer
 from ntp.state import codec
 
 
 def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples) -> float:
-    model = runtime.trainer.model
-    result = math.nan
+    member, model = runtime.member, runtime.state.model
 
-    def work(generation: Generation, on_pass: OnPass) -> None:
-        degrees, host = runtime.record.layout.degrees, generation.host_group
+    def work(generation: Generation) -> Ballot:
+        degrees, host = member.record.layout.degrees, generation.host_group
         # Whole micro-batches are dealt, so that each is the same under any layout.
         sizes = samples.sizes(len(samples.dataset))
         counts = deal(len(sizes), [1 / degree if degree else None for degree in degrees], "keep")
-        first = sum(counts[: generation.index])
+        first = sum(counts[: generation.seat.replica])
         total = WeightedSum(model.context)
-        for index in range(first, first + counts[generation.index]):
+        for index in range(first, first + counts[generation.seat.replica]):
             start, size = index * samples.micro_batch, sizes[index]
             data = samples.load(start, size) if host.rank == 0 else b""
             (batch,) = codec.decode(host.share_bytes(data, host.members[0]), model.device, True)
-            begin_batch(runtime, "evaluate", index)
+            begin_batch(
+                model.device, runtime.config.run.seed, member.progress.step, "evaluate", index
+            )
             runtime.injector.reach("evaluate")
-            with torch.no_grad(), model.context.bound(generation.tensor_group, Observer()):
+            with torch.no_grad(), model.context.bound(generation.tensor_group):
                 try:
                     value = fn(batch)
                 except Exception as error:
@@ -44,21 +44,16 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples) -> fl
                         raise Interrupted from error  # it may have read an abort's garbage
                     raise
                 total.add(*_mean_and_weight(value), size)
-        zero = torch.zeros((), device=model.device)
-        runtime.vote(on_pass, [zero, *total.for_vote(host.rank)])
-
-    def conclude(totals: Any) -> None:
-        nonlocal result
-        result = totals.loss / totals.weight if totals.weight else math.nan
+        return runtime.state.prepare(member.due, member.progress, total.for_vote(host.rank))
 
     modes = {module: module.training for module in model.module.modules()}
     model.module.eval()
     try:
-        runtime.call(work, conclude)
+        totals = member.call(work)
     finally:
         for module, training in modes.items():
             module.training = training
-    return result
+    return totals.loss / totals.weight if totals and totals.weight else math.nan
 
 
 def _mean_and_weight(value: Any) -> tuple[Tensor, Any]:

@@ -11,8 +11,7 @@ from ntp.job.membership import Membership
 from ntp.parallel.gradients.sync import GradientSync
 from ntp.state.live.fingerprints import Fingerprints
 from ntp.state.live.holdings import Holdings
-from ntp.state.live.optimizer import ShardedOptimizer
-from ntp.state.transfer.reshard import REPLICATED_STAGE, Transfer
+from ntp.state.transfer.reshard import REPLICATED_SECTION, Transfer
 
 
 class Generation:
@@ -25,7 +24,6 @@ class Generation:
         self,
         record: Record,
         mesh: Mesh,
-        trainer: ShardedOptimizer,
         holdings: Holdings,
         config: Config,
         injector: Injector,
@@ -33,11 +31,11 @@ class Generation:
         model, worker, layout = holdings.model, mesh.worker, record.layout
         self._mesh = mesh
         self._holdings, self._layout = holdings, layout
-        active = worker in layout.indices
+        active = worker in layout.seats
         groups = Membership(model.geometry, layout, record.moves, worker)
         self._firsts = groups.firsts
         if active:
-            self.index, self.replica = layout.indices[worker], layout.replica_of(worker)
+            self.seat, self.group = layout.seats[worker], layout.group_of(worker)
             self.sync = GradientSync(
                 model, layout, groups.exchanges, mesh, config.sync.bucket_bytes
             )
@@ -46,13 +44,13 @@ class Generation:
 
         if groups.receivers is not None:
             description = mesh[groups.receivers].share_bytes(
-                trainer.describe() if worker == groups.settings_source else b"",
+                holdings.optimizer.describe() if worker == groups.settings_source else b"",
                 groups.settings_source,
             )
             if worker != groups.settings_source:
-                trainer.adopt(description)
+                holdings.optimizer.adopt(description, holdings.stored.optimizer)
         if active:
-            holdings.rearrange(self.replica.share(model.geometry, worker))
+            holdings.rearrange(layout.holding(model.geometry, worker))
         self.transfer: Transfer | None = None
         if groups.movers is not None:
             self.transfer = Transfer(
@@ -62,7 +60,7 @@ class Generation:
                 config.reshard.chunk_bytes,
                 lambda: injector.reach("transfer"),
             )
-            self.transfer.require(REPLICATED_STAGE)
+            self.transfer.require(REPLICATED_SECTION)
             if not active:
                 self.transfer.finish()
         self._active = active
@@ -73,11 +71,11 @@ class Generation:
 
     @property
     def tensor_group(self) -> Group:
-        return self._mesh[GroupKey("tensor", self.replica.workers)]
+        return self._mesh[GroupKey("tensor", self.group.workers)]
 
     @property
     def host_group(self) -> Group:
-        return self._mesh[GroupKey("host", self.replica.workers)]
+        return self._mesh[GroupKey("host", self.group.workers)]
 
     @property
     def firsts_group(self) -> Group | None:

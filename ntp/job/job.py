@@ -1,11 +1,11 @@
 """`Job`: one worker's handle on the training."""
 
 import contextlib
+import functools
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ntp.config import hub
 from ntp.config.rules import require, require_positive
 from ntp.config.settings import Config, check_batch
-from ntp.control.protocol.member import OnPass
+from ntp.control.protocol.interfaces import Ballot
 from ntp.control.protocol.messages import JobShape
 from ntp.errors import StateLostError, UsageError
 from ntp.hardware.heap import keep_freed_memory
@@ -24,13 +24,14 @@ from ntp.job.generation import Generation
 from ntp.job.runtime import Runtime
 from ntp.job.step import Step, Work, check_closed
 from ntp.job.stopwatch import DATA, EVALUATION, LOOP, SAVING, STEP
+from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.plan import Plan
 from ntp.parallel.weights.filling import Init, source_for
 from ntp.state import codec
 from ntp.state.live.optimizer import ShardedOptimizer
+from ntp.state.transfer.chunks import Corrupt
 from ntp.state.transfer.gather import gather_weights
-from ntp.state.transfer.reshard import Corrupt
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,12 +39,12 @@ M = TypeVar("M", bound=nn.Module)
 class Job:
     """`ntp.run` makes one in each worker, and passes it to `train`."""
 
-    def __init__(self, runtime: Runtime, run_dir: Path) -> None:
-        self.worker = runtime.worker
+    def __init__(self, runtime: Runtime) -> None:
+        self.worker = runtime.member.worker
         self.device = runtime.mesh.device
         self.config: Config = runtime.config
-        self.run_dir = run_dir
-        self._runtime = runtime
+        self.run_dir = runtime.run_dir
+        self._runtime, self._member = runtime, runtime.member
         self._degrees = (self.config.layout.tp,) * self.config.layout.replicas
         self._model: ShardedModel | None = None
         self._samples: Samples | None = None
@@ -60,12 +61,12 @@ class Job:
     @property
     def is_leader(self) -> bool:
         """True in one live worker. It changes only inside ntp's calls."""
-        return self._runtime.is_leader
+        return self._member.is_leader
 
     @property
     def goodput(self) -> float:
         """The run's productive time over its wall time, as lately logged; NaN until it is known."""
-        return self._runtime.goodput()
+        return self._runtime.client.channel.facts.goodput()
 
     def parallelize(
         self,
@@ -86,11 +87,9 @@ class Job:
             raise UsageError(
                 "job.parallelize takes one model a job. Put all the parts that train in one module."
             )
-        layout = self.config.layout
-        sharded = ShardedModel(
-            model, plan, (layout.replicas, layout.tp), self.device, gather_logits
-        )
-        share = sharded.geometry.home_of(self.worker)
+        grid = Grid(self.config.layout.replicas, self.config.layout.tp)
+        sharded = ShardedModel(model, plan, grid, self.device, gather_logits)
+        share = sharded.geometry.built_by(self.worker).weights
         weights = None if weights is None else hub.pinned(weights, self.run_dir)
         sharded.shard(share, source_for(sharded, share, weights, init, self.config.run.seed))
         self._model = sharded
@@ -129,19 +128,16 @@ class Job:
         if clip is not None:
             require(clip > 0, "clip", clip, "above 0, or None")
         shape = JobShape(self._model.geometry.spaces, check_dataset(dataset), count, global_batch)
-        trainer = ShardedOptimizer(
-            self._model, optimizer, scheduler, {} if state is None else state
-        )
-        carried = [
-            thing for thing in (state or {}).values() if thing is dataset or thing is collate
-        ]
+        objects = {} if state is None else state
+        sharded = ShardedOptimizer(self._model, optimizer, scheduler, objects)
+        carried = any(thing is dataset or thing is collate for thing in objects.values())
         if carried and self.config.loader.prefetch:
             raise UsageError(
                 "Batches are loaded ahead from a copy of the dataset and the collate function, "
                 "which would miss changes to their state. Set loader.prefetch=0."
             )
         self._samples = Samples(dataset, collate, micro_batch, self.config.run.seed, shuffle)
-        return self._loop(trainer, shape, self._samples, clip)
+        return self._loop(sharded, shape, self._samples, clip)
 
     def evaluate(self, fn: Callable[[Any], Any], dataset: Any, *, micro_batch: int) -> float:
         """The weighted mean of `fn(batch)` over the dataset, in eval mode and without gradients.
@@ -153,7 +149,7 @@ class Job:
         check_dataset(dataset)
         require_positive("micro_batch", _whole("micro_batch", micro_batch))
         samples = replace(samples, dataset=dataset, micro_batch=micro_batch, shuffle=False)
-        with self._minding_restores(), self._runtime.stopwatch.on(EVALUATION):
+        with self._watching_for_restores(), self._runtime.stopwatch.on(EVALUATION):
             return evaluate(self._runtime, fn, samples)
 
     def full_state_dict(self, *, trainable_only: bool = False) -> dict[str, Tensor] | None:
@@ -162,31 +158,31 @@ class Job:
         Every worker calls it, between steps or after the loop.
         """
         self._between_steps("job.full_state_dict")
-        runtime, weights = self._runtime, None
+        runtime, member, weights = self._runtime, self._member, None
 
-        def work(generation: Generation, on_pass: OnPass) -> None:
+        def work(generation: Generation) -> Ballot:
             nonlocal weights
-            weights, leader = None, runtime.record.leader
+            weights, leader = None, member.record.leader
             corrupt: Corrupt = {}
             runtime.injector.reach("gather")
-            if leader in generation.replica.workers:
+            if leader in generation.group.workers:
                 weights = gather_weights(
-                    runtime.holdings,
-                    generation.replica,
+                    runtime.state.holdings,
+                    generation.group,
                     generation.tensor_group,
                     leader,
                     self.config.reshard.chunk_bytes,
                     corrupt,
                     lambda tensor: tensor.requires_grad or not trainable_only,
                 )
-            runtime.audit_next_vote()
-            runtime.vote(on_pass, corrupt=corrupt)
+            member.audit_next_vote()
+            return runtime.state.prepare(member.due, member.progress, corrupt=corrupt)
 
-        with self._minding_restores(), runtime.stopwatch.on(SAVING):
-            return weights if runtime.call(work) else None
+        with self._watching_for_restores(), runtime.stopwatch.on(SAVING):
+            return weights if member.call(work) else None
 
     def _between_steps(self, what: str) -> Samples:
-        if self._samples is None or self._runtime.record.generation < 0:
+        if self._samples is None or self._member.record.generation < 0:
             raise UsageError(
                 f"{what} needs all workers, and they meet only in job.steps. Call it between "
                 "steps or after the loop; at the top of step 0 it sees the untrained model."
@@ -195,66 +191,61 @@ class Job:
         return self._samples
 
     def _loop(
-        self, trainer: ShardedOptimizer, shape: JobShape, samples: Samples, clip: float | None
+        self, optimizer: ShardedOptimizer, shape: JobShape, samples: Samples, clip: float | None
     ) -> Iterator[Step]:
-        runtime = self._runtime
+        runtime, stopwatch = self._runtime, self._runtime.stopwatch
         loader = Loader(samples, self.config.loader.prefetch, runtime.mesh)
         if self.device.type == "cpu":  # only now: loading should leave nothing behind
             keep_freed_memory()
-        runtime.join(trainer, shape)
-        runtime.stopwatch.switch(STEP)
-        for work in runtime.tries(
-            shape.count, lambda: self._prepare(loader, samples, shape.count, clip)
-        ):
-            self._degrees = runtime.record.layout.degrees
+        runtime.join(optimizer, shape)
+        stopwatch.switch(STEP)
+        load = functools.partial(self._load, loader, samples, shape.count, clip)
+        for work in self._member.tries(shape.count, load, lambda: stopwatch.on(SAVING)):
+            self._degrees = self._member.record.layout.degrees
             self._step = Step(runtime, work)
             del work
             self._looping = True
-            runtime.stopwatch.switch(LOOP)
+            stopwatch.switch(LOOP)
             try:
                 yield self._step
             finally:
                 self._looping = False
-            runtime.stopwatch.switch(STEP)
+            stopwatch.switch(STEP)
             check_closed(self._step, "job.steps", entered=True)
             if self._rewound is not None:  # the user's code after that call is about to run again
-                trainer.adopt_settings(self._rewound)
+                optimizer.adopt_settings(self._rewound)
                 self._rewound = None
         self._step, self._reached = None, shape.count
-        runtime.stopwatch.switch(LOOP)
+        stopwatch.switch(LOOP)
+
+    def _load(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
+        """Take up the layout if it is new, and get this replica's batches from its first worker."""
+        member, stopwatch = self._member, self._runtime.stopwatch
+        generation = member.adopt(overlap=self.config.reshard.mode == "overlapped")
+        layout, host, replica = member.record.layout, generation.host_group, generation.seat.replica
+        data, own = b"", layout.replicas[replica].samples
+        if host.rank == 0:
+            start = member.progress.cursor + layout.first_sample(replica)
+            with stopwatch.on(DATA):
+                data = loader.take(start, own, layout.samples, count - member.progress.step)
+        data = host.share_bytes(data, host.members[0])
+        with stopwatch.on(DATA):
+            batches = codec.decode(data, self.device, True)
+        return Work(generation, batches, samples.sizes(own), clip)
 
     @contextlib.contextmanager
-    def _minding_restores(self) -> Iterator[None]:
+    def _watching_for_restores(self) -> Iterator[None]:
         """Around a call between steps, in which the job may go back to a saved state."""
         with torch.inference_mode(False):  # a reshard makes tensors that later steps update
             yield
-        runtime, step = self._runtime, self._step
-        reached = self._reached if step is None else step.index + step.committed
-        if runtime.active and runtime.progress.step < reached:
+        reached = self._reached if self._step is None else self._step.index + self._step.committed
+        if self._member.active and self._member.progress.step < reached:
             if not self._looping:
                 raise StateLostError(
                     "A fault after the loop lost the last steps. Run the job again with the same "
                     "run.dir, to resume from its latest checkpoint."
                 )
-            self._rewound = self._rewound or runtime.trainer.describe()
-
-    def _prepare(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
-        runtime = self._runtime
-        generation = runtime.adopt(overlap=self.config.reshard.mode == "overlapped")
-        layout, host, mine = (
-            runtime.record.layout,
-            generation.host_group,
-            generation.replica.samples,
-        )
-        data = b""
-        if host.rank == 0:
-            start = runtime.progress.cursor + layout.first_sample(generation.index)
-            with runtime.stopwatch.on(DATA):
-                data = loader.take(start, mine, layout.samples, count - runtime.progress.step)
-        data = host.share_bytes(data, host.members[0])
-        with runtime.stopwatch.on(DATA):
-            batches = codec.decode(data, self.device, True)
-        return Work(generation, batches, samples.sizes(mine), clip)
+            self._rewound = self._rewound or self._runtime.state.optimizer.describe()
 
 
 def _whole(name: str, value: Any) -> int:

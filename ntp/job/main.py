@@ -16,11 +16,11 @@ from ntp.comm.environment import set_for_sharing
 from ntp.comm.store import LOOPBACK
 from ntp.config.loading import resolve
 from ntp.config.settings import Config
-from ntp.control.protocol.member import JobEnded
 from ntp.control.protocol.messages import Failed, Lost, Started
+from ntp.control.service.assignment import Assignment
 from ntp.control.service.channel import Channel
-from ntp.control.service.client import broken_key, unfit_key
-from ntp.errors import StateLostError, UsageError
+from ntp.control.service.facts import broken_key, unfit_key
+from ntp.errors import JobEnded, StateLostError, UsageError
 from ntp.faults.errors import is_device_error
 from ntp.hardware.device import open_device, probe
 from ntp.hardware.identity import bind, identify, nvml_gpus, product_name
@@ -28,7 +28,6 @@ from ntp.job.data import seed_host
 from ntp.job.job import Job
 from ntp.job.runtime import Runtime
 from ntp.launcher.launch import launch
-from ntp.launcher.spawn import Assignment
 
 Train = Callable[[Job], object]
 
@@ -59,7 +58,7 @@ def _main(train: Train, config: Config, assignment: Assignment) -> int:
 
 
 def _device(channel: Channel, assignment: Assignment) -> torch.device:
-    uuid = channel.gpu_of(assignment.worker)
+    uuid = channel.facts.gpu_of(assignment.worker)
     return open_device(assignment.job_start.device, assignment.local_index, uuid)
 
 
@@ -73,13 +72,10 @@ def _probe(channel: Channel, assignment: Assignment) -> int:
 
 
 def _work(train: Train, config: Config, assignment: Assignment, channel: Channel) -> int:
-    who, runtime = (assignment.worker, assignment.incarnation), None
+    who, member = assignment.who, None
     channel.latest()  # for the present controller's inbox
-    gpus = (
-        nvml_gpus(config.health.call_timeout_s)
-        if config.uses_nvml(assignment.job_start.device)
-        else []
-    )
+    listed = config.uses_nvml(assignment.job_start.device)
+    gpus = nvml_gpus(config.health.call_timeout_s) if listed else []
     channel.send(Started(*who, os.getpid(), product_name(gpus, assignment.local_index)))
     try:
         device = _device(channel, assignment)
@@ -87,23 +83,24 @@ def _work(train: Train, config: Config, assignment: Assignment, channel: Channel
             _share_device(config, assignment, device)
         identity = identify(gpus, device, assignment.local_index)
         if identity is not None:
-            channel.set_gpu(assignment.worker, identity.uuid)
+            channel.facts.set_gpu(assignment.worker, identity.uuid)
             bind(identity.cpus if config.run.bind_cpus else [])
         runtime = Runtime(config, assignment, channel, device, identity.domain if identity else "")
+        member = runtime.member
         torch.manual_seed(config.run.seed)
         seed_host(config.run.seed)
         try:
-            train(Job(runtime, Path(assignment.job_start.dir)))
+            train(Job(runtime))
         except SystemExit as request:
             if request.code:
                 raise
-        runtime.finish()
+        member.finish()
     except JobEnded:
         raise
     except BaseException as error:
         where = f"worker {assignment.worker}"
-        if runtime is not None and runtime.record.generation >= 0:
-            where += f" at step {runtime.progress.step}, generation {runtime.record.generation}"
+        if member is not None and member.record.generation >= 0:
+            where += f" at step {member.progress.step}, generation {member.record.generation}"
         trace = "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, UsageError):
             channel.send(Failed(f"{error}{_call_site(error)}", 2))

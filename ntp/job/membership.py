@@ -19,14 +19,14 @@ class Membership:
         def if_member(key: GroupKey) -> GroupKey | None:
             return key if worker in key.members else None
 
-        firsts = tuple(replica.workers[0] for replica in layout.replicas if replica.workers)
+        firsts = tuple(group.workers[0] for group in layout.groups)
         self.firsts = if_member(GroupKey("host", firsts))
         self.movers = if_member(transfer_group(moves))
         self.settings_source, self.receivers = _settings_group(moves, worker)
         self.keys = {key for key in (self.firsts, self.movers, self.receivers) if key is not None}
-        if worker in layout.indices:
+        if worker in layout.seats:
             self.exchanges = exchanges(geometry, layout, worker)
-            peers = layout.replica_of(worker).workers
+            peers = layout.group_of(worker).workers
             self.keys |= {GroupKey("tensor", peers), GroupKey("host", peers)}
             self.keys |= set(sync_groups(geometry, layout, worker, self.exchanges))
 

@@ -1,94 +1,87 @@
-"""Times a step's first micro-batch, and holds a simulated device to its pace.
+"""Times a step's first micro-batch.
 
-    own work | wait for the replica | own work | wait | ...
+    own work | wait for the group | own work | wait | ...
 
-A straggler shows in its own work. The replica's pace is the whole, less waits for other replicas.
+A straggler shows in its own work. The group's pace is the whole, less waits for other replicas.
 """
 
 import contextlib
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
-from ntp.comm.group import Group, Pending
-from ntp.job.pace import Pace
-from ntp.parallel.model import ShardedModel
+from ntp.hardware.timer import Timer
+from ntp.parallel.layers.region import Reducer, Waitable
 
 
-class Meter:
-    """Stands in for the replica's group during one try at a step."""
+class WatchedGroup:
+    """Wraps a group, and is told when the worker stops computing for it and when it resumes."""
 
-    def __init__(self, group: Group, pace: Pace, model: ShardedModel, sizes: Sequence[int]) -> None:
+    def __init__(self, group: Reducer) -> None:
         self.rank, self.size = group.rank, group.size
-        self._group, self._pace, self._timer = group, pace, pace.timer
-        self._region_s, self._sizes, self._batch = pace.region_s(model), [*sizes, 0], 0
-        self._work: list[Any] = [self._timer.mark()]  # starts and stops
-        self._asides: list[Any] = []
-        self._timing, self._in_flight = True, 0
-        self._owed_s, self._resumed = 0.0, time.monotonic()
+        self._group, self._in_flight = group, 0
 
-    def owe(self, region: int, backward: bool) -> None:
-        if self._region_s:
-            self._owed_s += (
-                self._region_s[region] * self._sizes[self._batch] * (2 if backward else 1)
-            )
-
-    def all_reduce(self, tensor: Tensor) -> "_Wait":
+    def all_reduce(self, tensor: Tensor) -> Waitable:
         if not self._in_flight:
-            self._pause()
+            self.stop_work()
         self._in_flight += 1
-        return _Wait(self, self._group.all_reduce(tensor))
+        return _Then(self._group.all_reduce(tensor), self._arrived)
 
-    def arrived(self) -> None:
+    def stop_work(self) -> None:
+        raise NotImplementedError
+
+    def resume_work(self) -> None:
+        raise NotImplementedError
+
+    def _arrived(self) -> None:
         self._in_flight -= 1
         if not self._in_flight:
-            self._resumed = time.monotonic()
-            if self._timing:
-                self._work.append(self._timer.mark())
+            self.resume_work()
+
+
+class _Then:
+    def __init__(self, pending: Waitable, callback: Callable[[], None]) -> None:
+        self._pending, self._callback = pending, callback
+
+    def wait(self) -> None:
+        self._pending.wait()
+        self._callback()
+
+
+class Meter(WatchedGroup):
+    def __init__(self, group: Reducer, timer: Timer) -> None:
+        super().__init__(group)
+        self._timer, self._samples = timer, 0  # of the micro-batch, once it has ended
+        self._work: list[Any] = [timer.mark()]  # starts and stops
+        self._asides: list[Any] = []
+
+    def stop_work(self) -> None:
+        self._mark(self._work)
+
+    resume_work = stop_work
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """Around what may wait for another replica."""
-        self._asides += [self._timer.mark()] if self._timing else []
+        self._mark(self._asides)
         yield
-        self._asides += [self._timer.mark()] if self._timing else []
+        self._mark(self._asides)
 
-    @contextlib.contextmanager
-    def stalled(self) -> Iterator[None]:
-        """Around a wait for a block's weights, in which a paced device gets no work done."""
-        began = time.monotonic()
-        yield
-        self._resumed += time.monotonic() - began
-
-    def end_batch(self) -> None:
-        self._pause()
-        self._timing, self._resumed, self._batch = False, time.monotonic(), self._batch + 1
+    def end_micro_batch(self, samples: int) -> None:
+        self._mark(self._work)
+        self._samples = self._samples or samples
 
     def read(self) -> tuple[float, float]:
         """The own work and the whole, in seconds a sample, once the device has been waited for."""
-        if self._timing:
+        if not self._samples:
             return 0.0, 0.0
 
         def total(marks: list[Any]) -> float:
-            return sum(map(self._timer.seconds, marks[::2], marks[1::2])) / self._sizes[0]
+            return sum(map(self._timer.seconds, marks[::2], marks[1::2])) / self._samples
 
         return total(self._work), total([self._work[0], self._work[-1]]) - total(self._asides)
 
-    def _pause(self) -> None:
-        if self._owed_s or self._pace.throttle < 1:
-            spent_s = time.monotonic() - self._resumed
-            time.sleep(max(spent_s, self._owed_s) / self._pace.throttle - spent_s)
-            self._owed_s = 0.0
-        if self._timing:
-            self._work.append(self._timer.mark())
-
-
-class _Wait:
-    def __init__(self, meter: Meter, pending: Pending) -> None:
-        self._meter, self._pending = meter, pending
-
-    def wait(self) -> None:
-        self._pending.wait()
-        self._meter.arrived()
+    def _mark(self, marks: list[Any]) -> None:
+        if not self._samples:
+            marks.append(self._timer.mark())

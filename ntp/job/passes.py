@@ -1,19 +1,22 @@
 """One try at a step's forward and backward passes, and what must happen at their edges."""
 
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
 import torch
 from torch import Tensor
 
-from ntp.control.protocol.member import OnPass
 from ntp.errors import UsageError
 from ntp.hardware.device import generator
 from ntp.job.data import seed_host
 from ntp.job.generation import Generation
 from ntp.job.meter import Meter
 from ntp.job.profiling import phase
-from ntp.job.runtime import Runtime
-from ntp.job.stopwatch import RECOVERY
+from ntp.job.stopwatch import RECOVERY, Stopwatch
 from ntp.layout.samples import derive_seed
 from ntp.parallel.layers.region import Context, Observer
+from ntp.parallel.model import ShardedModel
 
 
 class WeightedSum:
@@ -38,67 +41,72 @@ class WeightedSum:
         self._sums += torch.stack([total, weight, weight if tokens is None else tokens.to(weight)])
         return weight
 
-    def for_vote(self, tp_rank: int) -> list[Tensor]:
-        """Loss, weight and tokens. A replica's workers have the same, so the first's count."""
-        return list(self._sums.unbind()) if tp_rank == 0 else []
+    def for_vote(self, tp_rank: int) -> dict[str, Tensor]:
+        """A group's workers have the same sums, so only the first's count."""
+        sums = self._sums.unbind() if tp_rank == 0 else ()
+        return dict(zip(("loss", "weight", "tokens"), sums, strict=False))
 
 
-def begin_batch(runtime: Runtime, *place: object) -> None:
-    """Random streams are alike within a replica, and the same when a step is repeated."""
-    seed = derive_seed(runtime.config.run.seed, runtime.progress.step, *place)
+def begin_batch(device: torch.device, *place: object) -> None:
+    """Seed by its place, so that draws are alike within a replica and when a step is repeated."""
+    seed = derive_seed(*place)
     seed_host(seed)
-    generator(runtime.mesh.device).manual_seed(seed)
+    generator(device).manual_seed(seed)
     # A cached cast would outlive an update or a resize, and deliver its gradient after the edge.
     torch.clear_autocast_cache()
 
 
+class PassObserver(Observer):
+    """Told of more than the edges: for a paced device, and for injected faults."""
+
+    def waited_for_weights(self, seconds: float) -> None:
+        pass
+
+    def before_backward(self, loss: Tensor) -> Tensor:
+        return loss
+
+    def after_micro_batch(self) -> None:
+        pass
+
+
 class Passes(Observer):
-    def __init__(self, runtime: Runtime, generation: Generation, sizes: list[int]) -> None:
-        self._runtime, self._generation, self._sizes = runtime, generation, sizes
-        self._sync = generation.sync
-        model = runtime.trainer.model
-        self._middle, self._last = len(model.regions) // 2, len(model.regions) - 1
-        self._long = model.long_regions
-        self._losses, self._products = WeightedSum(model.context), model.context.products
+    """At each edge it advances the transfer, and in the last backward pass the gradient sync."""
+
+    def __init__(
+        self,
+        model: ShardedModel,
+        generation: Generation,
+        sizes: list[int],
+        seed: tuple[int, ...],
+        meter: Meter,
+        stopwatch: Stopwatch,
+        observers: Sequence[PassObserver],
+    ) -> None:
+        self._model, self._sizes, self._seed, self.meter = model, sizes, seed, meter
+        self._sync, self._transfer = generation.sync, generation.transfer
+        self._stopwatch, self._observers = stopwatch, observers
+        self._losses = WeightedSum(model.context)
         self._done = 0  # backward passes
         self._in_backward = False
         # A transfer is spread over the edges before the last backward pass. It leaves the last
         # tenth of them free, or a replica that is a little ahead would wait for the others there.
-        self._edges, self._paced_edges = 0, 0.9 * len(model.regions) * max(1, 2 * len(sizes) - 1)
+        self._edges, self._transfer_edges = 0, 0.9 * len(model.regions) * max(1, 2 * len(sizes) - 1)
         self._sync.begin()
-        runtime.trainer.clear_gradients()
-        self._next_micro_batch()
-        self.meter = Meter(generation.tensor_group, runtime.pace, model, sizes)
+        begin_batch(model.device, *seed, 0)
 
     def before_forward(self, region: int) -> None:
-        self.meter.owe(region, backward=False)
-        if (transfer := self._generation.transfer) is not None:
-            with self._runtime.stopwatch.on(RECOVERY), phase("transfer"):
-                with self.meter.stalled():
-                    transfer.require(region)
-                if region in self._long or not region:
-                    later = (other for other in self._long if other > region)
-                    transfer.prefetch(min(later, default=self._last))
+        if self._transfer is not None:
+            long, began = self._model.long_regions, time.monotonic()
+            with self._transferring():
+                self._transfer.require(region)
+                for observer in self._observers:
+                    observer.waited_for_weights(time.monotonic() - began)
+                if region in long or not region:
+                    later = (other for other in long if other > region)
+                    self._transfer.prefetch(min(later, default=len(self._model.regions) - 1))
         if not self._in_backward:
             self._sync.used(region, +1)
-            self._pace(region)
-            if region >= self._middle:
-                self._runtime.reach("forward")
-
-    def before_reducing(self, region: int) -> None:
-        self.meter.owe(region, backward=True)
-
-    def after_backward(self, region: int) -> None:
-        if not self._in_backward:
-            raise UsageError("Call step.backward(loss) in place of loss.backward().")
-        self._sync.used(region, -1)
-        if region <= self._middle:
-            self._runtime.reach("backward")
-        if self._done == len(self._sizes) - 1:
-            with self.meter.aside(), phase("sync"):
-                self._sync.launch_ready()
-        else:
-            self._pace(region - 1)
+            self._advance_transfer(region)
 
     def backward(self, loss: Tensor, weight: Tensor | float | None) -> None:
         if self._done == len(self._sizes):
@@ -111,50 +119,64 @@ class Passes(Observer):
                 f"step.backward takes a tensor of one element, not {type(loss).__name__} "
                 f"{getattr(loss, 'shape', '')}. A model returns a loss only if it is given labels."
             )
-        self._runtime.reach("forward")
         self._sync.prepare()
-        given = weight is not None
-        weight = self._losses.add(loss, weight, self._sizes[self._done])
+        given, samples = weight is not None, self._sizes[self._done]
+        weight = self._losses.add(loss, weight, samples)
         # The user's mean over nothing has NaN for a gradient. The model's own loss does not.
         self._sync.void = weight == 0 if given else None
+        for observer in self._observers:
+            loss = observer.before_backward(loss)
         if self._done == len(self._sizes) - 1:
-            self._issue_transfer()
-        if self._runtime.injector.poisoned:
-            self._runtime.injector.poisoned, loss = False, loss * torch.inf
+            self._flush_transfer()
         self._in_backward = True
         try:
-            with phase("backward"), self._products.into(self._sync):
+            with phase("backward"), self._model.context.products.into(self._sync):
                 (loss * weight.to(torch.promote_types(loss.dtype, torch.float32))).sum().backward()
         finally:
             self._in_backward = False
-        self._runtime.reach("backward")
-        self.meter.end_batch()
+        for observer in self._observers:
+            observer.after_micro_batch()
+        self.meter.end_micro_batch(samples)
         self._done += 1
         if self._done == len(self._sizes):
             self._sync.launch_ready()
-        self._next_micro_batch()
+        begin_batch(self._model.device, *self._seed, self._done)
 
-    def finish(self, on_pass: OnPass) -> None:
-        self._issue_transfer()
+    def after_backward(self, region: int) -> None:
+        if not self._in_backward:
+            raise UsageError("Call step.backward(loss) in place of loss.backward().")
+        self._sync.used(region, -1)
+        if self._done == len(self._sizes) - 1:
+            with self.meter.aside(), phase("sync"):
+                self._sync.launch_ready()
+        else:
+            self._advance_transfer(region - 1)
+
+    def launch_rest(self) -> None:
+        """Issue whatever of the transfer and the gradient sync no edge has."""
+        self._flush_transfer()
         with phase("sync"):
             self._sync.launch_rest()
-        self._runtime.reach("sync")
-        losses = self._losses.for_vote(self._generation.tensor_group.rank)
+
+    def sums(self) -> dict[str, Tensor]:
+        """This worker's parts of the vote's totals, on the device."""
         with phase("sync"):
-            sums = [self._sync.squared_norm(), *losses]
-        self._runtime.vote(on_pass, sums, self._sync.touched(), meter=self.meter)
+            squared_norm = self._sync.squared_norm()
+        return {"squared_norm": squared_norm, **self._losses.for_vote(self.meter.rank)}
 
-    def _next_micro_batch(self) -> None:
-        begin_batch(self._runtime, self._generation.index, self._done)
-
-    def _pace(self, coming: int) -> None:
-        """The replica's next collective follows the chunks, so they go under the long blocks."""
+    def _advance_transfer(self, coming: int) -> None:
+        """The group's next collective follows the chunks, so they go under the long blocks."""
         self._edges += 1
-        if (transfer := self._generation.transfer) is not None and coming in self._long:
-            with self._runtime.stopwatch.on(RECOVERY), phase("transfer"):
-                transfer.pace(self._edges / self._paced_edges)
+        if self._transfer is not None and coming in self._model.long_regions:
+            with self._transferring():
+                self._transfer.pace(self._edges / self._transfer_edges)
 
-    def _issue_transfer(self) -> None:
-        if (transfer := self._generation.transfer) is not None:
-            with self._runtime.stopwatch.on(RECOVERY), phase("transfer"):
-                transfer.flush()
+    def _flush_transfer(self) -> None:
+        if self._transfer is not None:
+            with self._transferring():
+                self._transfer.flush()
+
+    @contextlib.contextmanager
+    def _transferring(self) -> Iterator[None]:
+        with self._stopwatch.on(RECOVERY), phase("transfer"):
+            yield

@@ -20,18 +20,25 @@ import torch
 from ntp.config.settings import Config
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.due_work import DueWork
+from ntp.control.service.assignment import Assignment
 from ntp.control.service.channel import Channel
 from ntp.faults.injector import Injector
-from ntp.launcher.spawn import Assignment
 from ntp.layout.layout import Layout
-from ntp.layout.units import REPLICATED, Share
+from ntp.layout.units import REPLICATED, Holding
 from ntp.state.checksum import checksum, flat_bytes, like
 from ntp.state.live.holdings import Holdings
-from ntp.state.live.optimizer import ShardedOptimizer
 from ntp.state.storage import contents, remote, snapshots
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.mapping import Mapping
-from ntp.state.storage.parts import LocalPart, Parts, StoredPiece, aligned, check_dtype, map_part, write_part
+from ntp.state.storage.parts import (
+    LocalPart,
+    Parts,
+    StoredPiece,
+    aligned,
+    check_dtype,
+    map_part,
+    write_part,
+)
 
 
 class Saver:
@@ -40,17 +47,16 @@ class Saver:
         config: Config,
         assignment: Assignment,
         channel: Channel,
-        trainer: ShardedOptimizer,
         holdings: Holdings,
         injector: Injector,
     ) -> None:
         self._config, self._assignment, self._channel = config, assignment, channel
-        self._trainer, self._holdings, self._injector = trainer, holdings, injector
-        self._who = (assignment.worker, assignment.incarnation)
+        self._optimizer, self._holdings, self._injector = holdings.optimizer, holdings, injector
+        self._who = assignment.who
         self._checkpoints = Checkpoints(Path(assignment.job_start.dir))
         self._copier = ThreadPoolExecutor(1, "ntp-copy")
         self._writer = ThreadPoolExecutor(1, "ntp-write")
-        self._device = trainer.model.device
+        self._device = holdings.model.device
         self._module = torch.get_device_module(self._device)
         self._stream = self._module.Stream(priority=-1)  # its copies queue behind its checksums
         self._mappings: dict[int | None, Mapping] = {}
@@ -61,7 +67,7 @@ class Saver:
         self._warned: set[str] = set()
         self.failed = False  # to write the planned snapshot
         self.blocked = False  # on a copy or a disk, which is no sign of a hang
-        for entry in trainer.model.entries:
+        for entry in holdings.model.entries:
             if config.snapshot_every or config.checkpoint.every:
                 check_dtype(entry.name, entry.tensor)
         if config.snapshot_every and assignment.incarnation == 0:
@@ -70,13 +76,13 @@ class Saver:
 
     def plan(self, layout: Layout, due: DueWork) -> None:
         self.abandon()
-        worker, describe = self._assignment.worker, functools.cache(self._trainer.describe)
+        worker, describe = self._assignment.worker, functools.cache(self._optimizer.describe)
         if snapshot := due.snapshot:
-            description = describe() if layout.replica_of(worker).workers[0] == worker else None
+            description = describe() if layout.group_of(worker).workers[0] == worker else None
             self._planned.append(lambda: self._snapshot(snapshot, description))
         if checkpoint := due.checkpoint:
             share = contents.duty(self._holdings.model.geometry, layout, worker)
-            text, writers = describe() if share[REPLICATED] else None, len(layout.indices)
+            text, writers = describe() if share.weights[REPLICATED] else None, len(layout.seats)
             self._planned.append(lambda: self._checkpoint(checkpoint, share, text, writers))
 
     def start(self) -> None:
@@ -105,16 +111,15 @@ class Saver:
         else:
             parts = self._checkpoints.open(archive)
             where = str(self._checkpoints.folder(archive.step))
-        worker = self._assignment.worker
-        share = record.layout.replica_of(worker).share(self._holdings.model.geometry, worker)
-        contents.restore(self._trainer, self._holdings, share, parts, where)
+        wanted = record.layout.holding(self._holdings.model.geometry, self._assignment.worker)
+        contents.restore(self._holdings, wanted, parts, where)
 
     def _open_snapshot(self, archive: m.Archive, record: m.Record) -> Parts:
         """The nearest copy is read, so that the audit which follows compares independent ones."""
         worker, barred = self._assignment.worker, dict(record.barred)
         own, job = self._assignment.host, self._assignment.job_start.job
-        peers = set(record.layout.replica_of(worker).workers)
-        hosts = [h for h in self._channel.hosts() if h.first not in (own.first, *record.away)]
+        peers = set(record.layout.group_of(worker).workers)
+        hosts = [h for h in self._channel.facts.hosts() if h.first not in (own.first, *record.away)]
         hosts.sort(key=lambda host: peers.isdisjoint(host.workers))
         near = sorted(
             own.workers, key=lambda w: (barred.get(w) == m.QUARANTINED, w != worker, w not in peers)
@@ -135,7 +140,7 @@ class Saver:
 
     @functools.cached_property
     def _job(self) -> dict[str, Any]:
-        return contents.identify(self._trainer)
+        return contents.identify(self._optimizer)
 
     def _about(self, archive: m.Archive, described: bool) -> dict[str, Any]:
         about = {"step": archive.step, "cursor": archive.cursor, "generation": archive.generation}
@@ -182,7 +187,7 @@ class Saver:
             self._warn("unregistered", m.Remark(warning))
 
     def _snapshot(self, archive: m.Archive, description: bytes | None) -> None:
-        pieces = list(contents.pieces(self._holdings, self._holdings.model.share, description))
+        pieces = list(contents.pieces(self._holdings, self._holdings.stored, description))
         about = self._about(archive, description is not None)
 
         def write() -> None:
@@ -196,13 +201,13 @@ class Saver:
         self._copy(write)
 
     def _checkpoint(
-        self, archive: m.Archive, share: Share, description: bytes | None, writers: int
+        self, archive: m.Archive, share: Holding, description: bytes | None, writers: int
     ) -> None:
         self._await(self._writing)  # one is staged at a time
         live = aligned(contents.pieces(self._holdings, share, description))
         about = self._about(archive, description is not None)
         if description is not None:
-            about["export"] = contents.export_plan(self._trainer)
+            about["export"] = contents.export_plan(self._optimizer)
 
         def stage() -> None:
             try:

@@ -1,31 +1,35 @@
-"""`Step`: what the user's loop gets, and the point where training commits."""
+"""`Step`: what the user's loop gets. One step reads from `__enter__` down to `_end`."""
 
 import contextlib
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Self
 
 from torch import Tensor
-from torch.nn.utils import clip_grad
 
 from ntp.control.protocol.messages import StepResult, Totals
 from ntp.errors import Interrupted, UsageError
 from ntp.faults.errors import is_device_error
 from ntp.job.generation import Generation
-from ntp.job.passes import Passes
+from ntp.job.injection import FaultPoints
+from ntp.job.meter import Meter
+from ntp.job.pace import Pacer
+from ntp.job.passes import Passes, PassObserver
 from ntp.job.profiling import phase, traced
 from ntp.job.runtime import Runtime
 from ntp.job.stopwatch import LOOP, STEP
+from ntp.parallel.layers.region import Reducer
 
 
 @dataclass(frozen=True)
 class Work:
+    """What a try at a step is given: its layout, and this replica's micro-batches."""
+
     generation: Generation
     batches: list[Any]
-    sizes: list[int]
+    sizes: list[int]  # in samples
     clip: float | None
 
 
@@ -38,7 +42,7 @@ class Step:
     """
 
     def __init__(self, runtime: Runtime, work: Work | None) -> None:
-        self.index = runtime.progress.step
+        self.index = runtime.member.progress.step
         self.committed = False
         self.skipped = False
         self.loss = math.nan
@@ -51,6 +55,31 @@ class Step:
         self._bindings = contextlib.ExitStack()
         self._trace = contextlib.ExitStack()
         self._error: BaseException | None = None
+
+    def __enter__(self) -> Self:
+        if self._state != "new":
+            raise UsageError("Each step from job.steps is entered once: put all its work together.")
+        self._state = "open"
+        runtime, member, model = self._runtime, self._runtime.member, self._runtime.state.model
+        runtime.stopwatch.switch(STEP)
+        where = runtime.run_dir, member.worker, self.index, model.device
+        self._trace.enter_context(traced(runtime.config.profile, *where))
+        self._began = time.monotonic()
+        self._objects = runtime.state.optimizer.save_objects()
+        if self._work is not None and not member.runs(self._work.generation):
+            self._work = None  # a call since the yield met a fault, and the batches are stale
+        if self._work is None:
+            self._bindings.enter_context(model.context.halted())
+            return self
+        member.open_step()  # which starts any snapshot or checkpoint
+        runtime.state.optimizer.clear_gradients()
+        generation, sizes = self._work.generation, self._work.sizes
+        meter = Meter(generation.tensor_group, runtime.timer)
+        group, simulated = self._simulated(meter, sizes)
+        seed = runtime.config.run.seed, self.index, generation.seat.replica
+        self._passes = Passes(model, generation, sizes, seed, meter, runtime.stopwatch, simulated)
+        self._bindings.enter_context(model.context.bound(group, *simulated, self._passes))
+        return self
 
     @property
     def batches(self) -> list[Any]:
@@ -71,121 +100,110 @@ class Step:
             raise Interrupted
         self._passes.backward(loss, weight)
 
-    def __enter__(self) -> Self:
-        if self._state != "new":
-            raise UsageError("Each step from job.steps is entered once: put all its work together.")
-        self._state = "open"
-        runtime = self._runtime
-        runtime.stopwatch.switch(STEP)
-        context = runtime.trainer.model.context
-        where = runtime.run_dir, runtime.worker, self.index, context.device
-        self._trace.enter_context(traced(runtime.config.profile, *where))
-        self._began = time.monotonic() - runtime.recovering_s
-        self._objects = runtime.trainer.save_objects()
-        if self._work is not None and not runtime.runs(self._work.generation):
-            self._work = None  # a call since the yield met a fault, and the batches are stale
-        if self._work is None:
-            self._bindings.enter_context(context.halted())
-        else:
-            runtime.stepping = True
-            runtime.open_step()
-            self._bindings.enter_context(_clipping_refused())
-            generation = self._work.generation
-            self._passes = Passes(runtime, generation, self._work.sizes)
-            self._bindings.enter_context(context.bound(self._passes.meter, self._passes))
-        return self
-
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        with self._trace:
-            return self._close(error)
-
-    def _close(self, error: BaseException | None) -> bool:
-        runtime, passes = self._runtime, self._passes
-        self._state, self._passes = "closed", None
+        work, passes, optimizer = self._work, self._passes, self._runtime.state.optimizer
+        self._state, self._work, self._passes = "closed", None, None  # so a kept step is small
         self._bindings.close()
-        if error is not None and not self._is_echo(error):
-            self._error = error
-            return False
-        try:
-            if passes is not None:
-                if error is not None:
-                    raise Interrupted
-                self._recovering_s = runtime.recovering_s
-                passes.finish(self._commit)
-        except Interrupted:
-            with phase("recovery"):
-                runtime.recover()
-            runtime.is_leader = runtime.record.leader == runtime.worker
-        except BaseException as failure:
-            self._error = failure
-            raise
-        runtime.stepping = False
-        if not self.committed:
-            runtime.trainer.clear_gradients()
-            runtime.trainer.load_objects(self._objects)
-        self._work = None  # a step that the user keeps must not keep a generation's buffers
-        runtime.stopwatch.switch(LOOP)
+        with self._trace:
+            if error is not None and not self._comes_from_a_halt(error):
+                self._error = error
+                return False
+            try:
+                if work is not None and passes is not None:
+                    self._end(work, passes, interrupted=error is not None)
+            except BaseException as failure:
+                self._error = failure
+                raise
+            if not self.committed:
+                optimizer.clear_gradients()
+                optimizer.load_objects(self._objects)
+            self._runtime.stopwatch.switch(LOOP)
         return True
 
-    def _is_echo(self, error: BaseException) -> bool:
+    def _end(self, work: Work, passes: Passes, interrupted: bool) -> None:
+        """Prepare, vote, apply, publish. `reach` marks the phases that injected faults name."""
+        runtime = self._runtime
+        member, state, reach = runtime.member, runtime.state, runtime.injector.reach
+        sync, totals, verdict_s = work.generation.sync, None, 0.0
+        try:
+            if interrupted:
+                raise Interrupted
+            # Prepare: it communicates, and changes no state.
+            passes.launch_rest()
+            reach("sync")
+            ballot = state.prepare(member.due, member.progress, passes.sums(), sync.touched())
+            warmed_up = self.index > member.record.progress.step  # past a layout's first step
+            times = passes.meter.read() if warmed_up else ballot.times
+            reach("commit")
+            # Vote: once it has passed in one worker, every worker must go on to apply.
+            totals = member.vote(replace(ballot, is_step=True, times=times))
+        except Interrupted:
+            with phase("recovery"):
+                halted = time.monotonic()
+                totals = member.await_verdict()
+                verdict_s = time.monotonic() - halted
+        if totals is not None:
+            scale = self._take_totals(totals, work.clip)
+            reach("optimizer")
+            if not self.skipped:
+                with phase("update"):
+                    # Apply: it needs no peer, since the groups may have been aborted by now.
+                    state.optimizer.apply(sync.gradients(scale, totals.used))
+                    # Publish: the model gets the new weights. It may be repeated.
+                    state.optimizer.publish()
+            self.committed = True
+            member.committed(self._result(totals, verdict_s))
+        member.follow_verdict()
+        member.note_leader()
+
+    def _take_totals(self, totals: Totals, clip: float | None) -> float:
+        """Returns the factor for the summed gradients: the mean's, and the clipping's."""
+        self.loss = totals.loss / totals.weight if totals.weight else 0.0
+        self.grad_norm = math.sqrt(totals.squared_norm) / totals.weight if totals.weight else 0.0
+        self.skipped = not (totals.weight and math.isfinite(self.grad_norm))
+        clipping = 1.0 if clip is None else min(1.0, clip / (self.grad_norm + 1e-6))
+        return 0.0 if self.skipped else clipping / totals.weight
+
+    def _result(self, totals: Totals, verdict_s: float) -> StepResult:
+        """The wait for a verdict counts as the incident's time, and not as the step's."""
+        record = self._runtime.member.record
+        return StepResult(
+            step=self.index,
+            time=time.time() - verdict_s,
+            generation=record.generation,
+            degrees=record.layout.degrees,
+            loss=self.loss,
+            grad_norm=self.grad_norm,
+            tokens=round(totals.tokens) if math.isfinite(totals.tokens) else 0,
+            samples=record.layout.samples,
+            skipped=self.skipped,
+            duration_s=time.monotonic() - verdict_s - self._began,
+            received_bytes=round(totals.received_bytes),
+            **self._runtime.stopwatch.lap(STEP),
+        )
+
+    def _simulated(self, group: Reducer, sizes: list[int]) -> tuple[Reducer, list[PassObserver]]:
+        """What a paced device and injected faults add to the passes: in a real job, nothing."""
+        runtime, model = self._runtime, self._runtime.state.model
+        observers: list[PassObserver] = []
+        if runtime.pace is not None:
+            group = Pacer(group, runtime.pace, model, sizes)
+            observers.append(group)
+        if runtime.injector.armed:
+            observers.append(FaultPoints(runtime.injector, model))
+        return group, observers
+
+    def _comes_from_a_halt(self, error: BaseException) -> bool:
         """After a halt, results may be garbage. A real bug will recur when the step is repeated."""
         if isinstance(error, Interrupted):
             return True
         halted = self._runtime.mesh.halted
         return halted and isinstance(error, Exception) and not is_device_error(error)
-
-    def _commit(self, totals: Totals) -> None:
-        runtime, work = self._runtime, self._work
-        assert work is not None
-        self.loss = totals.loss / totals.weight if totals.weight else 0.0
-        self.grad_norm = math.sqrt(totals.squared_norm) / totals.weight if totals.weight else 0.0
-        self.skipped = not (totals.weight and math.isfinite(self.grad_norm))
-        runtime.reach("optimizer")
-        if not self.skipped:
-            clipping = 1.0 if work.clip is None else min(1.0, work.clip / (self.grad_norm + 1e-6))
-            sync = work.generation.sync
-            with phase("update"):
-                runtime.trainer.update(sync.gradients(clipping / totals.weight, totals.used))
-        self.committed = True
-        record = runtime.record
-        runtime.committed(
-            StepResult(
-                step=self.index,
-                time=time.time() - (runtime.recovering_s - self._recovering_s),
-                generation=record.generation,
-                degrees=record.layout.degrees,
-                loss=self.loss,
-                grad_norm=self.grad_norm,
-                tokens=round(totals.tokens) if math.isfinite(totals.tokens) else 0,
-                samples=record.layout.samples,
-                skipped=self.skipped,
-                duration_s=time.monotonic() - runtime.recovering_s - self._began,
-                received_bytes=round(totals.received_bytes),
-                **runtime.stopwatch.lap(STEP),
-            )
-        )
-
-
-@contextlib.contextmanager
-def _clipping_refused() -> Iterator[None]:
-    """A `clip_grad_norm_` left over from a plain loop would find no gradient, and say nothing."""
-    original = getattr(clip_grad, "_get_total_norm", None)
-
-    def total_norm(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if original is None or (isinstance(tensors, list) and not tensors):
-            raise UsageError("Remove clip_grad_norm_, and pass clip= to job.steps.")
-        return original(tensors, *args, **kwargs)
-
-    vars(clip_grad)["_get_total_norm"] = total_norm
-    try:
-        yield
-    finally:
-        vars(clip_grad)["_get_total_norm"] = original
 
 
 def check_closed(step: Step | None, what: str, entered: bool = False) -> None:

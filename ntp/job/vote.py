@@ -1,13 +1,14 @@
 """The vote: the last collective of a step, over all workers, on the host.
 
-    each replica sums to its first worker -> those all-reduce -> each broadcasts to its replica
+    each group sums to its first worker -> those all-reduce -> each broadcasts to its group
 
 Nobody can finish before everybody has entered, and a worker enters only with complete gradients
 and transfers. So one finisher is proof that all can roll forward.
 """
 
-from collections.abc import Callable
-from dataclasses import astuple
+from dataclasses import fields
+from itertools import chain, islice
+from typing import Any
 
 import torch
 
@@ -15,35 +16,37 @@ from ntp.comm.group import Group
 from ntp.control.protocol.messages import PRIME, Totals
 from ntp.job.stopwatch import Stopwatch
 
+_NUMBERS: dict[str, Any] = {x.name: x.type for x in fields(Totals) if x.type is not str}
 
-def vote(
-    ballot: Totals,
-    own_s: float,
-    stopwatch: Stopwatch,
-    replica: Group,
-    firsts: Group | None,
-    on_cast: Callable[[], None],
-) -> tuple[Totals, list[float]]:
-    """`on_cast` runs when this worker's ballot has left, and before it passes the result on.
 
-    A replica's first worker also gets each member's `own_s`, which goes no further.
-    """
-    *numbers, used = astuple(ballot)
-    own = [own_s * (rank == replica.rank) for rank in range(replica.size)]
-    held = stopwatch.ballot()
-    values = [*held, *numbers, *map(int, used), *own]
-    whole = torch.tensor(values, dtype=torch.float64, device="cpu")
-    replica.sum_to_first(whole)
-    sums, times = whole.tensor_split([-replica.size])
-    if firsts is not None:
-        firsts.all_reduce(sums).wait()
-    on_cast()
-    replica.broadcast(sums, replica.members[0]).wait()
-    values = sums.tolist()
-    stopwatch.hear(values[: len(held)])
-    del values[: len(held)]
-    squared_norm, loss, weight, tokens, received, pause, unsaved, garbled, skew, *uses = values
-    flags = pause > 0, unsaved > 0, garbled > 0
-    used = "".join("1" if count else "0" for count in uses)
-    totals = Totals(squared_norm, loss, weight, tokens, received, *flags, int(skew) % PRIME, used)
-    return totals, times.tolist()
+class Vote:
+    """Making one casts this worker's ballot."""
+
+    def __init__(
+        self, own: Totals, own_s: float, stopwatch: Stopwatch, group: Group, firsts: Group | None
+    ) -> None:
+        self._stopwatch, self._group = stopwatch, group
+        self._sections = {
+            "hold-ups": stopwatch.ballot(),
+            "numbers": [getattr(own, name) for name in _NUMBERS],
+            "used": list(map(int, own.used)),
+        }
+        times = [own_s * (rank == group.rank) for rank in range(group.size)]
+        values = [*chain(*self._sections.values()), *times]
+        whole = torch.tensor(values, dtype=torch.float64, device="cpu")
+        group.sum_to_first(whole)
+        self._sums, self._times = whole.tensor_split([-group.size])
+        if firsts is not None:
+            firsts.all_reduce(self._sums).wait()
+
+    def result(self) -> tuple[Totals, tuple[float, ...]]:
+        """The totals; and, in a group's first worker, each member's `own_s`."""
+        self._group.broadcast(self._sums, self._group.members[0]).wait()
+        values = iter(self._sums.tolist())
+        sums = {name: list(islice(values, len(own))) for name, own in self._sections.items()}
+        self._stopwatch.hear(sums["hold-ups"])
+        pairs = zip(_NUMBERS.items(), sums["numbers"], strict=True)
+        totals = {name: kind(value) for (name, kind), value in pairs}
+        totals["skew"] %= PRIME
+        used = "".join("1" if count else "0" for count in sums["used"])
+        return Totals(**totals, used=used), tuple(self._times.tolist())

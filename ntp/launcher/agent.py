@@ -18,9 +18,10 @@ from torch.distributed import DistError
 from ntp.comm.store import Address, accepts
 from ntp.config.settings import Config
 from ntp.control.protocol import messages as m
-from ntp.control.service.channel import Channel, DeposedError, Host
+from ntp.control.service.assignment import Host, JobStart
+from ntp.control.service.channel import Channel, DeposedError
 from ntp.control.service.clock import Silence
-from ntp.control.service.driver import TICK_S, Driver, JobStart
+from ntp.control.service.driver import TICK_S, Driver
 from ntp.state.storage import snapshots
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.remote import serve_parts
@@ -57,7 +58,7 @@ class _Agent:
                 job_start.job,
                 lambda slot: snapshots.paths(channel.store, host.workers, slot),
             )
-            channel.announce(replace(host, port=port))
+            channel.facts.announce(replace(host, port=port))
 
     def run(self) -> int:
         seizer = Channel(self._channel.address)
@@ -116,7 +117,9 @@ class _Agent:
         asked = record.link_check > answer.link_check
         healing = answer.unreachable and any(why == m.CUT_OFF for _, why in record.barred)
         if (asked or healing) and self._checking_links.acquire(blocking=False):
-            hosts = [h for h in self._channel.hosts() if asked or h.first in answer.unreachable]
+            hosts = [
+                h for h in self._channel.facts.hosts() if asked or h.first in answer.unreachable
+            ]
             threading.Thread(
                 target=self._link_check, args=(record.link_check, hosts), daemon=True
             ).start()

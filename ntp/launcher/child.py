@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn
 
 from ntp import private
+from ntp.config.settings import NOTICES
 from ntp.launcher import death_pipe
 from ntp.waiting import poll_until
 
-NOTICES = (signal.SIGTERM, signal.SIGUSR1)  # of preemption
 _PR_SET_PDEATHSIG = 1
 
 

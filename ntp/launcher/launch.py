@@ -14,8 +14,7 @@ from ntp import private
 from ntp.comm.lookups import stop_reverse_lookups
 from ntp.comm.store import LOOPBACK, Address, await_listener, own_address
 from ntp.config.settings import Config, split_address
-from ntp.control.service.channel import Host
-from ntp.control.service.driver import JobStart
+from ntp.control.service.assignment import Assignment, Host, JobStart
 from ntp.errors import UsageError
 from ntp.hardware.device import choose_kind
 from ntp.launcher.agent import run_agent
@@ -25,7 +24,7 @@ from ntp.launcher.monitor import run_monitor
 from ntp.launcher.rendezvous import AlreadyRunError, Rendezvous
 from ntp.launcher.sinks import Sinks
 from ntp.launcher.site import Launcher, Site
-from ntp.launcher.spawn import Assignment, Spawner
+from ntp.launcher.spawn import Spawner, inherited_assignment
 from ntp.launcher.supervisor import Supervisor
 from ntp.launcher.task import Task
 from ntp.launcher.task_rendezvous import RefusedError, meet
@@ -42,7 +41,7 @@ def launch(settings: Callable[[], Config], main: Main) -> int:
     """Run a job to its end, and return its exit code. Each child runs `main`."""
     call, launched = next(_calls), time.time()
     stop_reverse_lookups()
-    if (assignment := Assignment.inherited()) is not None:
+    if (assignment := inherited_assignment()) is not None:
         if assignment.call == call:
             disregard_notices()
             leave(main(settings(), assignment))
@@ -121,7 +120,7 @@ class _Launch:
             for index in (site.indices if config.snapshot_every else ())
         }
         for index in site.indices:  # an earlier launch may have had other GPUs
-            channel.set_gpu(first + index, "")
+            channel.facts.set_gpu(first + index, "")
         folder, facts = entry.open_folder(host, held)
         launched = min(self._launched, facts["time"])
         job_start = JobStart(facts["job"], launched, str(folder), spawner.device_kind)

@@ -15,8 +15,9 @@ from ntp.comm.store import Address
 from ntp.config.settings import Config
 from ntp.config.verdicts import EVICT, IGNORE, verdict_for
 from ntp.control.protocol import messages as m
-from ntp.control.service.channel import Channel, Host
-from ntp.control.service.client import unfit_key
+from ntp.control.service.assignment import Host
+from ntp.control.service.channel import Channel
+from ntp.control.service.facts import unfit_key
 from ntp.hardware.health import GONE, Health, Sample, sample
 from ntp.hardware.limits import LimitError
 from ntp.hardware.nvml import Gpu, NvmlError, Xids, open_gpus
@@ -53,7 +54,7 @@ class _Monitor:
             if len(watchers) < self._host.count:
                 self._add_watchers(watchers)
             if self.config.power.is_real:
-                self.boosts = self.channel.boosts()
+                self.boosts = self.channel.facts.boosts()
                 supplies = ((w, x.supply.usual_w, x.supply.limit_w) for w, x in watchers.items())
                 known = tuple((w, usual, limit) for w, usual, limit in supplies if usual and limit)
                 if known != reported.limits:
@@ -81,7 +82,7 @@ class _Monitor:
             self._list_again_at = time.monotonic() + _LISTING_POLLS * self.config.health.poll_s
         self._unlisted = []
         for worker in (w for w in self._host.workers if w not in watchers):
-            if uuid := self.channel.gpu_of(worker):
+            if uuid := self.channel.facts.gpu_of(worker):
                 if uuid in self._gpus:
                     watchers[worker] = _Watcher(self, worker, self._gpus[uuid])
                 else:

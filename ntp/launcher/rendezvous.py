@@ -21,7 +21,9 @@ from torch.distributed import DistError
 from ntp.comm.store import Address, is_loopback
 from ntp.config.settings import Config
 from ntp.control.protocol.messages import Record, Refused
-from ntp.control.service.channel import ADDRESS_FILE, Channel, Host
+from ntp.control.service.assignment import Host
+from ntp.control.service.channel import ADDRESS_FILE, Channel
+from ntp.control.service.facts import supervisor_key
 from ntp.errors import UsageError
 from ntp.goodput.folder import claim_run_dir, share_claim
 from ntp.state.storage.checkpoints import Checkpoints
@@ -218,17 +220,6 @@ class Rendezvous:
             f"run.dir must be shared storage, but this host does not see in {folder} what the "
             "host of worker 0 wrote to its own. Name a folder that every host mounts."
         )
-
-
-def supervisor_key(worker: int) -> str:
-    return f"supervisors/{worker}"
-
-
-def supervisor_pids(channel: Channel, host: Host) -> dict[int, int]:
-    """By the first worker that each supervises."""
-    keys = {worker: supervisor_key(worker) for worker in host.workers}
-    store = channel.store
-    return {w: int(store.get(key).split()[0]) for w, key in keys.items() if store.check([key])}
 
 
 def _check_settings(theirs: dict[str, dict[str, Any]], ours: dict[str, dict[str, Any]]) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ntp.config.settings import Config
+from ntp.config.settings import NOTICES, Config
 from ntp.goodput.events import FILE_NAME
 from ntp.goodput.sink import EXPLAINED, FINISH
-from ntp.launcher.child import NOTICES, Child
+from ntp.launcher.child import Child
 from ntp.terminal import say
 
 FINISH_S, HURRIED_S = 30.0, 3.0  # at the job's end; and after Ctrl-C, or a preemption's grace

@@ -4,46 +4,25 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 import torch
 
 from ntp.comm.store import Address
-from ntp.control.service.channel import Host
-from ntp.control.service.driver import JobStart
+from ntp.control.service.assignment import Assignment, Host, JobStart
 from ntp.errors import UsageError
 from ntp.launcher.child import Child
 
 _VARIABLE = "NTP_ASSIGNMENT"
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """What a child is to be."""
-
-    call: int  # which of the script's calls to `ntp.run`
-    address: Address
-    job_start: JobStart
-    host: Host
-    worker: int = 0
-    snapshots: tuple[str, ...] = ()  # the paths of its buffers
-    incarnation: int = 0
-    probe: bool = False
-    gpu: int | None = None  # among those that it sees, if the launcher's binding decides that
-
-    @property
-    def local_index(self) -> int:
-        """Of its device."""
-        return self.worker - self.host.first if self.gpu is None else self.gpu
-
-    @staticmethod
-    def inherited() -> "Assignment | None":
-        """The assignment of this process, if it is a script that a supervisor ran again."""
-        fields = json.loads(os.environ.get(_VARIABLE, "{}"))
-        if fields.pop("pid", None) != os.getpid():
-            return None
-        parts = {"address": Address, "job_start": JobStart, "host": Host}
-        return Assignment(**fields | {name: cls(**fields[name]) for name, cls in parts.items()})
+def inherited_assignment() -> Assignment | None:
+    """That of this process, if it is a script that a supervisor ran again."""
+    fields = json.loads(os.environ.get(_VARIABLE, "{}"))
+    if fields.pop("pid", None) != os.getpid():
+        return None
+    parts = {"address": Address, "job_start": JobStart, "host": Host}
+    return Assignment(**fields | {name: cls(**fields[name]) for name, cls in parts.items()})
 
 
 Main = Callable[[Assignment], int]

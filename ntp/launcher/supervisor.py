@@ -9,14 +9,14 @@ from pathlib import Path
 
 from torch.distributed import DistError
 
-from ntp.config.settings import Config
+from ntp.config.settings import NOTICES, Config
 from ntp.control.protocol.messages import Failed, Lost, Preempted, Record, Remark
-from ntp.control.service.channel import Host
+from ntp.control.service.assignment import Host
 from ntp.control.service.clock import Silence
 from ntp.launcher.agent import BUG, agent_key
-from ntp.launcher.child import NOTICES, Child
+from ntp.launcher.child import Child
 from ntp.launcher.monitor import RESTORE_S
-from ntp.launcher.rendezvous import Rendezvous, supervisor_pids
+from ntp.launcher.rendezvous import Rendezvous
 from ntp.launcher.sinks import Sinks
 from ntp.launcher.worker_process import WorkerProcess, life_key
 from ntp.terminal import say
@@ -167,7 +167,7 @@ class Supervisor:
             self._channel.send(Failed(f"stopped by {name}", 128 + number))
             return _GRACE_S
         # When one supervisor dies, torchrun sends the others SIGTERM. That is no preemption.
-        pids = supervisor_pids(self._channel, self._host)
+        pids = self._channel.facts.supervisor_pids(self._host)
         dead = [worker for worker, pid in pids.items() if not _exists(pid)]
         leaving = dead and (self._host.count < self._config.layout.workers or 0 in dead)
         for worker in self._host.workers if leaving else dead:

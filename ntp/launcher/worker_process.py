@@ -12,10 +12,11 @@ from dataclasses import replace
 
 from ntp.config.settings import RecoveryConfig
 from ntp.control.protocol.messages import Lost, Probed, Record
+from ntp.control.service.assignment import Assignment
 from ntp.control.service.channel import Channel
-from ntp.control.service.client import unfit_key
+from ntp.control.service.facts import unfit_key
 from ntp.launcher.child import Child
-from ntp.launcher.spawn import Assignment, Spawner
+from ntp.launcher.spawn import Spawner
 
 _PROBE_AGAIN_S = 1.0, 30.0  # at first, and at most
 _LULL_S = 1.0  # at most, from a death to its probe: the survivors need the host first
@@ -46,18 +47,14 @@ class WorkerProcess:
     @property
     def process(self) -> tuple[int, int] | None:
         """The worker and incarnation that are training, if any."""
-        return self._who if self.child is not None and not self._probing else None
-
-    @property
-    def _who(self) -> tuple[int, int]:
-        return self._assignment.worker, self._assignment.incarnation
+        return self._assignment.who if self.child is not None and not self._probing else None
 
     def advance(self, now: float, record: Record) -> None:
         if self._probe_at is not None:
             self._probe_if_due(now, self._probe_at)
         elif self.child is None:
-            if self._who in record.recalled and self._recalled != self._who:
-                self._recalled, self._strikes, self._rejoin_at = self._who, 0, now
+            if self._assignment.who in record.recalled and self._recalled != self._assignment.who:
+                self._recalled, self._strikes, self._rejoin_at = self._assignment.who, 0, now
             # A probe that is stuck in the driver may not die, and others would only pile up.
             if now >= self._rejoin_at and self._last_probe.poll() is not None:
                 unfit = self._channel.store.check([unfit_key(self._assignment.worker)])
@@ -66,7 +63,7 @@ class WorkerProcess:
             if self.child.poll() is not None or now > self._kill_at:
                 self._conclude_probe(self.child, now)
         elif self.child.dying():
-            self._channel.send(Lost(*self._who, self.child.fate))
+            self._channel.send(Lost(*self._assignment.who, self.child.fate))
             self._channel.flush()
             lasted = now - self._started_at >= self._recovery.stable_after_s
             self._strikes = 1 if lasted else self._strikes + 1
@@ -77,7 +74,7 @@ class WorkerProcess:
             self._probe_if_due(now, self._probe_at)
         elif now > self._kill_at:
             self.child.kill()
-        elif self._who in record.evicted:
+        elif self._assignment.who in record.evicted:
             self._kill_at = min(self._kill_at, now + _LAST_WORDS_S)
 
     def _probe_if_due(self, now: float, due: float) -> None:
@@ -110,4 +107,4 @@ class WorkerProcess:
         self._again_s = first_s if self._sound else min(longest_s, 2 * self._again_s)
         stay_out_s = None if self._rejoin_at == math.inf else max(0.0, self._rejoin_at - now)
         quarantined = self._strikes >= self._recovery.quarantine_after
-        self._channel.send(Probed(*self._who, self._sound, stay_out_s, quarantined))
+        self._channel.send(Probed(*self._assignment.who, self._sound, stay_out_s, quarantined))

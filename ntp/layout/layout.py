@@ -1,76 +1,127 @@
-"""Layouts and moves: the planner's immutable results."""
+"""Layouts and moves: the planner's immutable results.
 
-from collections.abc import Mapping
+Layout -> a Replica for each copy of the model -> a StageGroup for each stage -> workers
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from ntp.layout.grid import Seat, seats_of_group
 from ntp.layout.ranges import Ranges
-from ntp.layout.units import Geometry, Share
+from ntp.layout.units import PARTS, Geometry, Holding, Share
+
+
+@dataclass(frozen=True)
+class StageGroup:
+    """The tensor-parallel group that computes one stage of one replica. Tuples are by TP rank."""
+
+    workers: tuple[int, ...]
+    columns: tuple[int, ...] | None = None  # None while each is in the column of its rank
+    shares: tuple[Share, ...] | None = None  # None while each holds its column's home share
+
+    def column(self, worker: int) -> int:
+        rank = self.workers.index(worker)
+        return rank if self.columns is None else self.columns[rank]
+
+    def share(self, geometry: Geometry, worker: int) -> Share:
+        """The units that the worker computes with."""
+        if self.shares is None:
+            return geometry.home[self.column(worker)]
+        return self.shares[self.workers.index(worker)]
+
+    def holdings(self, geometry: Geometry) -> tuple[Holding, ...]:
+        """What each worker is to hold: the weights of its share, and all their optimizer state."""
+        if self.shares is not None:
+            return tuple(map(Holding.of, self.shares))
+        if self.columns is None:
+            return geometry.home_holdings
+        return tuple(geometry.home_holdings[column] for column in self.columns)
+
+    def is_home(self, geometry: Geometry, held: Mapping[int, Holding]) -> bool:
+        """Whether it is healthy, and each worker holds just its share. At scale nearly all are."""
+        usual = self.shares is None and self.columns is None
+        return usual and tuple(map(held.get, self.workers)) == geometry.home_holdings
 
 
 @dataclass(frozen=True)
 class Replica:
-    workers: tuple[int, ...]  # in TP rank order; none if the replica is parked
-    samples: int
-    shares: tuple[Share, ...] | None = None  # by TP rank; None while each holds its home share
-    columns: tuple[int, ...] | None = None  # by TP rank; None while each is in that of its id
+    """One data-parallel copy of the model, and how many of a step's samples it takes."""
 
-    def column(self, tp: int, worker: int) -> int:
-        return worker % tp if self.columns is None else self.columns[self.workers.index(worker)]
+    groups: tuple[StageGroup, ...] = ()  # by stage; none if the replica is parked
+    samples: int = 0
 
-    def is_home(self, geometry: Geometry, held: Mapping[int, Share]) -> bool:
-        """Whether it is healthy, and each worker holds just its share. At scale nearly all are."""
-        usual = self.shares is None and self.columns is None
-        return usual and tuple(map(held.get, self.workers)) == geometry.home
-
-    def share(self, geometry: Geometry, worker: int) -> Share:
-        if self.shares is None:
-            return geometry.home[self.column(geometry.tp, worker)]
-        return self.shares[self.workers.index(worker)]
+    @property
+    def degree(self) -> int:
+        return min((len(group.workers) for group in self.groups), default=0)
 
 
 @dataclass(frozen=True)
 class Layout:
-    replicas: tuple[Replica, ...]
+    replicas: tuple[Replica, ...] = ()
 
-    @property
+    @cached_property
     def degrees(self) -> tuple[int, ...]:
-        return tuple(len(replica.workers) for replica in self.replicas)
+        return tuple(replica.degree for replica in self.replicas)
 
-    @property
-    def workers(self) -> tuple[int, ...]:
-        return tuple(self.indices)
-
-    @property
+    @cached_property
     def samples(self) -> int:
         return sum(replica.samples for replica in self.replicas)
 
     @cached_property
-    def indices(self) -> dict[int, int]:
-        """The replica of each worker that trains."""
-        return {w: index for index, replica in enumerate(self.replicas) for w in replica.workers}
+    def groups(self) -> tuple[StageGroup, ...]:
+        return tuple(group for replica in self.replicas for group in replica.groups)
 
-    def replica_of(self, worker: int) -> Replica:
-        return self.replicas[self.indices[worker]]
-
-    def seats(self, tp: int) -> dict[int, int]:
-        seats = {worker: index * tp + worker % tp for worker, index in self.indices.items()}
-        for index, replica in enumerate(self.replicas):
-            if replica.columns is not None:
-                seats |= {
-                    w: index * tp + c for w, c in zip(replica.workers, replica.columns, strict=True)
-                }
+    @cached_property
+    def seats(self) -> dict[int, Seat]:
+        """Of each worker that trains, in the order of replica, stage and TP rank."""
+        seats: dict[int, Seat] = {}
+        for index, stage, group in self.placed_groups():
+            places = seats_of_group(index, stage, len(group.workers))
+            if group.columns is not None:
+                places = tuple(Seat(index, stage, column) for column in group.columns)
+            seats.update(zip(group.workers, places, strict=True))
         return seats
+
+    @property
+    def workers(self) -> tuple[int, ...]:
+        return tuple(self.seats)
+
+    def placed_groups(self) -> Iterator[tuple[int, int, StageGroup]]:
+        """Each group, after its replica and its stage."""
+        for index, replica in enumerate(self.replicas):
+            for stage, group in enumerate(replica.groups):
+                yield index, stage, group
+
+    def group_of(self, worker: int) -> StageGroup:
+        seat = self.seats[worker]
+        return self.replicas[seat.replica].groups[seat.stage]
+
+    def copies(self, stage: int) -> dict[int, StageGroup]:
+        """The groups that compute that stage, by replica."""
+        return {index: r.groups[stage] for index, r in enumerate(self.replicas) if r.groups}
+
+    def columns(self, stage: int, tp: int) -> list[tuple[int, ...]]:
+        """The workers in each column of that stage."""
+        columns: list[list[int]] = [[] for _ in range(tp)]
+        for worker, seat in self.seats.items():
+            if seat.stage == stage:
+                columns[seat.column].append(worker)
+        return [tuple(column) for column in columns]
+
+    def holding(self, geometry: Geometry, worker: int) -> Holding:
+        group = self.group_of(worker)
+        return group.holdings(geometry)[group.workers.index(worker)]
+
+    def holdings(self, geometry: Geometry) -> dict[int, Holding]:
+        found: dict[int, Holding] = {}
+        for group in self.groups:
+            found.update(zip(group.workers, group.holdings(geometry), strict=True))
+        return found
 
     def first_sample(self, replica: int) -> int:
         """Where that replica's samples start within a step's."""
         return sum(earlier.samples for earlier in self.replicas[:replica])
-
-    def columns(self, geometry: Geometry) -> list[tuple[int, ...]]:
-        columns: list[list[int]] = [[] for _ in range(geometry.tp)]
-        for worker, seat in self.seats(geometry.tp).items():
-            columns[seat % geometry.tp].append(worker)
-        return [tuple(column) for column in columns]
 
 
 @dataclass(frozen=True)
@@ -81,3 +132,4 @@ class Move:
     target: int
     space: int
     units: Ranges
+    parts: tuple[str, ...] = PARTS  # of their state

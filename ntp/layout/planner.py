@@ -7,13 +7,14 @@ from operator import mul, truediv
 
 from ntp.errors import NoLayoutError
 from ntp.layout.balance import balance
-from ntp.layout.layout import Layout, Move, Replica
+from ntp.layout.grid import Seat
+from ntp.layout.layout import Layout, Move, Replica, StageGroup
 from ntp.layout.links import Links
 from ntp.layout.samples import deal
 from ntp.layout.sources import plan_moves
-from ntp.layout.units import Geometry, Share, combined
+from ntp.layout.units import Geometry, Holding, Share, combined
 
-_PARKED = Replica((), 0)
+PARKED = Replica()
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Planner:
+    """Decides who holds which units and takes how many samples, with no communication."""
+
     geometry: Geometry
     global_batch: int
     min_tp: int = 1
@@ -36,63 +39,61 @@ class Planner:
     paces: Mapping[tuple[int, ...], float] = field(default_factory=dict)  # costs, by workers
     links: Links = field(default_factory=Links)
 
-    def layout(self, seats: Mapping[int, int], held: Mapping[int, Share]) -> Layout:
+    def layout(self, seats: Mapping[int, Seat], held: Mapping[int, Holding]) -> Layout:
         """Lay the model out on those seated workers whose replica can run; park the rest."""
-        tp = self.geometry.tp
-        members: list[list[int]] = [[] for _ in range(self.geometry.replicas)]
+        grid = self.geometry.grid
+        members: list[list[dict[int, int]]] = [
+            [{} for _ in range(grid.stages)] for _ in range(grid.replicas)
+        ]
         for worker in sorted(seats):
-            members[seats[worker] // tp].append(worker)
-        unusual = {seat // tp for w, seat in seats.items() if (w - seat) % tp or w in self.speeds}
+            index, stage, column = seats[worker]
+            members[index][stage][worker] = column
         fitting: dict[int, Replica] = {}
         needs = []
-        for index, group in enumerate(members):
-            if group:
-                replica = Replica(tuple(group), 0)
-                if len(group) < tp or index in unusual:
-                    replica = self._replica(replica.workers, seats, held)
-                needs.append(self.peak_bytes(replica, held))
+        for index, stages in enumerate(members):
+            if all(stages):
+                groups = tuple(self._group(columns, held) for columns in stages)
+                needs.append(max(self.peak_bytes(group, held) for group in groups))
                 if self.memory is None or needs[-1] <= self.memory.limit_bytes:
-                    fitting[index] = replica
+                    fitting[index] = Replica(groups)
         if not fitting:
             raise NoLayoutError(self._why_none_runs(needs))
-        running = {i: r for i, r in fitting.items() if len(r.workers) >= self.min_tp}
+        running = {i: replica for i, replica in fitting.items() if replica.degree >= self.min_tp}
         if not running:
-            last = max(fitting, key=lambda index: len(fitting[index].workers))
+            last = max(fitting, key=lambda index: fitting[index].degree)
             running = {last: fitting[last]}
-        replicas = [running.get(index, _PARKED) for index in range(len(members))]
-        return self.dealt(replicas)
+        return self.dealt([running.get(index, PARKED) for index in range(grid.replicas)])
 
     def dealt(self, replicas: Sequence[Replica]) -> Layout:
+        """Those replicas, with the global batch dealt among them."""
         samples = deal(self.global_batch, [self.cost(r) for r in replicas], self.policy)
-        pairs = zip(replicas, samples, strict=True)
-        return Layout(tuple(Replica(r.workers, n, r.shares, r.columns) for r, n in pairs))
+        return Layout(tuple(Replica(r.groups, n) for r, n in zip(replicas, samples, strict=True)))
 
     def cost(self, replica: Replica) -> float | None:
-        """Time per sample against a healthy replica's, as measured or else as estimated."""
-        if not replica.workers:
-            return None
-        return self.paces.get(replica.workers) or self.estimate(replica)
+        """Its slowest group's time per sample against a healthy one's: measured, or estimated."""
+        costs = [self.paces.get(group.workers) or self.estimate(group) for group in replica.groups]
+        return max(costs, default=None)
 
-    def estimate(self, replica: Replica) -> float:
+    def estimate(self, group: StageGroup) -> float:
         """The cost with no boost: each block waits for the last to finish its share."""
-        if replica.shares is None and not self.speeds:
+        if group.shares is None and not self.speeds:
             return 1.0
-        speeds = self._speeds(replica.workers)
-        if replica.shares is None and min(speeds) == max(speeds):
+        speeds = self._speeds(group.workers)
+        if group.shares is None and min(speeds) == max(speeds):
             return 1 / speeds[0]
-        shares = [replica.share(self.geometry, worker) for worker in replica.workers]
+        shares = [group.share(self.geometry, worker) for worker in group.workers]
         return self._work(shares, speeds) / self._healthy_work
 
     def throughput(self, layout: Layout) -> float:
         """Samples in the time that a healthy replica takes for one."""
         return layout.samples / max(r.samples * (self.cost(r) or 0) for r in layout.replicas)
 
-    def loads(self, replica: Replica) -> list[int]:
+    def loads(self, group: StageGroup) -> list[int]:
         """Each worker's parameters, by TP rank."""
         geometry, params = self.geometry, [space.item_params for space in self.geometry.spaces]
-        return [geometry.measure(replica.share(geometry, w), params) for w in replica.workers]
+        return [geometry.measure(group.share(geometry, w), params) for w in group.workers]
 
-    def moves(self, layout: Layout, held: Mapping[int, Share]) -> tuple[Move, ...]:
+    def moves(self, layout: Layout, held: Mapping[int, Holding]) -> tuple[Move, ...]:
         """What each worker lacks, from the nearest holders. Raises if a unit has none."""
         return tuple(plan_moves(self.geometry, layout, held, self.links))
 
@@ -111,15 +112,13 @@ class Planner:
         largest = map(max, zip(*self.geometry.home_items, strict=True))
         return sum(x.item_params * n for x, n in zip(self.geometry.spaces, largest, strict=True))
 
-    def _replica(
-        self, workers: tuple[int, ...], seats: Mapping[int, int], held: Mapping[int, Share]
-    ) -> Replica:
-        """With shares that follow the workers' speeds, if those are faster and fit in memory."""
-        geometry, speeds = self.geometry, self._speeds(workers)
-        columns = tuple(seats[worker] % geometry.tp for worker in workers)
-        usual = all(w % geometry.tp == column for w, column in zip(workers, columns, strict=True))
-        even = Replica(workers, 0, None, None if usual else columns)
-        has = [held.get(worker, geometry.nothing) for worker in workers]
+    def _group(self, seated: Mapping[int, int], held: Mapping[int, Holding]) -> StageGroup:
+        """From each worker's column. Shares follow speeds, if that is faster and fits in memory."""
+        geometry, workers, columns = self.geometry, tuple(seated), tuple(seated.values())
+        even = StageGroup(workers, None if columns == self._all_columns else columns)
+        if len(workers) == geometry.tp and self.speeds.keys().isdisjoint(workers):
+            return even
+        has, speeds = [held.get(w, geometry.empty).weights for w in workers], self._speeds(workers)
         if len(workers) < geometry.tp:
             even = replace(even, shares=balance(geometry, columns, has))
         if min(speeds) == max(speeds):
@@ -128,20 +127,25 @@ class Planner:
         fits = self.memory is None or self.peak_bytes(weighted, held) <= self.memory.limit_bytes
         return weighted if fits and self.estimate(weighted) < self.estimate(even) else even
 
-    def peak_bytes(self, replica: Replica, held: Mapping[int, Share]) -> int:
-        """Old copies stay until the new layout commits, so both count."""
+    @cached_property
+    def _all_columns(self) -> tuple[int, ...]:
+        return tuple(range(self.geometry.tp))
+
+    def peak_bytes(self, group: StageGroup, held: Mapping[int, Holding]) -> int:
+        """Of its fullest worker. Old copies stay until the new layout commits, so both count."""
         if self.memory is None:
             return 0
         geometry, peak = self.geometry, 0
-        if replica.is_home(geometry, held):
+        if group.is_home(geometry, held):
             return max(self._home_bytes)
-        for worker in replica.workers:
-            share, has = replica.share(geometry, worker), held.get(worker, geometry.nothing)
-            if replica.shares is None and share is has:
-                need = self._home_bytes[replica.column(geometry.tp, worker)]
+        for worker, wanted in zip(group.workers, group.holdings(geometry), strict=True):
+            has = held.get(worker, geometry.empty)
+            if wanted is has:
+                need = self._home_bytes[group.column(worker)]
             else:
-                need = geometry.measure(combined(share, has), self.memory.item_bytes)
-                need += self.memory.transfer_bytes if share != has else 0
+                units = combined(wanted.weights, has.weights)
+                need = geometry.measure(units, self.memory.item_bytes)
+                need += self.memory.transfer_bytes if wanted != has else 0
             peak = max(peak, need)
         return peak
 

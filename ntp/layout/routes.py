@@ -15,13 +15,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ntp.layout import ranges
-from ntp.layout.layout import Layout, Move, Replica
+from ntp.layout.layout import Layout, Move, StageGroup
 from ntp.layout.units import Geometry, without
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """The gradients that one replica's workers send to proxies, and all who take part."""
+    """The gradients that one group's workers send to proxies, and all who take part."""
 
     members: tuple[int, ...]
     routes: tuple[Move, ...]
@@ -29,18 +29,15 @@ class Exchange:
 
 def exchanges(geometry: Geometry, layout: Layout, worker: int) -> list[Exchange]:
     """The exchanges that `worker` takes part in, in replica order."""
-    columns = layout.columns(geometry)
-    column = layout.replica_of(worker).column(geometry.tp, worker)
-    found = []
-    for index, replica in enumerate(layout.replicas):
-        if not replica.workers:
+    seat = layout.seats[worker]
+    columns, copies = layout.columns(seat.stage, geometry.tp), layout.copies(seat.stage)
+    first, found = next(iter(copies.values())), []
+    for index, group in copies.items():
+        has_column = group.columns is None or seat.column in group.columns
+        if index != seat.replica and has_column and all(columns):
             continue
-        present = {replica.column(geometry.tp, w) for w in replica.workers}
-        own = worker in replica.workers
-        if not own and column in present and all(columns):
-            continue
-        routes = tuple(_routes(geometry, layout, columns, index))
-        members = {*replica.workers, *(route.target for route in routes)}
+        routes = tuple(_routes(geometry, columns, first, index, group))
+        members = {*group.workers, *(route.target for route in routes)}
         if routes and worker in members:
             found.append(Exchange(tuple(sorted(members)), routes))
     return found
@@ -48,21 +45,23 @@ def exchanges(geometry: Geometry, layout: Layout, worker: int) -> list[Exchange]
 
 def routed_spaces(geometry: Geometry, layout: Layout) -> set[int]:
     """The spaces in which any worker of the job may have a gradient to send."""
-    if any(replica.shares is not None for replica in layout.replicas):
+    if any(group.shares is not None for group in layout.groups):
         return set(range(len(geometry.spaces)))
     strays = map(without, geometry.home, geometry.owned)
     return {space for share in strays for space, units in enumerate(share) if units}
 
 
 def _routes(
-    geometry: Geometry, layout: Layout, columns: list[tuple[int, ...]], index: int
+    geometry: Geometry,
+    columns: list[tuple[int, ...]],
+    first: StageGroup,
+    index: int,
+    group: StageGroup,
 ) -> Iterator[Move]:
-    replica = layout.replicas[index]
-    neighbours = {replica.column(geometry.tp, worker): worker for worker in replica.workers}
-    first = next(r for r in layout.replicas if r.workers)
-    for rank, holder in enumerate(replica.workers):
-        owned = geometry.owned[replica.column(geometry.tp, holder)]
-        for space, strays in enumerate(without(replica.share(geometry, holder), owned)):
+    neighbours = {group.column(worker): worker for worker in group.workers}
+    for rank, holder in enumerate(group.workers):
+        owned = geometry.owned[group.column(holder)]
+        for space, strays in enumerate(without(group.share(geometry, holder), owned)):
             for column, units in geometry.by_owner(space, strays) if strays else ():
                 if column in neighbours:
                     yield Move(holder, neighbours[column], space, units)
@@ -73,7 +72,7 @@ def _routes(
 
 
 def _to_appointed(
-    geometry: Geometry, first: Replica, holder: int, space: int, units: ranges.Ranges
+    geometry: Geometry, first: StageGroup, holder: int, space: int, units: ranges.Ranges
 ) -> Iterator[Move]:
     for proxy in first.workers:
         if found := ranges.intersect(units, first.share(geometry, proxy)[space]):

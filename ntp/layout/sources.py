@@ -4,12 +4,22 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+from operator import attrgetter
 
 from ntp.errors import StateLostError
 from ntp.layout import ranges
-from ntp.layout.layout import Layout, Move
+from ntp.layout.layout import Layout, Move, StageGroup
 from ntp.layout.links import Links
-from ntp.layout.units import REPLICATED, Geometry, Share, without
+from ntp.layout.units import (
+    OPTIMIZER,
+    PARTS,
+    REPLICATED,
+    WEIGHTS,
+    Geometry,
+    Holding,
+    Share,
+    without,
+)
 
 _STATE_BYTES = 12  # of a parameter with Adam's moments; only the order of sources depends on it
 _CANDIDATES = 16  # across the network, where one is as near as another
@@ -18,51 +28,89 @@ Wants = list[tuple[int, ranges.Ranges]]  # spaces and their units
 
 
 def plan_moves(
-    geometry: Geometry, layout: Layout, held: Mapping[int, Share], links: Links
+    geometry: Geometry, layout: Layout, held: Mapping[int, Holding], links: Links
 ) -> Iterator[Move]:
-    """From the worker's own replica if it has them, which leaves the others undisturbed. Otherwise
-    from whoever would deliver soonest, given the link and what it has to send already."""
-    peers: list[list[int]] = [[] for _ in layout.replicas]
-    columns: list[list[int]] = [[] for _ in range(geometry.tp)]
-    seats = layout.seats(geometry.tp)
-    for worker in sorted(held):
-        index, column = divmod(seats.get(worker, worker), geometry.tp)
-        peers[index % geometry.replicas].append(worker)
-        columns[column].append(worker)
+    """Weights and optimizer state travel together if everyone holds and wants the same of both."""
+    unsettled = [x for x in layout.placed_groups() if not x[2].is_home(geometry, held)]
+    wanted = (holding for *_, group in unsettled for holding in group.holdings(geometry))
+    alike = all(
+        x.weights is x.optimizer or x.weights == x.optimizer for x in chain(held.values(), wanted)
+    )
+    for parts in [PARTS] if alike else [(WEIGHTS,), (OPTIMIZER,)]:
+        sources = _Sources(geometry, layout, held, links, parts)
+        for index, stage, group in unsettled:
+            yield from sources.supply(index, stage, group)
 
-    @functools.cache
-    def by_place(column: int) -> dict[int | str, list[int]]:
+
+class _Sources:
+    """The holders of some parts of the state, and how long each has to send already."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        layout: Layout,
+        held: Mapping[int, Holding],
+        links: Links,
+        parts: tuple[str, ...],
+    ) -> None:
+        self._geometry, self._links, self._parts = geometry, links, parts
+        self._held = dict(zip(held, map(attrgetter(parts[0]), held.values()), strict=True))
+        self._peers: dict[tuple[int, int], list[int]] = defaultdict(list)  # by replica and stage
+        self._columns: dict[tuple[int, int], list[int]] = defaultdict(list)  # by stage and column
+        seats, default_seat = layout.seats, geometry.grid.default_seat
+        for worker in sorted(held):
+            index, stage, column = seats.get(worker) or default_seat(worker)
+            self._peers[index, stage].append(worker)
+            self._columns[stage, column].append(worker)
+        self._busy_s: dict[int, float] = defaultdict(float)
+        self._by_place = functools.cache(self._sort_by_place)
+
+    def supply(self, index: int, stage: int, group: StageGroup) -> Iterator[Move]:
+        """From the group itself if it has the units, which leaves the others undisturbed.
+        Otherwise from whoever would deliver soonest."""
+        geometry, held, links = self._geometry, self._held, self._links
+        peers = self._peers[index, stage]
+        by_space = zip(geometry.nothing, *(held[peer] for peer in peers), strict=True)
+        nearby = [ranges.merge(chain(*units)) for units in by_space]
+        for rank, holding in enumerate(group.holdings(geometry)):
+            worker, share = group.workers[rank], holding[self._parts[0]]
+            if share is (has := held.get(worker, geometry.nothing)):
+                continue
+            near = _turned(peers, rank)
+            for column, wants in _by_column(geometry, without(share, has)).items():
+                size = sum(_bytes(geometry, *want) for want in wants)
+                mates = _turned(self._columns[stage, column], rank + index)
+                beside = (self._by_place(stage, column).get(x, ()) for x in links.places(worker))
+                far = [*mates[:_CANDIDATES], *chain(*beside)]
+                far.sort(key=lambda s: self._busy_s[s] + links.between(s, worker).seconds(size))
+                for space, units in wants:
+                    first = near if ranges.intersect(units, nearby[space]) else ()
+                    yield from self._fetch(worker, space, units, chain(first, far, mates, held))
+
+    def _sort_by_place(self, stage: int, column: int) -> dict[int | str, list[int]]:
         found: dict[int | str, list[int]] = {}
-        for table in (links.nvlinks, links.hosts):
-            for holder in filter(table.__contains__, columns[column]):
+        for table in (self._links.nvlinks, self._links.hosts):
+            for holder in filter(table.__contains__, self._columns[stage, column]):
                 found.setdefault(table[holder], []).append(holder)
         return found
 
-    busy_s: dict[int, float] = defaultdict(float)
-    for index, replica in enumerate(layout.replicas):
-        if replica.is_home(geometry, held):
-            continue
-        by_space = zip(geometry.nothing, *(held[peer] for peer in peers[index]), strict=True)
-        nearby = [ranges.merge(chain(*units)) for units in by_space]
-        for rank, worker in enumerate(replica.workers):
-            share, has = replica.share(geometry, worker), held.get(worker, geometry.nothing)
-            if share is has:
-                continue
-            near = _turned(peers[index], rank)
-            for column, wants in _by_column(geometry, without(share, has)).items():
-                size = sum(_bytes(geometry, *want) for want in wants)
-                mates = _turned(columns[column], rank + index)
-                beside = (by_place(column).get(place, ()) for place in links.places(worker))
-                far = [*mates[:_CANDIDATES], *chain(*beside)]
-                far.sort(key=lambda s: busy_s[s] + links.between(s, worker).seconds(size))
-                for want in wants:
-                    first = near if ranges.intersect(want[1], nearby[want[0]]) else ()
-                    for move in _fetch(
-                        geometry, worker, *want, chain(first, far, mates, held), held
-                    ):
-                        sent = _bytes(geometry, move.space, move.units)
-                        busy_s[move.source] += sent / links.between(move.source, worker).bytes_per_s
-                        yield move
+    def _fetch(
+        self, worker: int, space: int, units: ranges.Ranges, sources: Iterable[int]
+    ) -> Iterator[Move]:
+        for source in sources:
+            if found := ranges.intersect(units, self._held[source][space]):
+                rate = self._links.between(source, worker).bytes_per_s
+                self._busy_s[source] += _bytes(self._geometry, space, found) / rate
+                yield Move(source, worker, space, found, self._parts)
+                if not (units := ranges.subtract(units, found)):
+                    return
+        what = self._geometry.spaces[space]
+        spans = ", ".join(f"{a}-{b - 1}" for a, b in what.items(units))
+        lost = "the replicated parameters" if space == REPLICATED else f"{what.name} {spans}"
+        raise StateLostError(
+            f"The last copy of {lost} is lost, and there is no whole snapshot or checkpoint to go "
+            "back to. See layout.replicas, snapshot.every and checkpoint.every."
+        )
 
 
 def _by_column(geometry: Geometry, lacking: Share) -> dict[int, Wants]:
@@ -73,33 +121,11 @@ def _by_column(geometry: Geometry, lacking: Share) -> dict[int, Wants]:
     return wants
 
 
-def _fetch(
-    geometry: Geometry,
-    worker: int,
-    space: int,
-    units: ranges.Ranges,
-    sources: Iterable[int],
-    held: Mapping[int, Share],
-) -> Iterator[Move]:
-    for source in sources:
-        if found := ranges.intersect(units, held[source][space]):
-            yield Move(source, worker, space, found)
-            if not (units := ranges.subtract(units, found)):
-                return
-    what = geometry.spaces[space]
-    spans = ", ".join(f"{a}-{b - 1}" for a, b in what.items(units))
-    lost = "the replicated parameters" if space == REPLICATED else f"{what.name} {spans}"
-    raise StateLostError(
-        f"The last copy of {lost} is lost, and there is no whole snapshot or checkpoint to go "
-        "back to. See layout.replicas, snapshot.every and checkpoint.every."
-    )
-
-
 def _bytes(geometry: Geometry, space: int, units: ranges.Ranges) -> int:
     return geometry.item_count(space, units) * geometry.spaces[space].item_params * _STATE_BYTES
 
 
 def _turned(items: list[int], by: int) -> list[int]:
-    """Which spreads the load over equals."""
+    """Rotated, so that equally good sources share the load."""
     by %= len(items) or 1
     return items[by:] + items[:by]

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from operator import mul
 
 from ntp.layout import ranges
+from ntp.layout.grid import Grid
 from ntp.layout.ranges import Ranges
 
 # The units that one worker holds of each space, in the order of `Geometry.spaces`.
@@ -14,6 +15,29 @@ Share = tuple[Ranges, ...]
 
 # Space 0 has a single unit, which every worker holds: all that is not sharded.
 REPLICATED = 0
+
+PARTS = WEIGHTS, OPTIMIZER = "weights", "optimizer"  # of a unit's state
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The units whose weights a worker holds, and those whose optimizer state it holds."""
+
+    weights: Share
+    optimizer: Share
+
+    @staticmethod
+    def of(share: Share) -> "Holding":
+        return Holding(share, share)
+
+    def __getitem__(self, part: str) -> Share:
+        return self.weights if part == WEIGHTS else self.optimizer
+
+    def __or__(self, other: "Holding") -> "Holding":
+        return Holding(*(combined(self[part], other[part]) for part in PARTS))
+
+    def __sub__(self, other: "Holding") -> "Holding":
+        return Holding(*(without(self[part], other[part]) for part in PARTS))
 
 
 @dataclass(frozen=True)
@@ -62,11 +86,11 @@ class Geometry:
     gradients the column reduces: a unit with several holders is owned by the first.
     """
 
-    def __init__(self, spaces: Sequence[Space], replicas: int, tp: int) -> None:
+    def __init__(self, spaces: Sequence[Space], grid: Grid) -> None:
         self.spaces = tuple(spaces)
-        self.replicas = replicas
-        self.tp = tp
+        self.grid, self.tp = grid, grid.tp
         self.nothing: Share = ((),) * len(self.spaces)
+        self.empty = Holding.of(self.nothing)
         weights = {
             index: float(space.item_params * space.block)
             for index, space in enumerate(self.spaces)
@@ -84,20 +108,18 @@ class Geometry:
         # The spaces that are dealt out, with one unit's weight. Heavy units go first, so that
         # light ones can even out what they leave.
         self.dealt = sorted(weights.items(), key=lambda entry: -entry[1])
-        self.home_load = [0.0] * tp
+        self.home_load = [0.0] * self.tp
         self.home = self._deal_home()
+        self.home_holdings = tuple(map(Holding.of, self.home))
         self.owned = self._first_holders()
         self._owners = []  # of each space: columns own one range each, in their order
         for owned in zip(*self.owned, strict=True):
             columns = [column for column, units in enumerate(owned) if units]
             self._owners.append(([owned[column][-1][1] for column in columns], columns))
 
-    def column_of(self, worker: int) -> int:
-        """The column that a worker builds its model for. A layout may seat it in another."""
-        return worker % self.tp
-
-    def home_of(self, worker: int) -> Share:
-        return self.home[self.column_of(worker)]
+    def built_by(self, worker: int) -> Holding:
+        """What a worker holds when it starts."""
+        return self.home_holdings[self.grid.default_seat(worker).column]
 
     def is_dealt(self, space: int) -> bool:
         """Whether each unit of the space has just one holder in a replica."""
@@ -171,7 +193,3 @@ def combined(a: Share, b: Share) -> Share:
 
 def without(a: Share, b: Share) -> Share:
     return tuple(map(ranges.subtract, a, b))
-
-
-def common(a: Share, b: Share) -> Share:
-    return tuple(map(ranges.intersect, a, b))

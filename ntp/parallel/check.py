@@ -9,15 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ntp.errors import UsageError
 from ntp.layout.balance import balance
+from ntp.layout.grid import Grid
 from ntp.parallel.layers.experts import is_stock
-from ntp.parallel.layers.region import Observer
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.families import unwrap
 from ntp.parallel.plans.plan import Plan
+from ntp.private import (
+    experts_implementation,
+    set_experts_implementation,
+    tree_leaves,
+    tree_map_only,
+)
 
 _TOLERANCE = 1e-4  # of a tensor's largest value; many models compute norms in float32
 _CPU = torch.device("cpu")
@@ -39,10 +44,9 @@ def check_plan(
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UsageError("check_plan needs real weights: build a small version of the model.")
     whole = copy.deepcopy(model).to(_CPU, torch.float64).eval()
-    experts: Any
     for experts in filter(is_stock, whole.modules()):
-        if experts.config._experts_implementation != "batched_mm":
-            experts.config._experts_implementation = "eager"  # the others take no float64
+        if experts_implementation(experts) != "batched_mm":
+            set_experts_implementation(experts, "eager")  # the others take no float64
     noise = torch.Generator().manual_seed(0)
     for parameter in whole.parameters():  # zeros and ones would hide mistakes
         parameter.requires_grad_()
@@ -50,7 +54,7 @@ def check_plan(
     batch = tree_map_only(Tensor, lambda x: x.cpu().double() if x.is_floating_point() else x, batch)
 
     def sharded(degree: int) -> ShardedModel:
-        return ShardedModel(copy.deepcopy(whole), plan, (1, degree + 1), _CPU, gather_logits)
+        return ShardedModel(copy.deepcopy(whole), plan, Grid(1, degree + 1), _CPU, gather_logits)
 
     # Inside a block, and in a head whose logits stay split, each worker sees only its part.
     split = sharded(1)
@@ -59,6 +63,7 @@ def check_plan(
     names = [name for name, module in split.root.named_modules() if module not in hidden]
     reference = copy.deepcopy(whole)
     expected = _run(reference, names, batch)
+    _check_layers([layer.name for layer in split.layers], expected)
 
     for degree in degrees:
         workers = [sharded(degree) for _ in range(degree)]
@@ -76,6 +81,7 @@ def check_plan(
 class _Trace:
     outputs: dict[str, list[Tensor]] = field(default_factory=dict)  # in the order of completion
     gradients: dict[str, list[Tensor]] = field(default_factory=dict)  # of inputs; the same
+    inputs: dict[str, list[Tensor]] = field(default_factory=dict)  # the first of each call
     running: list[str] = field(default_factory=list)
     error: Exception | None = None
 
@@ -92,6 +98,8 @@ def _run(model: nn.Module, names: list[str], batch: Any, trace: _Trace | None = 
 
         def before(_: nn.Module, args: Any, kwargs: Any) -> Any:
             trace.running.append(name)
+            first = _floats((args, kwargs))[:1]
+            trace.inputs.setdefault(name, []).extend(x.detach().clone() for x in first)
             return tree_map_only(Tensor, tap, (args, kwargs))
 
         def after(_: nn.Module, _args: Any, output: Any) -> None:
@@ -116,6 +124,17 @@ def _run(model: nn.Module, names: list[str], batch: Any, trace: _Trace | None = 
     return trace
 
 
+def _check_layers(names: list[str], trace: _Trace) -> None:
+    for before, name in zip([None, *names], names, strict=False):
+        if len(trace.inputs.get(name, ())) != 1 or len(trace.outputs[name]) != 1:
+            problem = "does not run just once, from a tensor to a tensor"
+        elif before is not None and _differs(trace.inputs[name][0], trace.outputs[before][0]):
+            problem = f"does not take the output of {before} as its first tensor"
+        else:
+            continue
+        raise UsageError(f"The plan's layer {name} {problem}. Name others, or drop ntp.Layers.")
+
+
 def _floats(output: Any) -> list[Tensor]:
     return [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point()]
 
@@ -130,20 +149,20 @@ class _SharedParts:
 
 @dataclass
 class _ThreadGroup:
-    table: _SharedParts
+    shared: _SharedParts
     rank: int
     size: int
 
     def all_reduce(self, tensor: Tensor | None) -> "_ThreadGroup":
         """None says that this worker has finished."""
-        parts = self.table.parts
+        parts = self.shared.parts
         parts[self.rank] = None if tensor is None else tensor.clone()
-        self.table.barrier.wait()
+        self.shared.barrier.wait()
         if len({None if part is None else part.shape for part in parts}) > 1:
             raise RuntimeError("the workers' partial results differ in shape or in number")
         if tensor is not None:
             tensor.copy_(torch.stack([part for part in parts if part is not None]).sum(dim=0))
-        self.table.barrier.wait()
+        self.shared.barrier.wait()
         return self
 
     def wait(self) -> None:
@@ -151,19 +170,19 @@ class _ThreadGroup:
 
 
 def _run_together(workers: list[ShardedModel], names: list[str], batch: Any) -> list[_Trace]:
-    table = _SharedParts(len(workers))
+    shared = _SharedParts(len(workers))
 
     def work(rank: int) -> _Trace:
-        seat, trace = _ThreadGroup(table, rank, len(workers)), _Trace()
+        group, trace = _ThreadGroup(shared, rank, len(workers)), _Trace()
         try:
-            with workers[rank].context.bound(seat, Observer()):
+            with workers[rank].context.bound(group):
                 _run(workers[rank].module, names, batch, trace)
-            seat.all_reduce(None)
+            group.all_reduce(None)
         except threading.BrokenBarrierError:
             pass
         except Exception as error:
             trace.error = error
-            table.barrier.abort()
+            shared.barrier.abort()
         return trace
 
     with ThreadPoolExecutor(len(workers)) as pool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ntp.errors import UsageError
+from ntp.layout.grid import Grid
 from ntp.layout.units import Geometry, Share
 from ntp.parallel.layers.blocks import ShardedAttention, ShardedMLP
 from ntp.parallel.layers.experts import ShardedExperts
@@ -37,7 +38,7 @@ class ShardedModel:
         self,
         module: nn.Module,
         plan: forms.Plan | None,
-        shape: tuple[int, int],
+        grid: Grid,
         device: torch.device,
         gather_logits: bool = False,
     ) -> None:
@@ -47,14 +48,14 @@ class ShardedModel:
         self.module, self.device = module, device
         self.root = unwrap(module)
         self.context = Context(device)
-        registry = Registry(module, shape[1])
+        registry = Registry(module, grid.tp)
         plan = plan_for(self.root) if plan is None else plan
         self._blocks = _blocks(registry, self.root, plan, gather_logits)
         spaces, self.entries = registry.finish()
         self.parameters = [e for e in self.entries if isinstance(e.tensor, nn.Parameter)]
-        self.regions = registry.regions
+        self.regions, self.layers = registry.regions, registry.layers
         self.heads = [block.module for block in self._blocks if isinstance(block, ShardedHead)]
-        self.geometry = Geometry(spaces, *shape)
+        self.geometry = Geometry(spaces, grid)
         self.share = self.geometry.nothing
         for entry in self.parameters:
             if entry.tensor.requires_grad:
@@ -115,23 +116,25 @@ def as_built(entry: Entry, cut: Cut) -> Tensor:
 
 
 def _blocks(registry: Registry, root: nn.Module, plan: forms.Plan, gather: bool) -> list[Sharded]:
-    """In the order of the forward pass, as far as the model's structure shows it."""
-    is_list = isinstance(plan, list | tuple)
-    if not (is_list and plan and all(isinstance(block, forms.Block) for block in plan)):
+    """Register the plan's blocks and layers, in the order in which the model defines them."""
+    given = plan if isinstance(plan, list | tuple) else ()
+    specs = [spec for spec in given if not isinstance(spec, forms.Layers)]
+    if not (specs and all(isinstance(spec, forms.Block) for spec in specs)):
         raise UsageError(
             "A plan is a list of ntp.Attention, ntp.MLP, ntp.Experts and ntp.Vocabulary, with at "
-            f"least one of them, and this is {plan!r}."
+            f"least one of them, and perhaps ntp.Layers. This is {plan!r}."
         )
     vocabularies = [spec for spec in plan if isinstance(spec, forms.Vocabulary)]
     if len(vocabularies) > 1:
         raise UsageError("A plan can have one ntp.Vocabulary. Leave other embeddings out of it.")
     order = {module: place for place, module in enumerate(root.modules())}
-    layers = [
+    named = [
         (name, module, spec)
         for spec in plan
         if not isinstance(spec, forms.Vocabulary)
         for name, module in matching(root, spec.module)
     ]
+    named.sort(key=lambda match: order[match[1]])
     kinds: dict[type, Callable[..., Sharded]] = {
         forms.Attention: ShardedAttention,
         forms.MLP: ShardedMLP,
@@ -139,12 +142,16 @@ def _blocks(registry: Registry, root: nn.Module, plan: forms.Plan, gather: bool)
     }
     embeddings = [ShardedEmbedding(registry, *matching(root, v.embedding)[0]) for v in vocabularies]
     blocks: list[Sharded] = [*embeddings]
-    for name, module, spec in sorted(layers, key=lambda layer: order[layer[1]]):
-        blocks.append(kinds[type(spec)](registry, name, module, spec))
+    for name, module, spec in named:
+        if not isinstance(spec, forms.Layers):
+            blocks.append(kinds[type(spec)](registry, name, module, spec))
     for vocabulary, embedding in zip(vocabularies, embeddings, strict=True):
         if vocabulary.head is not None:
             name, module = matching(root, vocabulary.head)[0]
             blocks.append(ShardedHead(registry, name, module, embedding, root, gather))
+    for name, module, spec in named:
+        if isinstance(spec, forms.Layers):
+            registry.layer(name, module)
     return blocks
 
 

@@ -121,9 +121,10 @@ class Llama(nn.Module):
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
 
-    def ntp_plan(self) -> list[ntp.Vocabulary | ntp.Attention | ntp.MLP]:
+    def ntp_plan(self) -> list[ntp.Vocabulary | ntp.Layers | ntp.Attention | ntp.MLP]:
         return [
             ntp.Vocabulary("model.embed_tokens", head="lm_head"),
+            ntp.Layers("model.layers.*"),
             ntp.Attention("model.layers.*.self_attn"),
             ntp.MLP("model.layers.*.mlp"),
         ]

@@ -6,7 +6,7 @@ from ntp.config.gpus import GPUS
 from ntp.config.hardware import PowerConfig
 from ntp.config.settings import MAX_TP, BatchConfig, Config, LayoutConfig
 from ntp.errors import UsageError
-from ntp.layout.layout import Replica
+from ntp.layout.layout import StageGroup
 from ntp.sim.catalogue import find_model
 from ntp.sim.models import DTYPES
 from ntp.sim.plan import planner_for
@@ -74,7 +74,7 @@ class Cluster:
         )
         planner = planner_for(model.stage(self.stages), gpu, pair, 2, self.dtype)
         # A lost shard leaves one GPU of another domain, whether for survivors or for a spare.
-        params = max(planner.loads(Replica(tuple(range(self.tp)), 0)))
+        params = max(planner.loads(StageGroup(tuple(range(self.tp)))))
         move_s = params * DTYPES[self.dtype][1] / gpu.network_bytes_per_s
         flops = model.token_flops(self.seq_len) * self.seq_len * self.local_batch
         stall_s = _DETECT_S + _REGROUP_S + move_s if self.stall_s is None else self.stall_s

@@ -71,13 +71,12 @@ class Decisions:
         config = self.job.config
         shape = replace(config.layout, replicas=2, spares=2 * self.spares, min_tp=min_tp)
         pair = replace(self.job, config=replace(config, layout=shape), global_batch=2)
-        rig = IdealWorkers(pair, "boost", self.domain, down=range(down))
-        while rig.watching:
-            rig.stepped()
-        replica = rig.record.layout.replicas[0]
-        if not replica.workers:
-            return Decision(0)
-        return Decision(len(replica.workers), rig.estimate(replica), rig.cost(replica))
+        workers = IdealWorkers(pair, "boost", self.domain, down=range(down))
+        while workers.watching:
+            workers.stepped()
+        for group in workers.record.layout.replicas[0].groups:
+            return Decision(len(group.workers), workers.estimate(group), workers.cost(group))
+        return Decision(0)
 
     def _dealt(self, believed: Kinds, kinds: Kinds, extra: bool) -> tuple[int, float]:
         """Spare domains train too, but the batch does not grow nor the step shorten for them."""

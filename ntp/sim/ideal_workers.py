@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from ntp.config.settings import Config
 from ntp.control.controller.controller import Controller
-from ntp.control.controller.next_generation import shares_of
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Boost
 from ntp.hardware.power import SimulatedPower
-from ntp.layout.layout import Replica
+from ntp.layout.grid import Grid
+from ntp.layout.layout import StageGroup
 from ntp.layout.planner import Planner
 from ntp.layout.samples import deal
 from ntp.layout.units import Geometry
@@ -38,7 +38,8 @@ class IdealWorkers:
         self._job, self._domain, self._boosting = job, domain, policy == "boost"
         self._config = _settings(job.config, policy)
         shape = self._config.layout
-        self._planner = Planner(Geometry(job.spaces, shape.replicas, shape.tp), job.global_batch)
+        geometry = Geometry(job.spaces, Grid(shape.replicas, shape.tp))
+        self._planner = Planner(geometry, job.global_batch)
         self._usual = deal(job.global_batch, [1.0] * shape.replicas, "keep")[0]
         self._power = SimulatedPower(self._config)
         self._lives = dict.fromkeys(range(shape.workers), 0)
@@ -54,7 +55,7 @@ class IdealWorkers:
         if self.record.exit_code is not None:
             return STOPPED
         layout = self.record.layout
-        time = max(replica.samples * self.cost(replica) for replica in layout.replicas)
+        time = max(r.samples * self.cost(group) for r in layout.replicas for group in r.groups)
         return Throughput(
             layout.samples, time / self._usual, layout.degrees.count(self._config.layout.tp)
         )
@@ -63,17 +64,14 @@ class IdealWorkers:
     def watching(self) -> bool:
         return self._watch > 0 and bool(self._speeds) and self.record.exit_code is None
 
-    def cost(self, replica: Replica) -> float:
-        """Its time for a sample against a healthy replica's, at the power that it has now."""
-        if not replica.workers:
-            return 0.0
-        speed = min(self._speeds.get(worker, 1.0) for worker in replica.workers)
-        return self.estimate(replica) / speed
+    def cost(self, group: StageGroup) -> float:
+        """Its time for a sample against a healthy group's, at the power that it has now."""
+        return self.estimate(group) / min(self._speeds.get(w, 1.0) for w in group.workers)
 
-    def estimate(self, replica: Replica) -> float:
-        if replica.workers not in self._estimates:
-            self._estimates[replica.workers] = self._planner.estimate(replica)
-        return self._estimates[replica.workers]
+    def estimate(self, group: StageGroup) -> float:
+        if group.workers not in self._estimates:
+            self._estimates[group.workers] = self._planner.estimate(group)
+        return self._estimates[group.workers]
 
     def lose(self, workers: Collection[int]) -> Change:
         self._down.update(workers)
@@ -93,10 +91,9 @@ class IdealWorkers:
     def stepped(self) -> Change:
         self._watch -= 1
         generation = self.record.generation
-        for replica in self.record.layout.replicas:
-            if replica.workers:
-                who, cost = self._who(replica.workers[0]), self.cost(replica)
-                self._send([m.Timed(*who, generation, (cost,) * len(replica.workers), cost)])
+        for group in self.record.layout.groups:
+            who, cost = self._who(group.workers[0]), self.cost(group)
+            self._send([m.Timed(*who, generation, (cost,) * len(group.workers), cost)])
         return self._settle()
 
     def _launch(self) -> None:
@@ -154,11 +151,11 @@ class IdealWorkers:
     def _reports(self, record: m.Record) -> Iterable[m.Report]:
         """Those who trained have taken a step in this layout, and a snapshot after it."""
         geometry, before = self._planner.geometry, record.progress
-        shares, step = shares_of(geometry, record.layout), before.step + 1
+        trained, step = record.layout.holdings(geometry), before.step + 1
         snapshot = m.Archive(m.SNAPSHOT, step, 0, record.generation, step % 2)
         after = replace(before, votes=before.votes + 1, step=step, snapshot=snapshot)
         for worker, life in record.members:
             if worker not in self._down and life == self._lives[worker]:
-                progress = after if worker in shares else before
-                held = shares.get(worker, geometry.nothing)
+                progress = after if worker in trained else before
+                held = trained.get(worker, geometry.empty)
                 yield m.Report(worker, life, record.generation, progress, held, at_boundary=True)

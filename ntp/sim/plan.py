@@ -7,13 +7,13 @@ from typing import Any
 
 from ntp.config.gpus import GpuType
 from ntp.config.settings import Config
-from ntp.control.controller.next_generation import shares_of
 from ntp.control.tuning.boosts import Boosts
 from ntp.errors import NoLayoutError, StateLostError, UsageError
 from ntp.hardware.power import SimulatedPower
-from ntp.layout.layout import Layout, Move
+from ntp.layout.grid import Grid
+from ntp.layout.layout import Layout, Move, Replica, StageGroup
 from ntp.layout.links import NETWORK, NVLINK, Links
-from ntp.layout.planner import Planner
+from ntp.layout.planner import PARKED, Planner
 from ntp.layout.units import Geometry, Share
 from ntp.sim.models import DTYPES, Model
 
@@ -30,7 +30,7 @@ def planner_for(
             f"A replica of {shape.tp} does not fit a domain of {gpu.domain} {gpu.name} GPUs. "
             "Lower --tp, or choose another --gpu."
         )
-    geometry = Geometry(model.spaces(shape.tp), shape.replicas, shape.tp)
+    geometry = Geometry(model.spaces(shape.tp), Grid(shape.replicas, shape.tp))
     memory = model.memory(geometry, dtype, gpu.memory_bytes)
     fullest = max(geometry.measure(home, memory.item_bytes) for home in geometry.home)
     if fullest > memory.limit_bytes:
@@ -54,11 +54,12 @@ def plan(
     geometry, workers = planner.geometry, range(config.layout.replicas * config.layout.tp)
     if max(lost, default=0) >= len(workers):
         raise UsageError(f"There is no worker {max(lost)}: the job has 0 to {len(workers) - 1}.")
-    healthy = planner.layout({w: w for w in workers}, {w: geometry.home_of(w) for w in workers})
+    seats = dict(enumerate(geometry.grid.seats))
+    healthy = planner.layout(seats, {worker: geometry.built_by(worker) for worker in workers})
     gone = set(lost)
-    held = {w: share for w, share in shares_of(geometry, healthy).items() if w not in gone}
+    held = {w: holding for w, holding in healthy.holdings(geometry).items() if w not in gone}
     try:
-        layout = planner.layout({worker: worker for worker in held}, held)
+        layout = planner.layout({worker: seats[worker] for worker in held}, held)
     except NoLayoutError as error:
         raise UsageError(f"The job would stop. {str(error).split(' Raise ')[0]}") from None
     try:
@@ -85,28 +86,27 @@ def plan(
 
     def damaged(index: int) -> dict[str, Any]:
         replica = layout.replicas[index]
-        left = [w for w in healthy.replicas[index].workers if w not in gone]
+        (group,) = replica.groups or (StageGroup(()),)
+        left = [w for w in healthy.replicas[index].groups[0].workers if w not in gone]
         why = "too few workers" if len(left) < planner.min_tp else "too little memory"
         return {
             "replica": index,
-            "degree": len(replica.workers),
-            "parked": None if replica.workers else why,
+            "degree": replica.degree,
+            "parked": None if group.workers else why,
             "samples": replica.samples,
             "cost": planner.cost(replica),
-            "peak_bytes": planner.peak_bytes(replica, held),
-            "power_to_hide": needed.get(replica.workers, 1.0) if replica.workers else None,
-            "power_requested": asked.get(replica.workers, 1.0) if replica.workers else None,
-            "workers": [holder(w, replica.share(geometry, w)) for w in replica.workers],
+            "peak_bytes": planner.peak_bytes(group, held),
+            "power_to_hide": needed.get(group.workers, 1.0) if group.workers else None,
+            "power_requested": asked.get(group.workers, 1.0) if group.workers else None,
+            "workers": [holder(w, group.share(geometry, w)) for w in group.workers],
         }
 
     usual = planner.throughput(healthy)
-    whole = [
-        r if len(r.workers) == geometry.tp else replace(r, workers=()) for r in layout.replicas
-    ]
+    whole = [replica if replica.degree == geometry.tp else PARKED for replica in layout.replicas]
     level = replace(planner, paces=dict.fromkeys(needed, 1.0))
 
-    def throughput(paced: Planner, replicas: Sequence[Any] = layout.replicas) -> float:
-        runs = any(replica.workers for replica in replicas)
+    def throughput(paced: Planner, replicas: Sequence[Replica] = layout.replicas) -> float:
+        runs = any(replica.groups for replica in replicas)
         return paced.throughput(paced.dealt(replicas)) / usual if runs else 0.0
 
     return {

@@ -241,7 +241,7 @@ def random_kills(seed):
             calls = iter(range(counts[turn]))
 
             def on_call(what):
-                if job._runtime.record.generation >= turn and next(calls, None) is None:
+                if job._runtime.member.record.generation >= turn and next(calls, None) is None:
                     die()
 
             nccl_rules.behaviour.on_call = on_call

@@ -13,7 +13,8 @@ from ntp.control.controller.corruption import CorruptionFinder
 from ntp.control.protocol.messages import PRIME, Evidence
 from ntp.faults.injector import flip_bit
 from ntp.job import saving
-from ntp.layout.layout import Layout, Replica
+from ntp.layout.grid import Grid
+from ntp.layout.layout import Layout, Replica, StageGroup
 from ntp.layout.planner import Planner
 from ntp.parallel.model import ShardedModel
 from ntp.state.live.fingerprints import Fingerprints, _row_sums
@@ -35,10 +36,10 @@ def holdings_of(replicas, tp, lost, dtype):
     for worker in sorted(set(range(replicas * tp)) - set(lost)):
         torch.manual_seed(0)
         whole = llama(6, 2, dtype=dtype)()
-        model = ShardedModel(whole, None, (replicas, tp), torch.device("cpu"), False)
-        seats = {w: w for w in range(replicas * tp) if w not in lost}
+        model = ShardedModel(whole, None, Grid(replicas, tp), torch.device("cpu"), False)
+        seats = {w: seat for w, seat in enumerate(model.geometry.grid.seats) if w not in lost}
         layout = Planner(model.geometry, 8).layout(seats, {})
-        model.shard(layout.replica_of(worker).share(model.geometry, worker), None)
+        model.shard(layout.group_of(worker).share(model.geometry, worker), None)
         found[worker] = Holdings(
             ShardedOptimizer(model, torch.optim.SGD(whole.parameters()), None, {})
         )
@@ -59,12 +60,12 @@ def test_any_one_bit_of_any_copy_shows(replicas, tp, lost, dtype):
     skews, rng = {worker: skew(worker) for worker in prints}, random.Random(0)
     assert sum(skews.values()) % PRIME == 0
     for worker, held in holdings.items():
-        for slot in held.slots():
-            data = held.tensor(slot).data.view(-1).view(torch.uint8)
+        for state in held.states():
+            data = held.tensor(state).data.view(-1).view(torch.uint8)
             if len(data):
                 place, bit = rng.randrange(len(data)), 1 << rng.randrange(8)
                 data[place] ^= bit
-                assert skew(worker) != skews[worker], (worker, slot.entry.name)
+                assert skew(worker) != skews[worker], (worker, state.entry.name)
                 data[place] ^= bit
 
 
@@ -86,7 +87,7 @@ def test_whole_patterns_show():
     ids=["one copy", "one garbled sum", "after a transfer"],
 )
 def test_who_is_blamed_for_a_replicated_parameter(values, copied, culprits):
-    layout = Layout(tuple(Replica((first, first + 1), 1) for first in (0, 2, 4)))
+    layout = Layout(tuple(Replica((StageGroup((first, first + 1)),), 1) for first in (0, 2, 4)))
     evidence = {worker: Evidence((("0/0", value),)) for worker, value in enumerate(values)}
     found = CorruptionFinder().diagnose(layout, evidence, copied)
     assert found.culprits == culprits and values.index(7) in found.suspects
@@ -151,7 +152,7 @@ def test_the_odd_one_of_three_is_evicted_until_it_is_restored():
         if job.worker == 0 and step.index == 5 and step.committed:
             wait_until(lambda: operate.status(job.run_dir)["workers"][2] == "quarantined", "status")
             operate.request(job.run_dir, 2, drain=False)
-            wait_until(lambda: job._runtime._link.record.state == "pause", "the pause")
+            wait_until(lambda: job._runtime.client.record.state == "pause", "the pause")
 
     settings = [*shape(3, 2), "audit.every=2", "snapshot.every=2", inject(fault("bitflip", 2, 3))]
     run = Case(steps=8, after_step=operator).check(*settings, faults=1)
@@ -168,7 +169,7 @@ def test_a_flip_in_the_last_step_never_reaches_the_final_weights():
 def test_a_lone_replica_compares_the_copies_that_it_has():
     def flip_a_norm(job, step):
         if (job.worker, step.index, job.degrees) == (1, 2, (3,)):
-            flip_bit(job._runtime.trainer.model.root.model.norm.weight.data)
+            flip_bit(job._runtime.state.model.root.model.norm.weight.data)
 
     run = Case(steps=5, after_step=flip_a_norm).check(*shape(1, 3), faults=0)
     assert findings(run) == [(3, "copies", [1])] and restores(run) == [("snapshot", 2)]
@@ -201,7 +202,7 @@ def test_one_bad_link_is_named_and_then_left_out_and_a_slow_one_is_only_slow():
 def test_the_job_stops_rather_than_go_on_with_wrong_weights(settings, words):
     def keep_flipping(job, step):
         if job.worker == 1 and step.index == 1:
-            flip_bit(next(job._runtime.trainer.model.root.parameters()).data)
+            flip_bit(next(job._runtime.state.model.root.parameters()).data)
 
     run = Case(after_step=keep_flipping).run(*shape(2, 1), "audit.every=3", *settings)
     assert run.code == 1 and words in run.output and "workers 0, 1" in run.output

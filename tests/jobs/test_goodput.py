@@ -15,6 +15,7 @@ from ntp.control.service.log_writer import LogWriter
 from ntp.goodput.account import report
 from ntp.job.flops import count_flops
 from ntp.job.stopwatch import DATA, LOOP, STEP, Stopwatch
+from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
 from ntp.recipe.llama import Llama, Shape
 from tests.support.launching import inject, launch, shape
@@ -101,7 +102,7 @@ def test_the_count_of_flops_against_torchs_own():
     model, ids = Llama(Shape(512, 128, 2, 8, 2, 256)), torch.randint(512, (1, 128))
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model(input_ids=ids, labels=ids).loss.backward()
-    token, position = count_flops(ShardedModel(model, None, (1, 2), torch.device("cpu")))
+    token, position = count_flops(ShardedModel(model, None, Grid(1, 2), torch.device("cpu")))
     assert 128 * (token + 128 * position) == approx(counter.get_total_flops(), rel=0.01)
 
 
@@ -113,7 +114,7 @@ def test_flops_count_the_experts_used_a_tied_head_and_frozen_weights():
         sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
         config = transformers.MixtralConfig(**sizes, num_local_experts=8, **options)
         model = transformers.MixtralForCausalLM(config).requires_grad_(not frozen)
-        return count_flops(ShardedModel(model, None, (1, 2), torch.device("cpu")))
+        return count_flops(ShardedModel(model, None, Grid(1, 2), torch.device("cpu")))
 
     attention, expert, router, norms, head = 16 * 48, 3 * 16 * 32, 8 * 16, 3 * 16, 64 * 16
     weights = attention + 2 * expert + router + norms + head

@@ -73,7 +73,7 @@ def test_blindness_evicts_nobody_and_an_ailing_gpu_is_drained_and_only_logs_a_bo
             wait_until(said("NVML does not answer"), "the deadline")
             wait_until(lambda: read_events(job.run_dir, "health"), "the warning")
             gpus[3].set(remap_failed=1)
-            wait_until(lambda: job._runtime._link.record.state == "pause", "the drain")
+            wait_until(lambda: job._runtime.client.record.state == "pause", "the drain")
 
     case = Case(llama(layers=1), steps=4, after_step=hardware)
     settings = ["health.monitor=true", "health.call_timeout_s=2", "power.driver=log"]

@@ -114,7 +114,7 @@ def test_a_drain_wastes_no_step_even_with_one_replica():
     def operator(job, step):
         if job.worker == 1 and step.index in (1, 3):
             operate.request(job.run_dir, 0, drain=step.index == 1)
-            wait_until(lambda: job._runtime._link.record.state == "pause", "the pause")
+            wait_until(lambda: job._runtime.client.record.state == "pause", "the pause")
         assert step.committed
 
     case = Case(steps=7, after_step=operator)
@@ -131,7 +131,7 @@ def test_a_job_with_only_a_drained_worker_left_waits_for_the_others():
     def operator(job, step):
         if job.worker == 0 and step.index == 0:
             operate.request(job.run_dir, 1, drain=True)
-            wait_until(lambda: job._runtime._link.record.state == "pause", "the pause")
+            wait_until(lambda: job._runtime.client.record.state == "pause", "the pause")
 
     settings = [*shape(1, 2), inject((0, 4, "commit")), "recovery.rejoin_after_s=0"]
     assert Case(after_step=operator).check(*settings, faults=1).degrees == [(2,), (1,), (1,)]

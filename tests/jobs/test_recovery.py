@@ -90,7 +90,7 @@ def test_a_finished_transfer_counts_though_its_step_never_committed():
             open(f"filled-{os.getpid()}", "w").close()
 
         def reach_late(self, phase):
-            if phase == "commit" and self.step == 1 and self._faults:
+            if phase == "commit" and self._step() == 1 and self._faults:
                 wait_until(lambda: sum("filled" in n for n in os.listdir()) >= 3, "the receivers")
             reach(self, phase)
 

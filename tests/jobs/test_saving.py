@@ -93,7 +93,11 @@ def test_a_restore_while_some_workers_close_the_loop_and_others_do_not():
     """Worker 0 is halted between steps, and worker 1 in the closing vote. Both must go back."""
 
     def linger(job, step):
-        if job.worker == 0 and step.index == 2 and len(job._runtime.record.layout.workers) == 3:
+        if (
+            job.worker == 0
+            and step.index == 2
+            and len(job._runtime.member.record.layout.workers) == 3
+        ):
             wait_until(lambda: job._runtime.mesh.halted, "the kill")
         if job.worker == 2 and step.index == 2:
             wait_until(lambda: Path("run/state-2-1").exists(), "worker 1")

@@ -10,7 +10,7 @@ import torch
 
 from ntp.config.loading import resolve
 from ntp.control.protocol import messages as m
-from ntp.control.service.channel import Host
+from ntp.control.service.assignment import Host
 from ntp.control.tuning.saving_overhead import SavingOverhead
 from ntp.job import saving
 from ntp.state.storage import mapping, remote

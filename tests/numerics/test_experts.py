@@ -19,7 +19,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 import ntp
 from ntp.layout import ranges
 from ntp.layout.balance import balance
-from ntp.parallel.layers.region import Observer
+from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
 from tests.support import families
 from tests.support.launching import inject, shape
@@ -83,7 +83,9 @@ class Layer(nn.Module):
 def workers(layer, degree):
     """Those of a replica that has lost one."""
     plan, cpu = [ntp.Experts("experts")], torch.device("cpu")
-    models = [ShardedModel(copy.deepcopy(layer), plan, (1, degree + 1), cpu) for _ in range(degree)]
+    models = [
+        ShardedModel(copy.deepcopy(layer), plan, Grid(1, degree + 1), cpu) for _ in range(degree)
+    ]
     geometry = models[0].geometry
     survivors = list(range(1, degree + 1))
     shares = balance(geometry, survivors, [geometry.home[worker] for worker in survivors])
@@ -93,7 +95,7 @@ def workers(layer, degree):
 
 
 def run(model):
-    with model.context.bound(Alone(), Observer()):
+    with model.context.bound(Alone()):
         output = model.module()
         output.backward(torch.linspace(-1, 1, output.numel()).view_as(output))
     return output.detach()
@@ -168,7 +170,7 @@ def work(layer, degree):
     models = workers(layer, degree)
     with Work() as parts:
         for model in models:
-            with model.context.bound(Alone(), Observer()):
+            with model.context.bound(Alone()):
                 model.module()
     return whole.counts, parts.counts
 

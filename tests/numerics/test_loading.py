@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ntp
+from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.weights.filling import source_for
 from ntp.recipe.llama import Llama
@@ -31,8 +32,8 @@ def filled(build, tp=1, weights=None, init=None, plan=None):
     """Each worker's model, merged back into one state dict."""
     merged = {}
     for worker in range(tp):
-        model = ShardedModel(on_meta(build)(), plan, (1, tp), torch.device("cpu"))
-        share = model.geometry.home_of(worker)
+        model = ShardedModel(on_meta(build)(), plan, Grid(1, tp), torch.device("cpu"))
+        share = model.geometry.built_by(worker).weights
         model.shard(share, source_for(model, share, weights, init, seed=0))
         for entry in model.entries:
             placement = entry.placement

@@ -61,9 +61,9 @@ def test_bf16_weights_keep_fp32_masters_through_a_reshard():
             parameter.requires_grad_(index < 2 or parameter.dim() == 1)
 
     def check_dtypes(job, step):
-        holdings = job._runtime.holdings
-        for slot in holdings.slots():
-            assert holdings.tensor(slot).dtype == (torch.float32 if slot.key else torch.bfloat16)
+        holdings = job._runtime.state.holdings
+        for state in holdings.states():
+            assert holdings.tensor(state).dtype == (torch.float32 if state.key else torch.bfloat16)
 
     case = Case(
         llama(dtype=torch.bfloat16),

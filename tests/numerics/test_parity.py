@@ -111,10 +111,11 @@ def test_a_row_bias_is_added_once():
 
 def test_a_vocabulary_of_50257_with_targets_on_every_edge():
     from ntp.layout.balance import balance
+    from ntp.layout.grid import Grid
     from ntp.parallel.model import ShardedModel
 
     build = llama(2, 1, vocab=50_257, layers=1, head_dim=2)
-    geometry = ShardedModel(build(), None, (2, 7), torch.device("cpu")).geometry
+    geometry = ShardedModel(build(), None, Grid(2, 7), torch.device("cpu")).geometry
     survivors = [0, 1, 3, 4, 5, 6]
     shares = geometry.home + balance(geometry, survivors, [geometry.home[w] for w in survivors])
     spans = [span for share in shares for span in geometry.spaces[1].items(share[1])]

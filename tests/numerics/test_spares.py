@@ -3,9 +3,10 @@
 import pytest
 
 from ntp.cli import operate
+from ntp.layout.grid import Grid
 from ntp.layout.layout import Layout
 from ntp.layout.planner import Planner
-from ntp.layout.seats import Seating, first_seats
+from ntp.layout.seats import Seating, first_order
 from tests.support import nccl_rules
 from tests.support.geometries import transformer
 from tests.support.launching import inject, read_events, restores, shape, wait_until
@@ -19,21 +20,23 @@ class Cluster:
     def __init__(self, *sizes):
         hosts = [sum(sizes[:index]) for index, size in enumerate(sizes) for _ in range(size)]
         domains = dict(enumerate(hosts))
-        self.seating = Seating(2, 2, first_seats(2, 2, domains, len(hosts)), domains)
+        grid = Grid(2, 2)
+        homes = dict(zip(first_order(grid, domains, len(hosts)), grid.seats, strict=True))
+        self.seating = Seating(grid, homes, domains)
         self.planner = Planner(transformer(4, 2, 8, 8, 1, 2, 2), 4)
         self.everyone, self.layout = set(domains), Layout(())
 
     def without(self, *lost):
         seats = self.seating.fill(self.everyone - set(lost), self.layout)
         self.layout = self.planner.layout(seats, {})
-        return [replica.workers for replica in self.layout.replicas]
+        return [group.workers for group in self.layout.groups]
 
 
 def test_a_spare_serves_its_own_domain_and_keeps_its_seat():
     cluster = Cluster(3, 3)
     assert cluster.without() == [(0, 1), (3, 4)]
     assert cluster.without(0) == [(1, 2), (3, 4)]
-    assert cluster.layout.seats(2) == {2: 0, 1: 1, 3: 2, 4: 3}
+    assert cluster.layout.seats == {2: (0, 0, 0), 1: (0, 0, 1), 3: (1, 0, 0), 4: (1, 0, 1)}
     assert cluster.without(0, 1) == [(2,), (3, 4)], "worker 5 is in the other domain"
     assert cluster.without() == [(1, 2), (3, 4)], "worker 0 is now the spare"
 
@@ -73,8 +76,8 @@ def test_calls_between_steps_and_a_second_fault_under_nccl_rules():
 def test_a_lone_replica_that_fits_only_whole_is_made_whole(help):
     def needs_both():
         peak = Planner.peak_bytes
-        Planner.peak_bytes = lambda self, replica, held: (
-            peak(self, replica, held) + (len(replica.workers) < 2 and bool(self.memory)) * 2**30
+        Planner.peak_bytes = lambda self, group, held: (
+            peak(self, group, held) + (len(group.workers) < 2 and bool(self.memory)) * 2**30
         )
 
     settings = [*shape(1, 2), "layout.memory_gib=1", help, inject((0, 2, "commit"))]
@@ -87,7 +90,7 @@ def test_a_drained_worker_hands_its_seat_to_a_spare():
     def operator(job, step):
         if job.worker == 1 and step.index == 1:
             operate.request(job.run_dir, 0, drain=True)
-            wait_until(lambda: job._runtime._link.record.state == "pause", "the pause")
+            wait_until(lambda: job._runtime.client.record.state == "pause", "the pause")
 
     settings = [*shape(1, 2), "layout.spares=1", "snapshot.every=0"]
     run = Case(steps=5, after_step=operator).check(*settings, faults=0)

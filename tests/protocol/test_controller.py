@@ -4,7 +4,7 @@ config layout.replicas=2 layout.tp=2     the first line
 ready 0 1 [weights=7] [count=9]          `all` for every worker
 report 0 1 [votes=3] [step=3] [boundary] [error] [group=name:size:issued]
 commit 0 step=2 | lost 3 | probed 3 pass | finished 0 1 votes=5 | wait 10 | bug
-beat 0 1 idle=5 [waiting] [steady] | drain 3 | restore 3 | preempt | saved 0 1 step=4
+beat 0 1 [progress=5] [waiting] [steady] | drain 3 | restore 3 | preempt | saved 0 1 step=4
 prepared 0 1 [group=name:size] [proposal=1]
 A report may add snapshot=step:slot, or unreadable.
 """
@@ -15,10 +15,10 @@ import pytest
 
 from ntp.config.loading import resolve
 from ntp.control.controller.controller import Controller
-from ntp.control.controller.next_generation import shares_of
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Answer, Boost, Discard, Log, Seal
-from ntp.layout.units import Geometry, Space
+from ntp.layout.grid import Grid
+from ntp.layout.units import Geometry, Holding, Space
 
 SPACES = (Space("replicated", 1, 1), Space("heads", 12, 100))
 
@@ -27,10 +27,10 @@ class Scenario:
     def __init__(self, overrides):
         self.config = resolve(overrides)
         self.controller = Controller(self.config, 0)
-        self.geometry = Geometry(SPACES, self.config.layout.replicas, self.config.layout.tp)
+        self.geometry = Geometry(SPACES, Grid(self.config.layout.replicas, self.config.layout.tp))
         self.now = 0
         self.lives = dict.fromkeys(range(self.config.layout.workers), 0)
-        self.held = {worker: self.geometry.home_of(worker) for worker in self.lives}
+        self.held = {worker: self.geometry.built_by(worker) for worker in self.lives}
 
     def play(self, line):
         verb, *words = line.split()
@@ -55,11 +55,16 @@ class Scenario:
         step = int(options.get("step", votes))
         if verb == "ready":
             shape = m.JobShape(SPACES, 100, int(options.get("count", 9)), 12)
-            digests = ((f"column {self.geometry.column_of(worker)}", options.get("weights", 0)),)
+            digests = (
+                (
+                    f"column {self.geometry.grid.default_seat(worker).column}",
+                    options.get("weights", 0),
+                ),
+            )
             return m.Ready(*who, shape, digests, (1, 10))
         if verb == "report":
             if votes > record.progress.votes and worker in record.layout.workers:
-                self.held[worker] = shares_of(self.geometry, record.layout)[worker]
+                self.held[worker] = record.layout.holding(self.geometry, worker)
             name, *counts = options.get("group", "").split(":")
             taken = [int(part) for part in options.get("snapshot", "").split(":") if part]
             return m.Report(
@@ -77,7 +82,7 @@ class Scenario:
             )
         if verb == "prepared":
             name, _, size = options.get("group", "").partition(":")
-            number = int(options.get("proposal", record.proposals))
+            number = int(options.get("proposal", record.notes.proposals))
             return m.Prepared(*who, number, ((name, int(size)),) if name else ())
         if verb == "lost":
             self.lives[worker] += 1
@@ -85,7 +90,7 @@ class Scenario:
         return {
             "beat": m.Beat(
                 *who,
-                int(options.get("idle", 0)),
+                int(options.get("progress", 0)),
                 "a group" * ("waiting" in options) or None,
                 "steady" in options,
             ),
@@ -126,7 +131,7 @@ class Scenario:
             return shown[action.event].format(**action.fields).rstrip()
         record = m.decode(m.encode(action.record))
         assert record == action.record
-        self.held.update(record.resets)
+        self.held.update((worker, Holding.of(share)) for worker, share in record.resets)
         if record.exit_code is not None:
             return "publish the end"
         extras = {"keep": record.keep, "evict": record.evicted, "reset": dict(record.resets)}

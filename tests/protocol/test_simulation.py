@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from ntp.control.controller import next_generation
+from ntp.control.controller.proposals import Proposals
 from ntp.control.controller.restore_points import RestorePoints
 from ntp.control.controller.roster import Roster
 from ntp.control.protocol.outbox import Outbox
@@ -44,12 +45,13 @@ def hear_the_dead(self, message):
     return False
 
 
-def keep_whatever_was_built(prepared, successor):
+def keep_whatever_was_built(self, successor):
+    prepared, self._prepared = self._prepared.values(), {}
     return tuple({name for one in prepared for name, _ in one.groups})
 
 
 BUGS = [
-    (next_generation, "built_everywhere", keep_whatever_was_built),
+    (Proposals, "take_built", keep_whatever_was_built),
     (next_generation, "verdict", the_slowest_decides),
     (Outbox, "follow", only_readdress),
     (RestorePoints, "distrust", trust_every_snapshot),

@@ -40,7 +40,7 @@ def test_a_boost_settles_on_just_enough_and_ends_with_the_return(curve):
     fleet.watts = {
         worker: watts * 0.97 if watts > 150 else watts for worker, watts in fleet.watts.items()
     }
-    assert fleet._time(fleet.controller.record, fleet.controller.record.layout.replicas[1]) > 0.99
+    assert fleet._time(fleet.controller.record, fleet.controller.record.layout.groups[1]) > 0.99
     fleet.enrol(11)
     assert fleet.run(1) == 1 and set(fleet.watts.values()) == {150}
 
@@ -129,7 +129,7 @@ def test_an_ailment_is_heeded_once_however_often_it_is_told():
 
 def test_replicas_go_inside_domains_or_the_cost_is_told():
     mixed = PacedWorkers(nvlinks=["a", "b"] * 8)
-    assert mixed.controller.record.layout.replicas[0].workers == tuple(range(0, 16, 2))
+    assert mixed.controller.record.layout.groups[0].workers == tuple(range(0, 16, 2))
     assert not mixed.logged("warning")
     (warning,) = PacedWorkers(hosts=[0] * 12 + [12] * 4, nvlinks=["a"] * 12 + ["b"] * 4).logged(
         "warning"
@@ -140,11 +140,16 @@ def test_replicas_go_inside_domains_or_the_cost_is_told():
 
 def test_sources_are_the_cheapest_and_share_the_load():
     geometry = transformer(64, 8, 28672, 1024, 2, 4, 8)
-    held = {worker: geometry.home_of(worker) for worker in range(32) if worker != 3}
+    held = {worker: geometry.built_by(worker) for worker in range(32) if worker != 3}
 
     def sources(links):
         planner = Planner(geometry, 64, links=links)
-        return {x.source for x in planner.moves(planner.layout({w: w for w in held}, held), held)}
+        return {
+            x.source
+            for x in planner.moves(
+                planner.layout({w: geometry.grid.seats[w] for w in held}, held), held
+            )
+        }
 
     hosts = {worker: worker // 4 for worker in range(32)}
     assert sources(Links(hosts)) == {11, 19, 27}

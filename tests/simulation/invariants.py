@@ -35,7 +35,7 @@ class Invariants:
         places = {(b.progress.step, b.progress.cursor, b.place, b.audit) for b in ballots}
         assert len(places) == 1, f"workers met from different places: {places}"
         for process, ballot in entered.items():
-            share = record.layout.replica_of(process.worker).share(
+            share = record.layout.group_of(process.worker).share(
                 self.world.geometry, process.worker
             )
             assert not any(without(share, ballot.held)), "a worker lacks some of its share"
@@ -76,7 +76,7 @@ class Invariants:
                 assert process.progress.votes <= record.progress.votes, "a commit was undone"
         gone = [p for p in self.processes if p.who in before.members and p.active]
         gone = [
-            p for p in gone if p.who not in record.members or p.worker not in record.layout.indices
+            p for p in gone if p.who not in record.members or p.worker not in record.layout.seats
         ]
         if record.restore is None and any(p.state.flipped for p in gone):
             self._blind = True  # the evidence left before an audit
@@ -93,7 +93,7 @@ class Invariants:
             assert fields["lost_steps"] == max(0, undone) or self._unwitnessed
             record = self.world.record
             survivors = {
-                who for who in record.members if who[0] in record.layout.indices
+                who for who in record.members if who[0] in record.layout.seats
             } - self._lost
             excused = fields["restored"] or self._unwitnessed or not survivors
             assert undone <= 0 or excused, "a logged step was undone"

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from greenlet import GreenletExit, getcurrent, greenlet
 
 from ntp.control.protocol import messages as m
-from ntp.control.protocol.member import JobEnded, Member
-from ntp.errors import Interrupted
+from ntp.control.protocol.interfaces import Ballot
+from ntp.control.protocol.member import Member
+from ntp.errors import Interrupted, JobEnded
 from ntp.layout import ranges
-from ntp.layout.units import REPLICATED, combined, without
+from ntp.layout.units import REPLICATED, Holding, combined, without
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Meeting:
             self.world.after(self.world.delay(), lambda process=process: deliver(process))
 
 
-class Line:
+class Client:
     def __init__(self, process):
         self._process, self.record = process, m.Record()
         self.send = process.sender.outbox.send
@@ -88,76 +89,79 @@ class Groups:
         self.prepared &= set(keep)
 
 
-class Worker(Member):
+class Worker:
+    """A process, and the `State` that its `Member` acts on."""
+
     def __init__(self, world, host, who, sender):
         self.world, self.host, self.who, self.sender = world, host, who, sender
-        self.line, self.groups = Line(self), Groups()
-        super().__init__(world.config, who, self.line, self.groups)
+        self.worker, self.client, self.groups = who[0], Client(self), Groups()
+        self.member = Member(world.config, who, self.client, self.groups)
         self.alive, self.frozen, self.unkillable, self.stuck = True, False, False, False
-        self.state, self.held = State(), world.geometry.home_of(self.worker)
+        self.state, self.held = State(), world.geometry.built_by(self.worker).weights
         self.meeting = self.result = self.waiting_for = self._arriving = self._staged = None
         self.place = None  # in the user's code
-        self._moved_at, self._writes, self._planned = world.now, 0, None
+        self._moves, self._writes, self._planned, self._unreadable = 0, 0, None, False
         self._greenlet = greenlet(self._main)
         world.invariants.processes.append(self)
         sender.outbox.follow(world.record.term)
         world.after(0, self.notice)
 
+    record = property(lambda self: self.member.record)
+    progress = property(lambda self: self.member.progress)
+    active = property(lambda self: self.member.active)
+
     # The user's script.
 
     def _main(self):
-        world = self.world
+        world, member = self.world, self.member
         try:
-            self.line.send(m.Started(*self.who, 0))
+            self.client.send(m.Started(*self.who, 0))
             self._sleep(world.random.random())
-            self.enrol(m.Ready(*self.who, world.shape, host=self.host.first))
-            overlap = self.config.reshard.mode == "overlapped"
-            for generation in self.tries(world.steps, lambda: self.adopt(overlap)):
+            member.enrol(self, m.Ready(*self.who, world.shape, host=self.host.first))
+            overlap = world.config.reshard.mode == "overlapped"
+            for generation in member.tries(world.steps, lambda: member.adopt(overlap)):
                 committed = generation is not None and self._step()
                 self._sleep(world.delay())
                 if world.calls == "always" or (world.calls == "committed" and committed):
                     self._call(("call", self.progress.yields))
             if self._call("final") and self.progress.step == world.steps:
                 world.invariants.delivered(self)
-            self.finish()
+            member.finish()
         except JobEnded:
             self.die()
 
     def _step(self):
-        index, passed = self.progress.step, []
-
-        def commit(totals):
+        """As `Step._end` does."""
+        member, index = self.member, self.progress.step
+        try:
+            self.place = "step", self.progress.yields
+            member.open_step()
+            self._sleep(0.3 + self.world.delay())
+            totals = member.vote(self.prepare(member.due, self.progress))
+        except Interrupted:
+            totals = member.await_verdict()
+            self.world.seen["a roll forward"] += totals is not None
+        if totals is not None:
             self.point()
             self.world.invariants.updating(self, index)
             self.state = replace(self.state, step=index + 1, tainted=bool(totals.loss))
-            passed.append(True)
-            layout, generation = self.record.layout, self.record.generation
-            self.committed(m.StepResult(index, 0, generation, layout.degrees, 0, 0, 0, 6, 0, 0, 0))
-
-        try:
-            self.place = "step", self.progress.yields
-            self.open_step()
-            self._sleep(0.3 + self.world.delay())
-            self.vote(commit)
-        except Interrupted:
-            self.recover()
+            degrees, generation = self.record.layout.degrees, self.record.generation
+            member.committed(m.StepResult(index, 0, generation, degrees, 0, 0, 0, 6, 0, 0, 0))
+        member.follow_verdict()
         self.place = None
-        return bool(passed)
+        return totals is not None
 
     def _call(self, place):
-        def work(generation, on_pass):
+        def work(generation):
             self.place = place
-            try:
-                self.vote(on_pass)
-            finally:
-                self.place = None
+            return self.prepare(self.member.due, self.progress)
 
-        return self.call(work)
+        return self.member.call(work)
 
     # What the protocol leaves to a worker.
 
-    def _take_up(self):
-        record, world = self.record, self.world
+    def take_up(self, record):
+        world = self.world
         if self.active and record.restore is not None:
             self._restore(record.restore)
         movers = {worker for move in record.moves for worker in (move.source, move.target)}
@@ -166,7 +170,7 @@ class Worker(Member):
             world.seen["a parked worker handed over"] += not self.active
         return record.generation
 
-    def _prepare(self, record, on_done):
+    def build_ahead(self, record, on_done):
         """One group of all, which takes a while, and now and then for ever."""
         proposal, world = record.proposal, self.world
         name = f"proposal {proposal.number}"
@@ -213,24 +217,22 @@ class Worker(Member):
         self.state, self.held = world.invariants.merged([s for _, s in found]), self._share
         world.seen[f"a restore from a {archive.kind}"] += 1
 
-    def _let_go(self, successor):
+    def let_go(self, successor):
         for name in successor.keep:
             members = self.world.proposed[name]
             assert set(members) <= set(successor.members), "a group was kept without a member"
             assert self.who not in members or name in self.groups.prepared, "it has no such group"
             self.world.seen["a prepared group was used"] += 1
         self._arriving = self._staged = self._planned = None
+        self._unreadable = False
         self.held = dict(successor.resets).get(self.worker, self.held)
 
-    def _await_verdict(self, report):
+    def complete(self, report):
+        self.place = self.place if self.member.stepping else None
         self.point()
-        record = super()._await_verdict(replace(report, held=self.held))
-        self.world.seen["a roll forward"] += (
-            self.active and record.progress.votes > report.progress.votes
-        )
-        return record
+        return replace(report, held=Holding.of(self.held), unreadable=self._unreadable)
 
-    def _save(self, due):
+    def save(self, due):
         self._planned = due
         if self._arriving is None:
             self._copy()
@@ -245,7 +247,7 @@ class Worker(Member):
         if due and due.checkpoint:
             self._staged = due.checkpoint, (self._share, self.state)
 
-    def _settle(self):
+    def settle(self, ballot):
         self.held, staged, self._staged = self._share, self._staged, None
         writers = len(self.record.layout.workers)
 
@@ -254,7 +256,7 @@ class Worker(Member):
                 self.world.after(1, write)
             elif self.alive:
                 self.world.parts[staged[0]][self.worker] = staged[1]
-                self.line.send(m.Saved(*self.who, staged[0], writers))
+                self.client.send(m.Saved(*self.who, staged[0], writers))
                 self._writes -= 1
                 self.resume()
 
@@ -262,24 +264,23 @@ class Worker(Member):
             self._writes += 1
             self.world.after(self.world.delay(), write)
 
-    def _await_disk(self):
+    def await_disk(self):
         self.block(lambda: not self._writes, None)
 
-    def vote(self, on_pass):
+    def prepare(self, due, progress):
         self.point()
         self.groups.check()
         if self._arriving is not None:
             self._fill()
             self._copy()
-        audit = self._due.audit
-        evidence = m.Evidence((("0/0", self.state.flipped),)) if audit else None
+        return Ballot(m.Totals(), m.Evidence((("0/0", self.state.flipped),)) if due.audit else None)
 
-        def tally(pause):
-            ballot = Ballot(self.progress, self.place, self.state, self.held, pause, audit)
-            name = "vote", self.progress.votes
-            return self._meet(name, self.record.layout.workers, ballot, self._count)
-
-        self._cast(on_pass, evidence, tally)
+    def tally(self, ballot, pause):
+        audit, name = ballot.evidence is not None, ("vote", self.progress.votes)
+        voter = Voter(self.progress, self.place, self.state, self.held, pause, audit)
+        totals = self._meet(name, self.record.layout.workers, voter, self._count)
+        self.place = self.place if self.member.stepping else None
+        return totals
 
     def _count(self, record, entered):
         ballots = list(entered.values())
@@ -290,7 +291,7 @@ class Worker(Member):
 
     @property
     def _share(self):
-        return self.record.layout.replica_of(self.worker).share(self.world.geometry, self.worker)
+        return self.record.layout.group_of(self.worker).share(self.world.geometry, self.worker)
 
     # Its process.
 
@@ -321,7 +322,7 @@ class Worker(Member):
 
     def point(self):
         """A fault may be waiting for this moment."""
-        self._moved_at = self.world.now
+        self._moves += 1
         if doom := self.world.doom.get(self.worker):
             doom[0] -= 1
             if doom[0] < 0:
@@ -334,7 +335,7 @@ class Worker(Member):
         self.waiting_for = what
         while not over():
             self._greenlet.parent.switch()
-        self.waiting_for, self._moved_at = None, self.world.now
+        self.waiting_for, self._moves = None, self._moves + 1
 
     def _sleep(self, seconds):
         until = self.world.now + seconds
@@ -351,17 +352,16 @@ class Worker(Member):
             self.sender.outbox.follow(record.term)
             if self.who in record.evicted:
                 return self.die()
-            self.hear(record)
-            self.line.record = record
+            self.member.hear(record)
+            self.client.record = record
             self.resume()
 
     def beat(self):
-        world, idle_s = self.world, self.world.now - self._moved_at
-        dropped = world.random.random() < 0.02
+        dropped = self.world.random.random() < 0.02
         if self.alive and not (self.frozen or dropped):
             steady = self.place is not None and self.progress.step > self.record.progress.step
             waiting_for = None if self.stuck else self.waiting_for
-            self.line.send(m.Beat(*self.who, idle_s, waiting_for, steady))
+            self.client.send(m.Beat(*self.who, self._moves, waiting_for, steady))
 
     def die(self):
         if self.alive:
@@ -395,7 +395,7 @@ class Worker(Member):
 
 
 @dataclass(frozen=True)
-class Ballot:
+class Voter:
     progress: m.Progress
     place: object
     state: State

@@ -17,6 +17,7 @@ from ntp.control.controller.log_events import History
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Log, Publish, Seal
 from ntp.control.protocol.outbox import Outbox, outlives_sender
+from ntp.layout.grid import Grid
 from ntp.layout.units import Geometry, Space
 from tests.simulation.invariants import Invariants
 from tests.simulation.worker import Worker
@@ -160,7 +161,7 @@ class World:
         recovery.hang_timeout_s, recovery.host_timeout_s, recovery.slow_timeout_s = 8, 5, 12
         recovery.max_attempts, recovery.start_timeout_s, recovery.probe_timeout_s = 99, 200, 10
         self.steps, self.calls = rng.randint(3, 9), rng.choice(["never", "committed", "always"])
-        self.geometry = Geometry(SPACES, layout.replicas, layout.tp)
+        self.geometry = Geometry(SPACES, Grid(layout.replicas, layout.tp))
         self.shape = m.JobShape(SPACES, 100, self.steps, 6)
 
         self.now, self._events, self._order = 0.0, [], itertools.count()

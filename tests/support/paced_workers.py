@@ -6,9 +6,9 @@ import numpy as np
 
 from ntp.config.loading import resolve
 from ntp.control.controller.controller import Controller
-from ntp.control.controller.next_generation import shares_of
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Boost, Log
+from ntp.layout.layout import StageGroup
 from ntp.layout.planner import Planner
 from tests.support.geometries import transformer
 
@@ -65,7 +65,9 @@ class PacedWorkers:
             self._regroup()
             record = self.controller.record
             seconds = [
-                self._time(record, r) * r.samples for r in record.layout.replicas if r.samples
+                self._time(record, r.groups[0]) * r.samples
+                for r in record.layout.replicas
+                if r.samples
             ]
             self.step += 1
         return 32 / max(seconds)
@@ -75,25 +77,25 @@ class PacedWorkers:
             for who in record.proposal.members:
                 self.tell(m.Prepared(*who, record.proposal.number))
         if record.state != m.RUN:
-            shares = shares_of(self.planner.geometry, record.layout)
+            trained = record.layout.holdings(self.planner.geometry)
             for who in record.members:
                 progress = m.Progress(self.step, self.step)
-                held = shares.get(who[0], self.planner.geometry.nothing)
+                held = trained.get(who[0], self.planner.geometry.empty)
                 self.tell(m.Report(*who, record.generation, progress, held, True))
 
-    def _time(self, record, replica):
+    def _time(self, record, group):
         def speed(worker):
             now, usual = np.interp([self.watts[worker], 150], *self.curve)
             return self.speeds[worker] * float(now / usual)
 
-        speeds = {worker: speed(worker) for worker in replica.workers}
+        speeds = {worker: speed(worker) for worker in group.workers}
         true = Planner(self.planner.geometry, 64, speeds=speeds)
-        loads, whole_s = true.loads(replica), true.estimate(replica)
-        unit = sum(true.loads(type(replica)(tuple(range(8)), 0))) / 8
+        loads, whole_s = true.loads(group), true.estimate(group)
+        unit = sum(true.loads(StageGroup(tuple(range(8))))) / 8
         own_s = [
             load / unit / s * self._jitter() for load, s in zip(loads, speeds.values(), strict=True)
         ]
-        first = replica.workers[0]
+        first = group.workers[0]
         times = tuple(own_s), whole_s * self._jitter()
         self.tell(m.Timed(first, self.lives[first], record.generation, *times))
         return whole_s

@@ -7,13 +7,12 @@ import pickle
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch.utils.data import default_collate
 
 import ntp
-from ntp.control.protocol.messages import PAUSE, RUN
+from ntp.control.protocol.messages import RUN, Ready
 from ntp.layout import ranges
 from ntp.recipe.llama import Llama, Shape
 from tests.support.launching import launch, read_events, wait_until
@@ -77,6 +76,7 @@ class Case:
     def train(self, job):
         model = job.parallelize(self.build(), **self.parallelize)
         optimizer, scheduler = self.optimize(model)
+        await_gate(job, self.regrown_by)
         for step in job.steps(
             self.data,
             optimizer,
@@ -89,7 +89,7 @@ class Case:
             collate=self.collate,
         ):
             self.before_step(model, step.index)
-            generation = job._runtime.record.generation
+            generation = job._runtime.member.record.generation
             with step:
                 for batch in step.batches:
                     loss = self.loss(model, batch, step.index)  # stays alive across a resize
@@ -108,7 +108,7 @@ class Case:
     def run(self, *overrides, setup=None, name="run"):
         stay_out = not self.regrown_by and not any("rejoin" in key for key in overrides)
         rejoin = ["recovery.rejoin_after_s=null"] if stay_out else ["recovery.rejoin_after_s=0"]
-        return launch(self.train, *rejoin, *overrides, setup=hold_returns(self, setup), name=name)
+        return launch(self.train, *rejoin, *overrides, setup=setup, name=name)
 
     def check(self, *overrides, faults, setup=None, tolerance=TOLERANCE):
         run = self.run(*overrides, setup=setup).succeeded(faults)
@@ -162,50 +162,51 @@ class Case:
 
 
 def await_returns(job):
-    """Hold the step until the controller has asked for the pause that admits the lost workers."""
+    """Let the replacements join, and hold this step until the pause for all of them is asked."""
     runtime = job._runtime
-    if sum(job.degrees) < job.config.layout.workers:
-        (job.run_dir / f"gate-{runtime.progress.step + 1}").touch()
-        wait_until(lambda: runtime._link.record.state != RUN, "the lost workers")
-        assert runtime._link.record.state == PAUSE or runtime.mesh.halted
+    if sum(job.degrees) == job.config.layout.workers:
+        return
+    gate = job.run_dir / f"gate-{runtime.member.progress.step + 1}"
+    gate.touch()
+
+    wait_until(lambda: runtime.client.record.state != RUN, "a lost worker")
+    # Any that comes late for the proposal is still admitted, if it is ready before the reports.
+    members = {worker for worker, _ in runtime.member.record.members}
+    others = [w for w in range(job.config.layout.workers) if w not in members]
+    ready = lambda: all((job.run_dir / f"{gate.name}-{w}").exists() for w in others)  # noqa: E731
+    wait_until(lambda: runtime.mesh.halted or ready(), "the other lost workers")
 
 
-def hold_returns(case, setup):
-    """Makes returns come at the steps of `regrown_by`, and all at once, whatever the timing."""
+def await_gate(job, steps):
+    """In a replacement: join only while the others hold the step before one of those."""
 
-    def install():
-        from ntp.control.controller.course import Course
+    def is_open(step):
+        passed = any(job.run_dir.glob(f"state-{step - 1}-*"))
+        return (job.run_dir / f"gate-{step}").exists() and not passed
 
-        pause, advance = Course.pause_if_useful, Course.advance
+    client = job._runtime.client
+    if steps and client.who[1]:
+        step = wait_until(lambda: next(filter(is_open, steps), None), "its turn to return")
+        send = client.send
 
-        def gated(self):
-            step = self.commits.next
-            folder = Path(self._config.run.dir)
-            due = any((folder / f"gate-{at}").exists() for at in case.regrown_by if at > step)
-            if due and len(self.roster.available()) == self._config.layout.workers:
-                pause(self)
+        def send_and_tell(message):
+            send(message)
+            if isinstance(message, Ready):
+                client.channel.flush()
+                (job.run_dir / f"gate-{step}-{job.worker}").touch()
 
-        def ticking(self):
-            gated(self)
-            advance(self)
-
-        if case.regrown_by:
-            Course.pause_if_useful, Course.advance = gated, ticking
-        if setup is not None:
-            setup()
-
-    return install
+        client.send = send_and_tell
 
 
 def _dump(job, step, optimizer, generation):
-    holdings = job._runtime.holdings
+    holdings = job._runtime.state.holdings
     tensors = {
-        (slot.entry.name, slot.key): (
-            slot.entry.placement,
-            slot.entry.placement.cut(holdings.model.share),
-            _portable(holdings.tensor(slot)),
+        (state.entry.name, state.key): (
+            state.entry.placement,
+            state.cut(holdings.stored),
+            _portable(holdings.tensor(state)),
         )
-        for slot in holdings.slots()
+        for state in holdings.states()
     }
     names = {entry.tensor: entry.name for entry in holdings.model.parameters}
     dump = {

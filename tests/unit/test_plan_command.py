@@ -12,6 +12,7 @@ import transformers
 from ntp.cli.main import main
 from ntp.config.loading import load
 from ntp.errors import UsageError
+from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.families import FAMILIES
 from ntp.recipe.models import BuiltIn
@@ -31,7 +32,7 @@ LLAMA = {
 
 def sharded(build, tp):
     with torch.device("meta"):
-        return ShardedModel(build(), None, (2, tp), torch.device("meta"))
+        return ShardedModel(build(), None, Grid(2, tp), torch.device("meta"))
 
 
 def plan(capsys, *words):

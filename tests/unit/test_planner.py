@@ -5,13 +5,12 @@ import random
 
 import pytest
 
-from ntp.control.controller.next_generation import shares_of
 from ntp.errors import StateLostError
 from ntp.layout import ranges
 from ntp.layout.planner import Memory, Planner
 from ntp.layout.routes import exchanges, routed_spaces
 from ntp.layout.samples import deal, sample_order
-from ntp.layout.units import block_size
+from ntp.layout.units import OPTIMIZER, PARTS, WEIGHTS, Holding, block_size
 from tests.support.geometries import transformer
 
 
@@ -26,12 +25,16 @@ def as_set(units):
     return set(ranges.members(units))
 
 
-def seated(workers):
-    return {worker: worker for worker in workers}
+def laid_out(planner, workers, held):
+    return planner.layout({w: planner.geometry.grid.seats[w] for w in workers}, held)
 
 
 def everyone(geometry):
-    return {w: geometry.home_of(w) for w in range(geometry.replicas * geometry.tp)}
+    return {w: geometry.built_by(w) for w in range(len(geometry.grid.seats))}
+
+
+def shares_of(geometry, layout):
+    return {worker: holding.weights for worker, holding in layout.holdings(geometry).items()}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -55,8 +58,8 @@ def test_ranges_behave_as_sets(seed):
 
 
 def check_layout(geometry, layout):
-    for replica in filter(lambda r: r.workers, layout.replicas):
-        shares = [replica.share(geometry, worker) for worker in replica.workers]
+    for members in layout.groups:
+        shares = [members.share(geometry, worker) for worker in members.workers]
         for index, space in enumerate(geometry.spaces):
             held = [as_set(share[index]) for share in shares]
             if geometry.is_dealt(index):
@@ -69,7 +72,7 @@ def check_layout(geometry, layout):
 
 def check_routes(geometry, layout):
     """Every holder's gradient reaches one place where the unit is summed."""
-    shares, columns = shares_of(geometry, layout), layout.columns(geometry)
+    shares, columns = shares_of(geometry, layout), layout.columns(0, geometry.tp)
     sample = random.Random(0).sample(sorted(shares), min(len(shares), 4))
     for worker in sample:
         mine = exchanges(geometry, layout, worker)
@@ -77,7 +80,7 @@ def check_routes(geometry, layout):
             other = random.Random(worker).choice(exchange.members)
             assert exchange in exchanges(geometry, layout, other), "members disagree"
         sent = [route for e in mine for route in e.routes if route.source == worker]
-        owned = geometry.owned[geometry.column_of(worker)]
+        owned = geometry.owned[layout.seats[worker].column]
         for space, units in enumerate(shares[worker]):
             parts = [owned[space], *(route.units for route in sent if route.space == space)]
             assert sorted(x for part in parts for x in ranges.members(part)) == sorted(
@@ -94,7 +97,7 @@ def check_routes(geometry, layout):
 def test_a_history_of_losses_and_returns(seed):
     rng = random.Random(seed)
     geometry = generated(rng)
-    planner = Planner(geometry, global_batch=rng.randint(geometry.replicas, 99))
+    planner = Planner(geometry, global_batch=rng.randint(geometry.grid.replicas, 99))
     held = everyone(geometry)
     live, total = set(held), len(held)
     for _ in range(6):
@@ -103,13 +106,14 @@ def test_a_history_of_losses_and_returns(seed):
             continue
         live ^= {worker}
         lost = held.pop(worker, None)
-        layout = planner.layout(seated(live), held)
+        layout = laid_out(planner, live, held)
         shares = shares_of(geometry, layout)
         try:
             moves = planner.moves(layout, held)
         except StateLostError:
             remaining = [
-                set().union(*(as_set(s[i]) for s in held.values())) for i in range(len(lost))
+                set().union(*(as_set(s.weights[i]) for s in held.values()))
+                for i in range(len(geometry.spaces))
             ]
             assert any(len(r) < s.units for r, s in zip(remaining, geometry.spaces, strict=True))
             return
@@ -120,19 +124,22 @@ def test_a_history_of_losses_and_returns(seed):
         arrived = {}
         for move in moves:
             assert move.target // geometry.tp == worker // geometry.tp
-            assert as_set(move.units) <= as_set(held[move.source][move.space])
+            assert as_set(move.units) <= as_set(held[move.source].weights[move.space])
             arrived.setdefault((move.target, move.space), []).extend(ranges.members(move.units))
-        for w in layout.replicas[worker // geometry.tp].workers:
+        groups = layout.replicas[worker // geometry.tp].groups
+        for w in (w for group in groups for w in group.workers):
             for space, units in enumerate(shares[w]):
-                had = as_set(held.get(w, geometry.nothing)[space])
+                had = as_set(held.get(w, geometry.empty).weights[space])
                 assert sorted(arrived.get((w, space), [])) == sorted(as_set(units) - had)
-                assert as_set(geometry.home_of(w)[space]) <= as_set(units)
-        if lost is not None and layout.replicas[worker // geometry.tp].workers:
-            for space in filter(geometry.is_dealt, range(len(lost))):  # the least possible
+                assert as_set(geometry.built_by(w).weights[space]) <= as_set(units)
+        if lost is not None and groups:
+            for space in filter(
+                geometry.is_dealt, range(len(geometry.spaces))
+            ):  # the least possible
                 moved = [x for (_, s), units in arrived.items() if s == space for x in units]
-                assert sorted(moved) == sorted(as_set(lost[space]))
-        held = shares
-    assert shares_of(geometry, planner.layout(seated(range(total)), held)) == everyone(geometry)
+                assert sorted(moved) == sorted(as_set(lost.weights[space]))
+        held = layout.holdings(geometry)
+    assert laid_out(planner, range(total), held).holdings(geometry) == everyone(geometry)
 
 
 @pytest.mark.parametrize("tp", range(1, 73))
@@ -140,7 +147,7 @@ def test_every_degree_of_a_70b_model_has_even_memory(tp):
     geometry = transformer(64, 8, 28_672, 128_256, 80, 1, tp, hidden=8192)
     per_item = [geometry.is_dealt(i) * space.item_params for i, space in enumerate(geometry.spaces)]
     for workers in (range(tp), range(tp - 1 or 1)):
-        layout = Planner(geometry, 8).layout(seated(workers), everyone(geometry))
+        layout = laid_out(Planner(geometry, 8), workers, everyone(geometry))
         loads = [geometry.measure(s, per_item) for s in shares_of(geometry, layout).values()]
         assert max(loads) <= 1.02 * sum(loads) / len(loads)
 
@@ -155,7 +162,7 @@ def test_sources_are_spread_over_the_replicas():
     held = everyone(geometry)
     del held[11]
     planner = Planner(geometry, 64)
-    moves = planner.moves(planner.layout(seated(held), held), held)
+    moves = planner.moves(laid_out(planner, held, held), held)
     assert len({move.source for move in moves if geometry.is_dealt(move.space)}) == 7
 
 
@@ -204,26 +211,50 @@ def test_the_order_of_samples_is_pinned():
     ]
 
 
+def test_weights_and_optimizer_state_each_come_from_who_has_them():
+    geometry = transformer(4, 4, 64, 64, 1, 3, 2)
+    held, planner = everyone(geometry), Planner(geometry, 6)
+    held[0] = Holding(geometry.home[0], geometry.nothing)
+    held[2] = Holding(geometry.nothing, geometry.home[0])
+    del held[4]
+    moves = planner.moves(laid_out(planner, range(6), held), held)
+    sharded = {(x.source, x.target, x.parts) for x in moves if geometry.is_dealt(x.space)}
+    weights, optimizer = (WEIGHTS,), (OPTIMIZER,)
+    assert sharded == {(0, 2, weights), (0, 4, weights), (2, 0, optimizer), (2, 4, optimizer)}
+    held[2] = held[0]
+    with pytest.raises(StateLostError, match="last copy"):
+        planner.moves(laid_out(planner, range(6), held), held)
+
+
+def test_a_replica_is_as_weak_as_its_weakest_stage_and_units_stay_in_their_stage():
+    geometry = transformer(8, 8, 256, 256, 1, 2, 4, stages=2)
+    held, planner = everyone(geometry), Planner(geometry, 14)
+    del held[13]
+    layout = laid_out(planner, held, held)
+    assert layout.degrees == (4, 3) and [r.samples for r in layout.replicas] == [8, 6]
+    assert layout.seats[14] == (1, 1, 2) and layout.group_of(14).workers == (12, 14, 15)
+    assert layout.columns(1, 4) == [(4, 12), (5,), (6, 14), (7, 15)]
+    assert {(x.source, x.parts) for x in planner.moves(layout, held)} == {(5, PARTS)}
+    assert laid_out(planner, range(12), held).degrees == (4, 0), "a stage is missing"
+
+
 def test_parking():
     geometry = transformer(8, 8, 256, 256, 1, 3, 4)
     held, planner = everyone(geometry), Planner(geometry, 12, min_tp=3)
-    assert planner.layout(seated([0, 1, 2, 4, 5, 8, 9, 10, 11]), held).degrees == (3, 0, 4)
-    assert planner.layout(seated([0, 4, 5, 8]), held).degrees == (0, 2, 0), "the last one goes on"
+    assert laid_out(planner, [0, 1, 2, 4, 5, 8, 9, 10, 11], held).degrees == (3, 0, 4)
+    assert laid_out(planner, [0, 4, 5, 8], held).degrees == (0, 2, 0), "the last one goes on"
 
 
 def test_the_memory_check_counts_the_transfer():
     geometry = transformer(12, 12, 768, 768, 1, 2, 4)
     per_item = tuple(space.item_params for space in geometry.spaces)
     held, survivors = everyone(geometry), [0, 1, 2, 3, 4, 5, 6]
-    third = shares_of(geometry, Planner(geometry, 8).layout(seated(survivors), held))[4]
+    third = shares_of(geometry, laid_out(Planner(geometry, 8), survivors, held))[4]
     need = geometry.measure(third, per_item)
 
     def degrees(limit, workers=survivors):
-        return (
-            Planner(geometry, 8, memory=Memory(limit, per_item, 1000))
-            .layout(seated(workers), held)
-            .degrees
-        )
+        planner = Planner(geometry, 8, memory=Memory(limit, per_item, 1000))
+        return laid_out(planner, workers, held).degrees
 
     assert degrees(need + 1000) == (4, 3)
     assert degrees(need + 999) == (4, 0)

@@ -11,8 +11,8 @@ import pytest
 
 from ntp.config.settings import RecoveryConfig
 from ntp.control.protocol.messages import Lost, Probed, Record
+from ntp.control.service.assignment import Assignment
 from ntp.launcher.child import Child
-from ntp.launcher.spawn import Assignment
 from ntp.launcher.worker_process import WorkerProcess
 
 KERNEL = tuple(map(int, os.uname().release.split(".")[:2]))

@@ -1,28 +1,43 @@
 """The controller: a pure state machine. Messages and the time go in; actions come out.
 
-This is what each message means. `course` has the states, and the ways between them.
+    start --every worker ready or lost--> RUN
+    RUN   --a waiting worker could train; a drain; a straggler--> RUN, with a proposal
+    RUN   --all have built the proposal's groups, or are late with them; preemption--> PAUSE
+    RUN, PAUSE --a worker is lost or hung, or a collective fails--> HALT
+    PAUSE, HALT --every live member has reported--> RUN, in the next generation
+    any   --all have finished; a bug; no copy or archive of a unit is left--> ended
+
+`handle` first notes what a message says, and then makes whichever transition is due. A recovery is
+`_lose`, then `_take_report` for each survivor, then `_next_generation`.
 
 A new controller starts from the last record, in whatever state that is. Every live process then
 repeats its latest messages, so each message may come twice.
 """
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ntp.config.settings import Config
 from ntp.config.verdicts import DRAIN, EVICT
-from ntp.control.controller import explain
-from ntp.control.controller.course import Course
-from ntp.control.controller.log_events import History
+from ntp.control.controller import explain, next_generation
+from ntp.control.controller.diagnosis import Diagnosis
+from ntp.control.controller.liveness import Liveness
+from ntp.control.controller.log_events import History, layout_line, step_lines
+from ntp.control.controller.proposals import Proposals
+from ntp.control.controller.restore_points import RestorePoints
+from ntp.control.controller.roster import Roster
+from ntp.control.controller.tuner import Tuner
 from ntp.control.protocol import messages as m
-from ntp.control.protocol.actions import Action, Answer, Publish
-from ntp.control.protocol.commits import witnesses
+from ntp.control.protocol.actions import Action, Answer, Log, Publish
+from ntp.control.protocol.commits import Commits, witnesses
 from ntp.control.protocol.member import LEFT_ALONE
 from ntp.control.tuning.saving_overhead import SavingOverhead
 from ntp.errors import StateLostError, UsageError
 from ntp.layout.planner import Planner
 from ntp.layout.units import Geometry
+
+PREEMPTED = 75  # the exit code: EX_TEMPFAIL, try again
 
 
 class Controller:
@@ -34,273 +49,351 @@ class Controller:
         record: m.Record | None = None,
         history: History | None = None,
     ) -> None:
-        course = Course(config, now, checkpoints, record or m.Record(), history or History())
-        self._config, self._course = config, course
-        self._roster, self._restore_points, self._diagnosis = (
-            course.roster,
-            course.restore_points,
-            course.diagnosis,
-        )
-        self._tuning, self._liveness = course.tuning, course.liveness
-        self._overhead = SavingOverhead(config)
-        self._troubled = now  # the start, or the latest loss
-        self._preempted_at = now
+        record, history = record or m.Record(), history or History()
+        self.record = record
+        self.planner: Planner | None = None  # once a worker has described the model
+        self._config, self._now = config, now
+        self._actions: list[Action] = []  # for the present message
+        self._first: m.Ready | None = None  # which all others must agree with
+        self._reports: dict[int, m.Report] = {}
+        self._unfired = set(range(len(config.faults.inject))) - history.fired
         self._ailing: dict[int, m.Ailing] = {}  # to be drained as soon as they can be
-
-    @property
-    def record(self) -> m.Record:
-        return self._course.record
+        self._last_loss_at = self._preempted_at = now
+        self._roster = roster = Roster(config.layout, record)
+        self._commits = Commits(history.next_step)
+        self._tuner = Tuner(config, record, roster)
+        self._overhead = SavingOverhead(config)
+        self._proposals = Proposals(roster, self._tuner, config.recovery.hang_timeout_s, now)
+        self._restore_points = RestorePoints(checkpoints, config)
+        self._restore_points.begun([record.progress.snapshot])
+        self._diagnosis = Diagnosis(config, roster, self._restore_points, record.link_check)
+        self._liveness = Liveness(config.recovery)
+        self._liveness.begin(roster.members, now)
+        if record.term:
+            self._liveness.take_over(range(roster.size), now)
 
     def handle(self, message: m.Message, now: float) -> list[Action]:
-        course = self._course
         if self.record.exit_code is not None:
-            return self._tuning.read_back(message) if isinstance(message, m.Power) else []
-        course.now, course.actions, before = now, [], self.record
+            return self._tuner.read_back(message) if isinstance(message, m.Power) else []
+        self._now, self._actions, before = now, [], self.record
         try:
             self._receive(message)
             if self.record.exit_code is None:
-                course.advance()
+                self._advance()
         except UsageError as error:
-            course.end(str(error), 2)
+            self._end(str(error), 2)
         except StateLostError as error:
-            course.end(self._diagnosis.end_reason(error), 1)
-        barred, link_check = tuple(self._roster.barred.items()), self._diagnosis.link_check
-        if (barred, link_check) != (self.record.barred, self.record.link_check):
-            course.amend(barred=barred, link_check=link_check)
-        return course.actions + ([Publish(self.record)] if self.record is not before else [])
+            self._end(self._diagnosis.end_reason(error), 1)
+        self._amend(**self._roster.orders(), link_check=self._diagnosis.link_check)
+        return self._actions + ([Publish(self.record)] if self.record is not before else [])
 
     def status(self) -> dict[str, Any]:
-        record, count = self.record, self._course.first and self._course.first.shape.count
         return {
-            "step": self._course.commits.next,
-            "count": count,
-            "generation": record.generation,
-            "degrees": record.layout.degrees,
-            "leader": record.leader,
+            "step": self._commits.next,
+            "count": self._first and self._first.shape.count,
+            "generation": self.record.generation,
+            "degrees": self.record.layout.degrees,
+            "leader": self.record.leader,
             "checkpoint": self._restore_points.saved_step,
-            "workers": self._roster.states(record.layout, self._givers()),
+            "workers": self._roster.states(self.record.layout, self._sources()),
         }
 
-    def _givers(self) -> set[int]:
-        """Those who send units, until a step has confirmed their arrival."""
-        unsettled = self._course.commits.next <= self.record.progress.step
-        return {move.source for move in self.record.moves} if unsettled else set()
+    # Transitions.
+
+    def _advance(self) -> None:
+        roster = self._roster
+        if self.record.generation < 0:
+            heard = len(roster.waiting) + len(roster.dead) + len(roster.finished)
+            if heard >= roster.size and not roster.unheard():
+                self._first_generation()
+        elif self.planner is None or self._first is None:  # after a takeover
+            if not (roster.members or roster.awaited()):
+                raise StateLostError("No worker is left to train.")
+        elif roster.active and roster.active <= roster.finished.keys():
+            self._finish(self._first.shape.count)
+        elif self.record.state != m.RUN and len(self._reports) == len(roster.members):
+            self.planner = self._tuner.tuned(self.planner)
+            self._next_generation(self.planner, self._first.shape.count)
+        else:
+            self.record = self._proposals.advance(self.record, self.planner, self._now)
+
+    def _halt(self) -> None:
+        self._amend(state=m.HALT)
+
+    def _consider_pause(self) -> None:
+        self.record = self._proposals.consider(self.record, self.planner, self._now)
+
+    def _first_generation(self) -> None:
+        roster = self._roster
+        if roster.finished and roster.waiting:
+            raise UsageError(explain.left_early(roster.finished))
+        if roster.finished:
+            return self._end("finished", 0)
+        if self.planner is None or self._first is None:
+            raise StateLostError("No worker reached job.steps.")
+        planner = self.planner = self._tuner.tuned(self.planner)
+        resume = self._restore_points.best()
+        record = next_generation.first_record(planner, self.record, roster, resume)
+        if warning := explain.crossings(record.layout, planner.links):
+            self._log("warning", message=warning)
+        self._begin(planner, record, self._first.item_bytes)
+
+    def _next_generation(self, planner: Planner, count: int) -> None:
+        """All have reported. It may return with no change, to wait for probes or replacements."""
+        reports, diagnosis, roster = self._reports, self._diagnosis, self._roster
+        verdict = next_generation.verdict(self.record, reports.values())
+        last_steps = (report.last_step for report in reports.values())
+        self._log_steps(self._commits.decided(verdict.step, last_steps))
+        if not diagnosis.conclude(self.record, reports, verdict, self._commits.next, self._actions):
+            return
+        fallback = self._restore_points.best()
+        if diagnosis.tainted and fallback is None:
+            raise StateLostError(explain.NOTHING_AUDITED)
+        record = next_generation.decide(
+            self._config, planner, self.record, reports, roster, fallback, diagnosis.tainted, count
+        )
+        if record is not None:
+            sizes = ((report.progress.votes, report.item_bytes) for report in reports.values())
+            self._begin(planner, record, max(sizes, default=(0, ()))[1])
+
+    def _begin(self, planner: Planner, record: m.Record, item_bytes: tuple[int, ...]) -> None:
+        """Complete a new generation's record, log it, and reset what is kept by generation."""
+        roster, diagnosis = self._roster, self._diagnosis
+        if diagnosis.losses or record.restore:  # a checkpoint under way may never be whole
+            saved_step = min(self._restore_points.saved_step, record.progress.step)
+            record = replace(record, progress=replace(record.progress, saved_step=saved_step))
+        if record.restore is not None:
+            away = {*self._liveness.stranded(range(roster.size), self._now), *roster.cut_off()}
+            record = replace(record, away=tuple(sorted({roster.hosts.get(w, w) for w in away})))
+        keep = record.keep + self._proposals.take_built(record)
+        record = replace(record, stop=bool(record.notes.preempted), keep=keep)
+        if record.final_votes == record.progress.votes:
+            self._warn_of_late_losses()
+        else:
+            reason = diagnosis.reason(record, self._reports.values(), self._tuner.reason)
+            trained = [report for w, report in self._reports.items() if w in roster.active]
+            self._actions.append(
+                layout_line(
+                    planner.geometry, record, reason, self._commits.next, trained, item_bytes
+                )
+            )
+            if not record.regroup:
+                self._actions += self._tuner.begin(planner, record.layout)
+        self.record, self._reports = record.noting(speeds=tuple(planner.speeds.items())), {}
+        self._commits.next = record.progress.step
+        roster.begin(record)
+        diagnosis.begin()
+        self._liveness.begin([*roster.members, *roster.waiting], self._now)
+        self._consider_pause()
+
+    def _finish(self, count: int) -> None:
+        """All who train have returned from `train`."""
+        last = (done.last_step for done in self._roster.finished.values())
+        steps = [step for step in last if step and step.generation == self.record.generation]
+        reached = max((result.step + 1 for result in steps), default=0)
+        self._log_steps(self._commits.decided(reached, steps))
+        if self.record.stop and self._commits.next < count:
+            return self._end_preempted(saved=self._restore_points.saved_step >= self._commits.next)
+        self._warn_of_late_losses()
+        for index in sorted(self._unfired):
+            self._log("warning", message=f"faults.inject[{index}] never fired")
+        self._end("finished", 0)
+
+    def _end_preempted(self, saved: bool) -> None:
+        why, saved_step = self.record.notes.preempted, self._restore_points.saved_step
+        self._end(explain.preempted(why, saved, saved_step), PREEMPTED)
+
+    def _end(self, reason: str, exit_code: int) -> None:
+        self._actions += self._tuner.end()
+        self._log("end", reason=reason, exit_code=exit_code)
+        # Members that remain are let exit by themselves; supervisors kill all the others.
+        members = tuple((w, done.incarnation) for w, done in self._roster.finished.items())
+        self._amend(members=members, exit_code=exit_code, reason=reason)
+
+    # Messages.
 
     def _receive(self, message: m.Message) -> None:
-        course = self._course
         match message:
             case m.Tick():
-                self._tick()
+                self._check_deadlines()
             case m.HostBeat():
-                self._hear_host(message)
+                self._roster.hosts.update(dict.fromkeys(message.workers, message.host))
+                self._liveness.hear_host(message, self._now)
+                if self._diagnosis.hear_host(message):
+                    self._consider_pause()
             case m.Drain():
-                course.actions.append(
-                    Answer(message.request, self._drain(message.worker, "asked for"))
-                )
+                refusal = self._drain(message.worker, "asked for")
+                self._actions.append(Answer(message.request, refusal))
             case m.Restore():
-                self._restore(message.worker)
-                course.actions.append(Answer(message.request))
+                self._roster.restore(message.worker)
+                self._log("restore", worker=message.worker)
+                self._consider_pause()
+                self._actions.append(Answer(message.request))
             case m.Refused() if self.record.generation < 0:
-                course.end(message.reason, 2)
+                self._end(message.reason, 2)
             case m.Refused():
-                course.log("warning", message=f"a host could not join: {message.reason}")
+                self._log("warning", message=f"a host could not join: {message.reason}")
             case m.Ailing():
-                course.log("health", **asdict(message))
+                self._log("health", **asdict(message))
                 self._heed(message)
             case m.Power():
-                course.actions += self._tuning.read_back(message)
+                self._actions += self._tuner.read_back(message)
             case m.Energy():
-                course.log("energy", **asdict(message))
+                self._log("energy", **asdict(message))
             case m.Remark():
-                course.log("warning", message=message.message)
+                self._log("warning", message=message.message)
             case m.Failed():
-                course.end(message.reason, message.exit_code)
-            case m.Preempted():
-                self._preempt(message.reason)
+                self._end(message.reason, message.exit_code)
+            case m.Preempted() if not self.record.notes.preempted:
+                self.record = self.record.noting(preempted=message.reason)
+                self._preempted_at = self._now
+                if self.record.generation < 0:
+                    self._end_preempted(saved=True)
+                self._consider_pause()
             case m.Saved() if (message.worker, message.incarnation) in self.record.evicted:
-                pass  # it woke, and its timeline may not be the job's
+                pass  # it woke, and what it saved may be of steps that the job has undone
             case m.Saved():  # a durable part stays good if its writer dies
-                course.actions += self._restore_points.saved(message, self.record.went_back)
+                self._actions += self._restore_points.saved(message, self.record.notes.went_back)
             case m.Sealed():
                 self._restore_points.sealed(message.archive)
             case m.Fired():
-                course.unfired.discard(message.index)
+                self._unfired.discard(message.index)
                 fields = asdict(message)
-                course.log("fault", **fields.pop("fault") | fields)
+                self._log("fault", **fields.pop("fault") | fields)
             case m.Probed() if message.incarnation >= self._roster.lives.get(message.worker, 0):
                 self._diagnosis.probed((message.worker, message.incarnation), message.passed)
                 self._roster.probed(message)
-                course.log("probe", **asdict(message))
+                self._log("probe", **asdict(message))
             case m.FromWorker() if not self._roster.is_void(message):
                 self._hear_worker(message)
 
     def _hear_worker(self, message: m.FromWorker) -> None:
-        course = self._course
-        worker, roster = message.worker, self._roster
+        worker, roster, generation = message.worker, self._roster, self.record.generation
         if roster.lives.get(worker, message.incarnation) < message.incarnation:
             self._evict(worker, "its host was launched again", vanished=True)
         roster.lives[worker] = message.incarnation
-        self._liveness.hear_worker(worker, course.now)
+        self._liveness.hear_worker(worker, self._now)
         match message:
             case m.Started():
                 roster.out.pop(worker, None)
-                course.log("worker", **asdict(message))
+                self._log("worker", **asdict(message))
             case m.Beat():
-                self._liveness.hear(message)
+                self._liveness.hear(message, self._now)
             case m.Lost():
                 self._lose(message)
             case m.Ready():
                 self._enrol(message)
-            case m.Prepared() if self.record.proposal and message.proposal == self.record.proposals:
-                course.prepared[worker] = message
-            case m.Report() if message.generation == self.record.generation:
+            case m.Prepared():
+                self._proposals.hear(self.record, message)
+            case m.Report() if message.generation == generation:
                 self._take_report(message)
-            case m.Committed() if message.result.generation == self.record.generation:
+            case m.Committed() if message.result.generation == generation:
                 self._restore_points.begun([message.snapshot])
                 alone = len(witnesses(self.record.layout)) == 1
-                course.log_steps(course.commits.witnessed(worker, message.result, alone))
+                self._log_steps(self._commits.witnessed(worker, message.result, alone))
                 if warning := self._overhead.hear(message):
-                    course.log("warning", message=warning)
-            case m.Timed() if message.generation == self.record.generation:
+                    self._log("warning", message=warning)
+            case m.Timed() if message.generation == generation:
                 self._take_times(message)
-            case m.Interlude() if message.generation == self.record.generation:
-                course.log("interlude", time=message.time, **dict(message.spent))
+            case m.Interlude() if message.generation == generation:
+                self._log("interlude", time=message.time, **dict(message.spent))
             case m.Finished():
                 roster.finished[worker] = message
                 if worker in roster.active and self.record.final_votes is None:
-                    course.amend(final_votes=message.votes)
+                    self._amend(final_votes=message.votes)
 
-    def _hear_host(self, beat: m.HostBeat) -> None:
-        self._roster.hosts.update(
-            dict.fromkeys(range(beat.host, beat.host + beat.count), beat.host)
-        )
-        self._liveness.hear_host(beat, self._course.now)
-        if self._diagnosis.hear_host(beat):
-            self._course.pause_if_useful()
+    def _enrol(self, ready: m.Ready) -> None:
+        roster, config = self._roster, self._config
+        if self._first is None or self.planner is None:
+            geometry, batch = Geometry(ready.shape.spaces, roster.grid), ready.shape.global_batch
+            rules = config.layout.lowest_degree, config.batch.policy, ready.memory
+            self._first, self.planner = ready, Planner(geometry, batch, *rules)
+        if ready.shape != self._first.shape:
+            raise UsageError(explain.disagreement(self._first, ready))
+        roster.locate(ready)
+        if roster.active and not self._tuner.begun and roster.nvlinks.keys() >= roster.active:
+            self.planner = self._tuner.tuned(self.planner)  # after a takeover
+            self._actions += self._tuner.begin(self.planner, self.record.layout)
+        if ready.worker not in roster.members:
+            roster.waiting[ready.worker] = ready
+            self._consider_pause()
 
-    def _heed(self, ailing: m.Ailing) -> None:
-        """Once: a new controller hears of it again, when the device may long be well."""
-        worker, heeded = ailing.worker, dict(self.record.ailments)
-        if ailing.verdict not in (DRAIN, EVICT) or ailing.time <= heeded.get(worker, 0):
-            return
-        if ailing.verdict == DRAIN and self._drain(worker, ailing.detail):
-            self._ailing[worker] = ailing
-            return
-        self._course.amend(ailments=tuple({**heeded, worker: ailing.time}.items()))
-        if ailing.verdict == EVICT and worker in self._roster.lives:
-            self._evict(worker, ailing.detail)
-
-    def _take_times(self, timed: m.Timed) -> None:
-        course = self._course
-        if self.record.state == m.RUN and course.planner and self._tuning.begun:
-            actions, drains = self._tuning.observe(course.planner, self.record.layout, timed)
-            course.actions += actions
-            for worker, why in drains.items():
-                self._drain(worker, why)
-            if self._tuning.reason:
-                course.pause_if_useful()
+    def _lose(self, loss: m.Lost) -> None:
+        worker, roster = loss.worker, self._roster
+        needed = worker in roster.active or (worker in roster.members and worker in self._sources())
+        roster.lose(loss)
+        self.record = self.record.noting(places=roster.places())
+        self._reports.pop(worker, None)
+        self._last_loss_at = self._now
+        self._log("lost", **{**asdict(loss), "traceback": loss.traceback or None})
+        self._diagnosis.lost(loss, needed or self.record.generation < 0)
+        if needed:
+            self._halt()
+        elif self.record.proposal and worker in dict(self.record.proposal.members):
+            self.record = self._proposals.withdraw(self.record)
+            self._consider_pause()
 
     def _evict(self, worker: int, why: str, vanished: bool = False, silent_s: float = 0) -> None:
-        life = self._roster.lives[worker]
-        evicted = {**dict(self.record.evicted), worker: life}
-        self._course.amend(evicted=tuple(evicted.items()))
+        life = self._roster.evict(worker)
         self._lose(m.Lost(worker, life, why, silent_s=silent_s))
         if vanished:  # which explains the failed try, and no probe will come
             self._diagnosis.probed((worker, life), passed=False)
             self._roster.out[worker] = "lost"
 
-    def _lose(self, loss: m.Lost) -> None:
-        course = self._course
-        worker, roster = loss.worker, self._roster
-        needed = worker in roster.active or (worker in roster.members and worker in self._givers())
-        roster.lose(loss)
-        if (places := roster.places()) != self.record.places:
-            course.amend(places=places)
-        course.reports.pop(worker, None)
-        self._troubled = course.now
-        course.log("lost", **{**asdict(loss), "traceback": loss.traceback or None})
-        self._diagnosis.lost(loss, needed or self.record.generation < 0)
-        if needed:
-            course.halt()
-        elif self.record.proposal and worker in dict(self.record.proposal.members):
-            course.withdraw_proposal()
-
-    def _enrol(self, ready: m.Ready) -> None:
-        course = self._course
-        if course.first is None:
-            layout, course.first = self._config.layout, ready
-            course.planner = Planner(
-                Geometry(ready.shape.spaces, layout.replicas, layout.tp),
-                ready.shape.global_batch,
-                layout.lowest_degree,
-                self._config.batch.policy,
-                ready.memory,
-            )
-        if ready.shape != course.first.shape:
-            raise UsageError(explain.disagreement(course.first, ready))
-        roster = self._roster
-        roster.locate(ready)
-        if roster.active and not self._tuning.begun and roster.nvlinks.keys() >= roster.active:
-            assert course.planner is not None
-            course.planner = self._tuning.tuned(course.planner)  # after a takeover
-            course.actions += self._tuning.begin(course.planner, self.record.layout)
-        if ready.worker not in self._roster.members:
-            self._roster.waiting[ready.worker] = ready
-            course.pause_if_useful()
-
     def _take_report(self, report: m.Report) -> None:
-        self._course.reports[report.worker] = report
+        self._reports[report.worker] = report
         self._restore_points.reported(report)
-        if report.unreadable and self.record.restore is not None:
-            self._course.actions += self._restore_points.unreadable(
-                self.record.restore, report.error or ""
-            )
+        if report.unreadable and (archive := self.record.restore) is not None:
+            self._actions += self._restore_points.unreadable(archive, report.error or "")
         # In a regrouping, a parked worker may be waiting to hand over units that nobody will take.
-        if report.error is not None or (
-            self.record.regroup and report.worker in self._roster.active
-        ):
-            self._course.halt()
+        regrouping = self.record.regroup and report.worker in self._roster.active
+        if report.error is not None or regrouping:
+            self._halt()
+
+    def _take_times(self, timed: m.Timed) -> None:
+        if self.record.state == m.RUN and self.planner and self._tuner.begun:
+            actions, drains = self._tuner.observe(self.planner, self.record.layout, timed)
+            self._actions += actions
+            for worker, why in drains.items():
+                self._drain(worker, why)
+            if self._tuner.reason:
+                self._consider_pause()
+
+    def _heed(self, ailing: m.Ailing) -> None:
+        """Act on a health verdict once: it is repeated to each new controller."""
+        worker, heeded = ailing.worker, dict(self.record.notes.ailments)
+        if ailing.verdict not in (DRAIN, EVICT) or ailing.time <= heeded.get(worker, 0):
+            return
+        if ailing.verdict == DRAIN and self._drain(worker, ailing.detail):
+            self._ailing[worker] = ailing
+            return
+        self.record = self.record.noting(ailments=tuple({**heeded, worker: ailing.time}.items()))
+        if ailing.verdict == EVICT and worker in self._roster.lives:
+            self._evict(worker, ailing.detail)
 
     def _drain(self, worker: int, why: str) -> str:
         """Returns why not, if it is refused."""
-        course = self._course
-        if self.record.generation < 0 or self.record.final_votes is not None or not course.planner:
+        record, roster = self.record, self._roster
+        if record.generation < 0 or record.final_votes is not None or not self.planner:
             return "The job is starting or ending. Try again when it trains."
         try:
-            course.layout_of(self._roster.available() - {worker}, self.record.layout)
+            next_generation.layout_on(self.planner, roster, roster.available() - {worker}, record)
         except StateLostError as error:
             return f"Worker {worker} cannot be drained. {error}"
-        self._roster.barred.setdefault(worker, m.DRAINED)
-        course.log("drain", worker=worker, reason=why)
-        course.pause_if_useful()
+        roster.bar([worker], m.DRAINED)
+        self._log("drain", worker=worker, reason=why)
+        self._consider_pause()
         return ""
 
-    def _restore(self, worker: int) -> None:
-        self._roster.barred.pop(worker, None)
-        self._course.log("restore", worker=worker)
-        if worker in self._roster.absent():
-            recalled = {**dict(self.record.recalled), worker: self._roster.dead[worker]}
-            self._course.amend(recalled=tuple(recalled.items()))
-            self._roster.out.pop(worker, None)
-        self._course.pause_if_useful()
-
-    def _preempt(self, reason: str) -> None:
-        course = self._course
-        if not self.record.preempted:
-            course.amend(preempted=reason)
-            self._preempted_at = course.now
-            if self.record.generation < 0:
-                course.end_preempted(saved=True)
-            course.pause_if_useful()
-
-    def _tick(self) -> None:
-        recovery, roster, now = self._config.recovery, self._roster, self._course.now
-        if self.record.preempted and now >= self._preempted_at + self._config.preemption.grace_s:
-            return self._course.end_preempted(saved=False)
-        for worker in self._liveness.stranded(roster.lives, now):
+    def _check_deadlines(self) -> None:
+        recovery, roster, liveness = self._config.recovery, self._roster, self._liveness
+        now, grace_s = self._now, self._config.preemption.grace_s
+        if self.record.notes.preempted and now >= self._preempted_at + grace_s:
+            return self._end_preempted(saved=False)
+        for worker in liveness.stranded(roster.lives, now):
             why = f"its host was silent for {recovery.host_s:g} s"
-            self._evict(worker, why, vanished=True, silent_s=self._liveness.silent_s(worker, now))
-        quiet_s = now - self._troubled
+            self._evict(worker, why, vanished=True, silent_s=liveness.silent_s(worker, now))
+        quiet_s = now - self._last_loss_at
         if self.record.generation < 0:
             if quiet_s >= recovery.start_timeout_s:
                 raise StateLostError(explain.never_started(roster.unheard(), recovery))
@@ -312,10 +405,31 @@ class Controller:
         for worker in list(self._ailing):
             self._heed(self._ailing.pop(worker))
         present = [*roster.members, *roster.waiting]
-        for worker, why in self._liveness.hung(present, roster.active, now).items():
-            self._evict(worker, why, silent_s=self._liveness.silent_s(worker, now))
-        if self.record.state != m.HALT and (deadlock := self._liveness.deadlock(roster.active)):
+        for worker, why in liveness.hung(present, roster.active, now).items():
+            self._evict(worker, why, silent_s=liveness.silent_s(worker, now))
+        if self.record.state != m.HALT and (deadlock := liveness.deadlock(roster.active)):
             if self.record.final_votes is not None:
                 raise UsageError(LEFT_ALONE)
             self._diagnosis.deadlock = deadlock
-            self._course.halt()
+            self._halt()
+
+    def _sources(self) -> set[int]:
+        """Those who send units, until a step has confirmed their arrival."""
+        unsettled = self._commits.next <= self.record.progress.step
+        return {move.source for move in self.record.moves} if unsettled else set()
+
+    def _amend(self, **fields: Any) -> None:
+        self.record = m.amended(self.record, **fields)
+
+    def _log(self, event: str, **fields: Any) -> None:
+        self._actions.append(Log(event, fields))
+
+    def _log_steps(self, results: list[m.StepResult]) -> None:
+        self._actions += step_lines(results)
+        if results and self.record.state != m.HALT:
+            self._diagnosis.traceback = ""
+
+    def _warn_of_late_losses(self) -> None:
+        if losses := self._diagnosis.losses:
+            message = f"{explain.change_reason(losses)} after the last step"
+            self._log("warning", message=f"{message}: anything it had yet to write is missing")

@@ -12,7 +12,7 @@ from ntp.control.protocol.messages import PRIME, Evidence
 from ntp.layout.layout import Layout
 
 COPIES, LINK, TRANSFER = "copies", "link", "transfer"
-ADDED = "column "  # fingerprints with such a name add up over a replica's workers
+ADDED = "column "  # fingerprints with such a name add up over a group's workers
 _MOST_NAMED = 4
 
 
@@ -76,15 +76,15 @@ class CorruptionFinder:
 def _of_copies(layout: Layout, evidence: Mapping[int, Evidence], blame: bool) -> Corruption:
     """A culprit is a worker whose copy differs from that of a majority."""
     copies: dict[str, dict[int, list[list[int]]]] = defaultdict(lambda: defaultdict(list))
-    for replica in layout.replicas:
+    for group in layout.groups:
         parts: dict[str, dict[int, int]] = defaultdict(dict)
-        for worker in filter(evidence.__contains__, replica.workers):
+        for worker in filter(evidence.__contains__, group.workers):
             for name, value in evidence[worker].fingerprints:
                 if name.startswith(ADDED):
                     parts[name][worker] = value
                 else:
                     copies[name][value].append([worker])
-        if all(worker in evidence for worker in replica.workers):
+        if all(worker in evidence for worker in group.workers):
             for name, values in parts.items():
                 copies[name][sum(values.values()) % PRIME].append(list(values))
     suspects: set[int] = set()

@@ -56,12 +56,10 @@ class Diagnosis:
     def hear_host(self, beat: m.HostBeat) -> bool:
         """Returns whether a host that was cut off may now come back."""
         self._partition.hear(beat)
-        barred = self._roster.barred
-        cut = [w for w in range(beat.host, beat.host + beat.count) if barred.get(w) == m.CUT_OFF]
+        cut = [w for w in beat.workers if self._roster.barred.get(w) == m.CUT_OFF]
         if not (cut and self._partition.reaches(beat.host, self._sizes(), self.link_check)):
             return False
-        for worker in cut:
-            del barred[worker]
+        self._roster.unbar(cut)
         return True
 
     def conclude(
@@ -82,10 +80,8 @@ class Diagnosis:
                 actions.append(Log("corruption", {"step": verdict.step, **asdict(diagnosis)}))
                 failed = not diagnosis.culprits
             elif failed and not self.losses and len(sizes := self._sizes()) > 1:
-                self.link_check, self._links_checked = (
-                    self.link_check + (not self._links_checked),
-                    True,
-                )
+                self.link_check += not self._links_checked
+                self._links_checked = True
                 if not self._partition.answered(sizes, self.link_check):
                     return False
                 failed = not self._cut_off(self._partition.smaller_side(sizes), actions)
@@ -104,7 +100,7 @@ class Diagnosis:
         before, after = self._roster.active, set(record.layout.workers)
         drained = {w for w in before - after if self._roster.barred.get(w) == m.DRAINED}
         reports = () if self._finding else reports
-        seats, homes = record.layout.seats(self._config.layout.tp), self._roster.homes
+        seats, homes = record.layout.seats, self._roster.homes
         spares = {worker for worker in after - before if homes.get(worker) != seats[worker]}
         returned = after - before - spares
         reason = explain.change_reason(self.losses, reports, returned, spares, drained)
@@ -124,7 +120,7 @@ class Diagnosis:
     ) -> Corruption:
         evidence = {w: report.evidence for w, report in reports.items() if report.evidence}
         diagnosis = self._corruption.diagnose(record.layout, evidence, verdict.copied)
-        self._roster.barred.update(dict.fromkeys(diagnosis.culprits, m.QUARANTINED))
+        self._roster.bar(diagnosis.culprits, m.QUARANTINED)
         self._finding = diagnosis.message
         if diagnosis.culprits:
             self._finding += f", {explain.name_workers(diagnosis.culprits)} evicted"
@@ -149,7 +145,7 @@ class Diagnosis:
             w for w, host in roster.hosts.items() if host in hosts and w not in roster.barred
         ]
         if workers:
-            roster.barred.update(dict.fromkeys(workers, m.CUT_OFF))
+            roster.bar(workers, m.CUT_OFF)
             self._finding = f"{explain.name_workers(workers)} cut off by a partition"
             actions.append(Log("partition", {"workers": sorted(workers)}))
         return bool(workers)

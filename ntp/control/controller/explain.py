@@ -93,15 +93,15 @@ def disagreement(first: Ready, other: Ready) -> str:
 def crossings(layout: Layout, links: Links) -> str:
     """Of replicas that span a slower link than their workers have. Empty if none does."""
     best = NVLINK if any(links.nvlinks.values()) else PCIE
-    slowest = [links.slowest(replica.workers) for replica in layout.replicas]
-    slow = [index for index, link in enumerate(slowest) if link.bytes_per_s < best.bytes_per_s]
+    slowest = [(index, links.slowest(group.workers)) for index, _, group in layout.placed_groups()]
+    slow = [(index, link) for index, link in slowest if link.bytes_per_s < best.bytes_per_s]
     if not slow:
         return ""
-    link, degree = slowest[slow[0]], layout.degrees[slow[0]]
-    there_ms, inside_ms = (1000 * x.all_reduce_s(64e6, degree) for x in (link, best))
+    index, link = slow[0]
+    there_ms, inside_ms = (1000 * x.all_reduce_s(64e6, layout.degrees[index]) for x in (link, best))
     more = f" and {len(slow) - 1} more" * (len(slow) > 1)
     return (
-        f"replica {slow[0]}{more} must cross {link.name}. Each block's all-reduce, if it is 64 MB, "
+        f"replica {index}{more} must cross {link.name}. Each block's all-reduce, if it is 64 MB, "
         f"takes an estimated {there_ms:.2g} ms there, and {inside_ms:.2g} ms over {best.name}. "
         "Choose a layout.tp that divides the GPUs of a domain; `ntp doctor` shows those"
     )

@@ -15,10 +15,11 @@ class Liveness:
         self._recovery = recovery
         self._heard: dict[int, float] = {}
         self._beats: dict[int, Beat] = {}
+        self._idle: dict[int, tuple[float, float]] = {}  # when that beat came first, and last
         self._host_heard: dict[int, float] = {}  # by worker: its host's last sign of life
 
     def hear_host(self, beat: HostBeat, now: float) -> None:
-        self._host_heard.update(dict.fromkeys(range(beat.host, beat.host + beat.count), now))
+        self._host_heard.update(dict.fromkeys(beat.workers, now))
 
     def hear_worker(self, worker: int, now: float) -> None:
         self._heard[worker] = now
@@ -34,8 +35,14 @@ class Liveness:
         host_s = self._recovery.host_s
         return [w for w in workers if now - self._host_heard.get(w, now) >= host_s]
 
-    def hear(self, beat: Beat) -> None:
-        self._beats[beat.worker] = beat
+    def hear(self, beat: Beat, now: float) -> None:
+        """A worker is idle for as long as it repeats the same beat."""
+        since = self._idle[beat.worker][0] if beat == self._beats.get(beat.worker) else now
+        self._beats[beat.worker], self._idle[beat.worker] = beat, (since, now)
+
+    def _idle_s(self, worker: int) -> float:
+        since, last = self._idle[worker]
+        return last - since
 
     def begin(self, members: Collection[int], now: float) -> None:
         """A new generation: all members have just been heard from, and none is waiting yet."""
@@ -49,7 +56,7 @@ class Liveness:
         found = {}
         for beat in beats:
             limit_s = hang_s if beat.steady and holds_others_up else slow_s
-            if not beat.waiting_for and beat.idle_s >= limit_s:
+            if not beat.waiting_for and self._idle_s(beat.worker) >= limit_s:
                 found[beat.worker] = f"stuck for {limit_s:g} s"
         silent = (worker for worker in present if now - self._heard.get(worker, now) >= hang_s)
         return found | dict.fromkeys(silent, f"silent for {hang_s:g} s")
@@ -60,13 +67,13 @@ class Liveness:
         if host_s >= self._recovery.host_s:
             return host_s
         stuck = own_s < self._recovery.hang_timeout_s and worker in self._beats
-        return own_s + (self._beats[worker].idle_s if stuck else 0.0)
+        return own_s + (self._idle_s(worker) if stuck else 0.0)
 
     def deadlock(self, active: Collection[int]) -> str | None:
         """All wait and nothing moves: a link is down, or their calls do not match."""
         beats = [self._beats.get(worker) for worker in sorted(active)]
         hang_s = self._recovery.hang_timeout_s
-        if not all(beat and beat.waiting_for and beat.idle_s >= hang_s for beat in beats):
+        if not all(x and x.waiting_for and self._idle_s(x.worker) >= hang_s for x in beats):
             return None
         waits = dict.fromkeys(beat.waiting_for for beat in beats if beat is not None)
         return f"all waited {hang_s:g} s, for {' or '.join(map(str, list(waits)[:3]))}"

@@ -1,6 +1,6 @@
 """What the controller logs of steps and layouts."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 
 from ntp.control.protocol import messages as m
@@ -23,9 +23,9 @@ def step_lines(results: Collection[m.StepResult]) -> list[Log]:
 def seating(record: m.Record, tp: int) -> dict[str, object]:
     """The fields of a `layout` event that name workers."""
     seats: list[list[int | None]] = [[None] * tp for _ in record.layout.replicas]
-    for worker, seat in record.layout.seats(tp).items():
-        seats[seat // tp][seat % tp] = worker
-    idle = [worker for worker, _ in record.members if worker not in record.layout.indices]
+    for worker, seat in record.layout.seats.items():
+        seats[seat.replica][seat.column] = worker
+    idle = [worker for worker, _ in record.members if worker not in record.layout.seats]
     return {"seats": seats, "idle": idle}
 
 
@@ -34,7 +34,7 @@ def layout_line(
     record: m.Record,
     reason: str,
     logged_steps: int,
-    reports: Mapping[int, m.Report],
+    reports: Collection[m.Report],
     item_bytes: tuple[int, ...],
 ) -> Log:
     """`reports` are from those who trained in the layout before."""
@@ -50,7 +50,7 @@ def layout_line(
         "lost_steps": max(0, logged_steps - progress.step),
         "restored": record.restore and record.restore.kind,
         "step": progress.step,
-        "rolled_forward": sum(r.progress.votes < progress.votes for r in reports.values()),
+        "rolled_forward": sum(r.progress.votes < progress.votes for r in reports),
         "samples": [replica.samples for replica in record.layout.replicas],
         "leader": record.leader,
     }

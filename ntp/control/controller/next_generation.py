@@ -1,26 +1,19 @@
 """From the survivors' reports to the next generation's record."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from operator import attrgetter
 
+from ntp.config.settings import Config
 from ntp.control.controller.roster import Roster
-from ntp.control.protocol.messages import (
-    RUN,
-    SNAPSHOT,
-    Archive,
-    Prepared,
-    Progress,
-    Proposal,
-    Record,
-    Report,
-)
-from ntp.errors import InvariantError, StateLostError
+from ntp.control.protocol.messages import PAUSE, RUN, SNAPSHOT, Archive, Progress, Record, Report
+from ntp.errors import InvariantError, NoLayoutError, StateLostError
 from ntp.layout.layout import Layout
 from ntp.layout.planner import Planner
 from ntp.layout.seats import Seats
-from ntp.layout.units import Geometry, Share, combined, without
+from ntp.layout.units import Holding, combined, without
 
 
 def first_record(
@@ -29,24 +22,25 @@ def first_record(
     """Workers keep the weights that they built. If these differ, each unit's first holder wins."""
     ready = roster.waiting
     members = tuple((worker, ready[worker].incarnation) for worker in sorted(ready))
-    record = replace(record, generation=0, members=members, homes=roster.place())
+    record = replace(record, generation=0, members=members).noting(homes=roster.place())
     seats = roster.seats(ready, record.layout)
     if resume is not None:
         return _restoring(planner, record, seats, resume)
     geometry = planner.geometry
-    held = {worker: geometry.home_of(worker) for worker in sorted(ready)}
+    held = {worker: geometry.built_by(worker) for worker in sorted(ready)}
     digests = {pair for message in ready.values() for pair in message.digests}
     resets = {}
     if len(digests) > len(dict(digests)):
         taken = geometry.nothing
         for worker, home in held.items():
-            resets[worker] = without(home, taken)
-            taken = combined(taken, home)
+            resets[worker] = without(home.weights, taken)
+            taken = combined(taken, home.weights)
     else:  # who built another column than its seat's drops it, so as not to hold both
-        astray = {w for w, seat in seats.items() if seat % geometry.tp != geometry.column_of(w)}
-        kept = {geometry.column_of(worker) for worker in held.keys() - astray}
-        resets = {w: geometry.nothing for w in sorted(astray) if geometry.column_of(w) in kept}
-    held.update(resets)
+        built = {worker: geometry.grid.default_seat(worker)[1:] for worker in held}
+        moved = {worker for worker, seat in seats.items() if seat[1:] != built[worker]}
+        kept = {built[worker] for worker in held.keys() - moved}
+        resets = {worker: geometry.nothing for worker in sorted(moved) if built[worker] in kept}
+    held.update((worker, Holding.of(share)) for worker, share in resets.items())
     layout = planner.layout(seats, held)
     moves = planner.moves(layout, held)
     return replace(
@@ -64,7 +58,43 @@ def verdict(record: Record, reports: Collection[Report]) -> Progress:
 
 def at_boundary(record: Record, reports: Collection[Report]) -> bool:
     """Joiners and parked workers wait inside `job.steps`, and can only meet the others there."""
-    return all(r.at_boundary for r in reports if r.worker in record.layout.indices)
+    return all(r.at_boundary for r in reports if r.worker in record.layout.seats)
+
+
+def decide(
+    config: Config,
+    planner: Planner,
+    record: Record,
+    reports: Mapping[int, Report],
+    roster: Roster,
+    fallback: Archive | None,
+    tainted: bool,
+    count: int,
+) -> Record | None:
+    """The next record, or None if the job can go on only once lost workers are back.
+
+    Others can join only between two steps. So if the survivors are inside one and need a spare or
+    a replacement, they get a record that says to go there and report again: a regrouping.
+    """
+    returning = config.recovery.rejoin_after_s is not None and roster.awaited()
+    if returning and fallback is not None and not roster.members.keys() - roster.barred:
+        return None
+    mid_step = not at_boundary(record, reports.values())
+    try:
+        successor = next_record(planner, record, reports, roster, fallback, tainted)
+        regroup = config.layout.spares > 0 and could_improve(planner, roster, successor)
+    except NoLayoutError:
+        if not mid_step:
+            if returning:
+                return None
+            raise
+        unbounded = replace(planner, memory=None)  # no step will be taken in its layout
+        successor = next_record(unbounded, record, reports, roster, fallback, tainted)
+        if not (regroup := successor.progress.step < count):
+            raise
+    if regroup and mid_step and successor.progress.step < count:
+        return replace(successor, regroup=True, state=PAUSE)
+    return successor
 
 
 def next_record(
@@ -98,22 +128,22 @@ def next_record(
     )
     if record.final_votes is not None and record.final_votes > progress.votes:
         successor = replace(successor, final_votes=None)  # all who had finished it are lost
-    shares, untrusted = shares_of(geometry, record.layout), roster.untrusted
-    candidates = {worker for worker in reports if worker in shares} - untrusted
+    trained, untrusted = record.layout.holdings(geometry), roster.untrusted()
+    candidates = {worker for worker in reports if worker in trained} - untrusted
     if record.final_votes == progress.votes:  # no call is left that needs the lost units
         return replace(successor, leader=_leader(record, candidates))
 
     # With all who trained lost, the others' copies are from before any step of this generation.
-    outdated = shares.keys().isdisjoint(reports) and fallback and fallback.step > progress.step
+    outdated = trained.keys().isdisjoint(reports) and fallback and fallback.step > progress.step
     held, resets = {}, {}
     for worker, report in reports.items():
         behind = progress.votes - report.progress.votes
-        if tainted or outdated or worker in untrusted or (behind and worker not in shares):
+        if tainted or outdated or worker in untrusted or (behind and worker not in trained):
             resets[worker] = geometry.nothing  # in the last case, the others trained on without it
         elif behind == 0:
-            held[worker] = geometry.home_of(worker) if report.held is None else report.held
+            held[worker] = report.held or geometry.built_by(worker)
         elif behind == 1:
-            held[worker] = shares[worker]  # once it has rolled forward
+            held[worker] = trained[worker]  # once it has rolled forward
         else:
             raise InvariantError(f"worker {worker} is {behind} votes behind the others")
 
@@ -135,30 +165,29 @@ def next_record(
         successor,
         progress=replace(progress, copied=progress.copied or bool(moves)),
         layout=layout,
-        leader=_leader(record, layout.indices),
+        leader=_leader(record, layout.seats),
         moves=moves,
         resets=tuple(resets.items()),
     )
 
 
-def propose(planner: Planner, record: Record, roster: Roster) -> Proposal:
-    """The next record's layout, if those who train pass one more vote and nobody is lost."""
-    shares, before = shares_of(planner.geometry, record.layout), record.progress
-    after = replace(before, votes=before.votes + 1)
-    reports = {
-        w: Report(w, life, record.generation, after if w in shares else before, shares.get(w), True)
-        for w, life in roster.members.items()
-    }
-    likely = next_record(planner, record, reports, roster, None)
-    return Proposal(record.proposals + 1, likely.members, likely.layout, likely.moves)
+def layout_on(planner: Planner, roster: Roster, workers: set[int], record: Record) -> Layout:
+    """The layout that a pause would lead to, with those workers available."""
+    layout = record.layout
+    if workers == layout.seats.keys():
+        return layout
+    seats = roster.seats(workers, layout)
+    if seats.keys() == layout.seats.keys():
+        return layout
+    return planner.layout(seats, layout.holdings(planner.geometry))
 
 
-def built_everywhere(prepared: Collection[Prepared], successor: Record) -> tuple[str, ...]:
-    """The groups of a proposal that all their members have built, and come along with."""
-    members = set(successor.members)
-    present = (one for one in prepared if (one.worker, one.incarnation) in members)
-    tally = Counter(group for one in present for group in one.groups)
-    return tuple(name for (name, size), count in tally.items() if count == size)
+def could_improve(planner: Planner, roster: Roster, record: Record) -> bool:
+    """Whether a pause would change who trains."""
+    with contextlib.suppress(StateLostError):  # then a drained worker must stay for now
+        better = layout_on(planner, roster, roster.available(), record)
+        return better.workers != record.layout.workers
+    return False
 
 
 def _restoring(planner: Planner, record: Record, seats: Seats, archive: Archive) -> Record:
@@ -177,18 +206,8 @@ def _restoring(planner: Planner, record: Record, seats: Seats, archive: Archive)
         layout=layout,
         leader=_leader(record, layout.workers),
         restore=archive,
-        went_back=(record.generation, archive.step),
         resets=tuple((worker, planner.geometry.nothing) for worker, _ in record.members),
-    )
-
-
-def shares_of(geometry: Geometry, layout: Layout) -> dict[int, Share]:
-    home, tp = geometry.home, geometry.tp
-    shares = {worker: home[worker % tp] for worker in layout.indices}
-    for replica in layout.replicas:
-        if replica.shares or replica.columns:
-            shares |= {worker: replica.share(geometry, worker) for worker in replica.workers}
-    return shares
+    ).noting(went_back=(record.generation, archive.step))
 
 
 def _leader(record: Record, workers: Collection[int]) -> int:

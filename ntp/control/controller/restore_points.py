@@ -1,4 +1,4 @@
-"""The rungs below a live peer: the snapshots and checkpoints that a job could go back to."""
+"""The snapshots and checkpoints that the job can go back to, if a unit has no live copy."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Only devices are evicted: a step that keeps failing on sound devices is the program's fault."""
+"""Counts failed attempts at a step. One that keeps failing on sound devices ends the job."""
 
 from collections.abc import Iterable
 

@@ -1,28 +1,29 @@
 """Where each worker stands, as far as the controller knows."""
 
-import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
 
 from ntp.config.settings import LayoutConfig
 from ntp.control.protocol import messages as m
+from ntp.layout.grid import Grid
 from ntp.layout.layout import Layout
-from ntp.layout.seats import Domain, Seating, Seats, first_seats
+from ntp.layout.seats import Domain, Seating, Seats, first_order
 
 
 class Roster:
     def __init__(self, shape: LayoutConfig, record: m.Record) -> None:
-        self._shape = shape
-        self.size = shape.workers
+        self.grid, self.size = Grid(shape.replicas, shape.tp), shape.workers
         self.members: dict[int, int] = {}  # the record's, less those lost since
         self.active: set[int] = set()  # the layout's workers, less those lost since
         self.waiting: dict[int, m.Ready] = {}  # to become members
         self.finished: dict[int, m.Finished] = {}
-        self.barred = dict(record.barred)
-        self.hosts = {worker: host for worker, host, _ in record.places}
-        self.nvlinks = {
-            worker: name for worker, _, name in record.places
-        }  # of each that has been ready
+        self._barred = dict(record.barred)
+        self.barred = MappingProxyType(self._barred)  # who may not train, and why
+        self._evicted, self._recalled = dict(record.evicted), dict(record.recalled)
+        places = record.notes.places
+        self.hosts = {worker: host for worker, host, _ in places}
+        self.nvlinks = {worker: name for worker, _, name in places}  # of each that has been ready
         self._domains: Mapping[int, Domain] = {}
         self.out: dict[int, str] = {}  # lost and not coming back for now, and why
         self.begin(record)
@@ -31,7 +32,36 @@ class Roster:
         self.dead = dict.fromkeys(absent, -1)  # each worker's latest lost incarnation
         self.dead.update((w, life) for w, life in record.evicted if w not in self.members)
 
-    @property
+    def orders(self) -> dict[str, tuple[tuple[int, object], ...]]:
+        """The record's fields that name workers to kill, to replace and to keep out."""
+        tables = {"evicted": self._evicted, "recalled": self._recalled, "barred": self._barred}
+        return {name: tuple(table.items()) for name, table in tables.items()}
+
+    def bar(self, workers: Iterable[int], why: str) -> None:
+        """Only a quarantine replaces an earlier reason."""
+        for worker in workers:
+            if why == m.QUARANTINED or worker not in self._barred:
+                self._barred[worker] = why
+
+    def unbar(self, workers: Iterable[int]) -> None:
+        for worker in workers:
+            self._barred.pop(worker, None)
+
+    def restore(self, worker: int) -> None:
+        """An operator wants it back: lift any bar, and have a lost one replaced at once."""
+        self.unbar([worker])
+        if worker in self.absent():
+            self._recalled[worker] = self.dead[worker]
+            self.out.pop(worker, None)
+
+    def evict(self, worker: int) -> int:
+        """Have its process killed. Returns that one's incarnation."""
+        life = self._evicted[worker] = self.lives[worker]
+        return life
+
+    def cut_off(self) -> set[int]:
+        return {worker for worker, why in self.barred.items() if why == m.CUT_OFF}
+
     def untrusted(self) -> set[int]:
         """Nothing may be fetched from these."""
         return {worker for worker, why in self.barred.items() if why != m.DRAINED}
@@ -54,10 +84,11 @@ class Roster:
 
     def begin(self, record: m.Record) -> None:
         self.members = dict(record.members)
-        self.active = self.members.keys() & set(record.layout.workers)
+        self.active = self.members.keys() & record.layout.seats.keys()
         self.waiting = {w: ready for w, ready in self.waiting.items() if w not in self.members}
-        order = record.homes or range(self._shape.replicas * self._shape.tp)
-        self.homes = dict(zip(order, itertools.count()))
+        self.homes = dict(
+            zip(record.notes.homes or range(self.size), self.grid.seats, strict=False)
+        )
 
     def locate(self, ready: m.Ready) -> None:
         worker, place = ready.worker, (ready.host, ready.nvlink)
@@ -78,7 +109,7 @@ class Roster:
 
     def _find_domains(self) -> Mapping[int, Domain]:
         sizes = Counter(filter(None, self.nvlinks.values()))
-        linked = {w: name for w, name in self.nvlinks.items() if sizes[name] >= self._shape.tp}
+        linked = {w: name for w, name in self.nvlinks.items() if sizes[name] >= self.grid.tp}
         if not linked:
             return dict(self.hosts)
         guesses = {self.hosts[worker]: name for worker, name in linked.items()}
@@ -88,13 +119,13 @@ class Roster:
         }
 
     def place(self) -> tuple[int, ...]:
-        """At the start: choose the first seats. Returns them as `Record.homes`."""
-        self.homes = first_seats(self._shape.replicas, self._shape.tp, self.domains(), self.size)
-        return () if all(w == seat for w, seat in self.homes.items()) else tuple(self.homes)
+        """At the start: choose the first seats. Returns them as `Notes.homes`."""
+        order = first_order(self.grid, self.domains(), self.size)
+        self.homes = dict(zip(order, self.grid.seats, strict=True))
+        return () if order == list(range(len(order))) else tuple(order)
 
     def seats(self, workers: Collection[int], before: Layout) -> Seats:
-        seating = Seating(self._shape.replicas, self._shape.tp, self.homes, self.domains())
-        return seating.fill(set(workers), before)
+        return Seating(self.grid, self.homes, self.domains()).fill(set(workers), before)
 
     def available(self) -> set[int]:
         present = self.members.keys() | self.waiting.keys()

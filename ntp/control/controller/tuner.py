@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from ntp.config.settings import Config
 from ntp.control.controller.explain import name_workers
-from ntp.control.controller.next_generation import shares_of
 from ntp.control.controller.roster import Roster
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Action, Log
@@ -16,8 +15,8 @@ from ntp.layout.links import Links
 from ntp.layout.planner import Planner
 
 _WORTH_A_PAUSE = 0.015  # of the throughput
-# So slow a worker has few units, and what holds up its replica is the work that each one repeats.
-_CRAWLING, _CRAWLER_WORTH = 0.1, 0.95
+# A very slow worker has few units, but still repeats the unsharded work, which no estimate counts.
+_VERY_SLOW, _VERY_SLOW_WORTH = 0.1, 0.95
 
 
 class Tuner:
@@ -27,12 +26,12 @@ class Tuner:
         given = config.layout.speeds
         top = max(given, default=1)
         self._given = {worker: speed / top for worker, speed in enumerate(given) if speed < top}
-        speeds = dict(record.speeds if record.generation >= 0 else self._given)
+        speeds = dict(record.notes.speeds if record.generation >= 0 else self._given)
         self._stragglers = Stragglers(config.stragglers, speeds)
         self._boosts = Boosts(config)
         self.begun = False
         self.reason = ""  # for which a new layout is wanted
-        self._loads: dict[int, list[int]] = {}
+        self._loads: dict[int, list[int]] = {}  # by a group's first worker
 
     def tuned(self, planner: Planner) -> Planner:
         speeds, paces = dict(self._stragglers.speeds), dict(self._boosts.paces)
@@ -51,15 +50,15 @@ class Tuner:
         self, planner: Planner, layout: Layout, timed: m.Timed
     ) -> tuple[list[Action], dict[int, str]]:
         """Returns the actions, and the workers to drain, with the reasons."""
-        index, replica = layout.indices[timed.worker], layout.replica_of(timed.worker)
-        if index not in self._loads:
-            self._loads[index] = planner.loads(replica)
+        group = layout.group_of(timed.worker)
+        if timed.worker not in self._loads:
+            self._loads[timed.worker] = planner.loads(group)
         actions: list[Action] = []
         drains: dict[int, str] = {}
-        for worker in self._stragglers.observe(replica.workers, self._loads[index], timed):
+        for worker in self._stragglers.observe(group.workers, self._loads[timed.worker], timed):
             speed = self._stragglers.speeds.get(worker, 1.0)
             actions.append(Log("straggler", {"worker": worker, "speed": speed}))
-            self._boosts.doubt(replica)
+            self._boosts.doubt(group)
             self.reason = f"worker {worker} runs at {speed:.0%} of its peers' speed"
             if speed < 1 and not drains and self._is_a_burden(planner, layout, worker, speed):
                 drains[worker] = self.reason
@@ -68,10 +67,10 @@ class Tuner:
                     {w: s for w, s in self._given.items() if w == worker}
                 )
         if self._felt and not self.reason:
-            corrections, cost = self._boosts.observe(planner, replica, timed.whole_s)
+            corrections, cost = self._boosts.observe(planner, group, timed.whole_s)
             actions += corrections
             if cost is not None:
-                self._deal_again(planner, layout, replica.workers, *cost)
+                self._deal_again(planner, layout, group.workers, *cost)
         return actions, drains
 
     def read_back(self, power: m.Power) -> list[Action]:
@@ -89,7 +88,7 @@ class Tuner:
         return [Log("power", {**fields, "simulated": power.simulated})]
 
     def _is_a_burden(self, planner: Planner, layout: Layout, worker: int, speed: float) -> bool:
-        planner, held = self.tuned(planner), shares_of(planner.geometry, layout)
+        planner, held = self.tuned(planner), layout.holdings(planner.geometry)
         available = self._roster.available()
 
         def throughput(workers: set[int]) -> float:
@@ -98,7 +97,7 @@ class Tuner:
             except StateLostError:
                 return 0.0
 
-        worth = _CRAWLER_WORTH if speed <= _CRAWLING else 1
+        worth = _VERY_SLOW_WORTH if speed <= _VERY_SLOW else 1
         return throughput(available - {worker}) >= throughput(available) * worth
 
     def _deal_again(

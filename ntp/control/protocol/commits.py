@@ -12,8 +12,7 @@ from ntp.layout.layout import Layout
 
 def witnesses(layout: Layout) -> set[int]:
     """The workers that report each commit: two, however large the job is."""
-    running = [replica.workers for replica in layout.replicas if replica.workers]
-    return {running[0][0], running[-1][-1]}
+    return {layout.groups[0].workers[0], layout.groups[-1].workers[-1]}
 
 
 class Commits:

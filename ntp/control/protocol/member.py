@@ -1,28 +1,34 @@
 """A worker's side of the commit protocol, apart from its tensors, sockets and threads.
 
-- Every call that all workers make ends with a vote, and its effect is applied only by `on_pass`.
-- A halted worker reports what it finished and what it holds. Then it obeys only the verdict: if
-  that is one vote ahead, it runs `on_pass` in the old layout; otherwise the call is repeated.
+Every call that all workers make ends in the same way, which `Step._end` shows for a step:
+
+    try:
+        totals = member.vote(ballot)
+    except Interrupted:
+        totals = member.await_verdict()    # None, unless the vote passed in another worker
+    if totals is not None:
+        ...                                # only now may state change, and with no peer
+    member.follow_verdict()
+
+- A halted worker reports what it finished and what it holds, and then obeys only the verdict.
 - The new layout is taken up later, by `adopt`, at the start of the next such call.
 - A proposal's groups are built beside all that, and used only if the next record says to keep them.
 """
 
 import contextlib
 import functools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Generic, NoReturn, Protocol, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 from ntp.config.settings import Config
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.commits import witnesses
 from ntp.control.protocol.due_work import DueWork, due_work
-from ntp.errors import Interrupted, InvariantError
+from ntp.control.protocol.interfaces import Ballot, Client, G, Groups, State
+from ntp.errors import Interrupted, InvariantError, JobEnded
 
-G = TypeVar("G")  # what a worker runs with under one layout
 W = TypeVar("W")
-OnPass = Callable[[m.Totals], None]
 LEFT_ALONE = (
     "Some workers wait for others that have returned from train. Every worker must take all the "
     "steps, and call job.full_state_dict and job.evaluate whenever one does: not under "
@@ -30,92 +36,41 @@ LEFT_ALONE = (
 )
 
 
-class JobEnded(BaseException):
-    """The job is over, or its store is gone: the worker leaves without running more user code."""
+class Member(Generic[G]):
+    """One worker's place in the job: the record that it obeys, and how far it has come."""
 
-
-class Line(Protocol):
-    """To the controller."""
-
-    record: m.Record  # the latest
-
-    def send(self, message: m.Message) -> None: ...
-
-    def wait(
-        self, wanted: Callable[[m.Record], bool], timeout_s: float | None, what: str
-    ) -> m.Record: ...
-
-
-class Groups(Protocol):
-    @property
-    def error(self) -> str | None: ...
-
-    @property
-    def halted(self) -> bool: ...
-
-    def check(self) -> None: ...
-
-    def fail(self, reason: str) -> NoReturn: ...
-
-    def halt(self, generation: int) -> None: ...
-
-    def begin(self, generation: int, keep: Collection[str]) -> None: ...
-
-    def drop_prepared(self, keep: Collection[str]) -> None: ...
-
-
-class Member(ABC, Generic[G]):
-    def __init__(self, config: Config, who: tuple[int, int], link: Line, groups: Groups) -> None:
-        self.config = config
+    def __init__(
+        self, config: Config, who: tuple[int, int], client: Client, groups: Groups
+    ) -> None:
         self.worker = who[0]
-        self.record = m.Record()  # the one obeyed; the link may have a later one
+        self.record = m.Record()  # the one obeyed; the client may have a later one
         self.progress = m.Progress()
-        self.active = False
+        self.due = DueWork()  # that the next vote confirms
+        self.active = False  # it has a seat in the layout
+        self.stepping = False  # inside a step, until that commits or is given up
         self.is_leader = who == (0, 0)
-        self._who, self._line, self._groups = who, link, groups
-        self._call_votes: int | None = None  # the count when the present call began
+        self._config, self._who, self._client, self._groups = config, who, client, groups
         self._generation: G | None = None
-        self._on_pass: OnPass | None = None
-        self._due = DueWork()  # that the next vote confirms
+        self._ballot: Ballot | None = None  # of a vote that it entered, and that has not passed
+        self._verdict: m.Record | None = None  # heard, and not yet followed
+        self._call_votes: int | None = None  # the count when the present call began
         self._snapshot: m.Archive | None = None  # the latest begun
         self._last_step: m.StepResult | None = None
-        self._evidence: m.Evidence | None = None
-        self._alarm = self._unreadable = False
+        self._alarm = False
         self._proposal: int | None = None  # the number of the latest record's
 
-    @abstractmethod
-    def _take_up(self) -> G:
-        """Restore what the record says, form its groups, and start its transfer."""
+    def enrol(self, state: State[G], ready: m.Ready) -> None:
+        self._state = state
+        self._client.send(ready)
+        self._obey(self._client.wait(lambda r: self._who in r.members, None, "a place"))
 
-    @abstractmethod
-    def _prepare(self, record: m.Record, on_done: Callable[[dict[str, int]], None]) -> None:
-        """Start to build the groups that the record's proposal has, and its layout has not."""
-
-    @abstractmethod
-    def _let_go(self, successor: m.Record) -> None:
-        """Drop the generation, any save that no vote confirmed, and what the record resets."""
-
-    @abstractmethod
-    def _save(self, due: DueWork) -> None:
-        """Start the copies, which are complete when the worker enters the next vote."""
-
-    @abstractmethod
-    def _settle(self) -> None:
-        """A vote has passed: free the old copies, and write any checkpoint that it confirmed."""
-
-    @abstractmethod
-    def _await_disk(self) -> None: ...
-
-    @abstractmethod
-    def vote(self, on_pass: OnPass) -> None:
-        """Complete all that is in flight, audit if that is due, and `_cast` a ballot."""
-
-    def enrol(self, ready: m.Ready) -> None:
-        self._line.send(ready)
-        self._obey(self._line.wait(lambda r: self._who in r.members, None, "a place"))
-
-    def tries(self, count: int, prepare: Callable[[], W]) -> Iterator[W | None]:
-        """One item for each try at a step, until the loop is closed.
+    def tries(
+        self,
+        count: int,
+        load: Callable[[], W],
+        closing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> Iterator[W | None]:
+        """What `load` returns, for each try at a step. The loop's end runs inside `closing`.
 
         If others began a try that this worker missed, it gets a None, so that the user's code
         between steps runs equally often in all.
@@ -125,11 +80,12 @@ class Member(ABC, Generic[G]):
             work = []  # emptied by the yield: a try must not be kept alive from here
             if self._caught_up:
                 if self.progress.step >= count or self.record.stop:
-                    if self._close_loop(count):
-                        return
+                    with closing():
+                        if self._close_loop(count):
+                            return
                     continue
                 try:
-                    work.append(prepare())
+                    work.append(load())
                 except Interrupted:
                     continue
             self.progress = replace(self.progress, yields=self.progress.yields + 1)
@@ -142,84 +98,97 @@ class Member(ABC, Generic[G]):
         """
         self._groups.check()
         if self._generation is None:
-            self.is_leader = self.record.leader == self.worker
-            self._generation = self._take_up()
-        if self.active and self._moving and not overlap:
+            self.note_leader()
+            self._generation = self._state.take_up(self.record)
+        if self.active and self.record.is_moving(self.progress) and not overlap:
             self._needs_all()
-            self.vote(_nothing)
+            self.vote(self._plain_ballot())
         return self._generation
 
     def runs(self, generation: G) -> bool:
         return generation is self._generation
 
-    def open_step(self, final: bool = False) -> None:
-        self._needs_all()
-        self._due = due_work(self.config, self.record, self.progress, final)
-        self._snapshot = self._due.snapshot or self._snapshot
-        self._save(self._due)
+    def note_leader(self) -> None:
+        self.is_leader = self.record.leader == self.worker
+
+    def open_step(self) -> None:
+        self.stepping = True
+        self._begin_due_work(final=False)
 
     def audit_next_vote(self) -> None:
         """In a call that hands the state out, unless it has not changed since the last audit."""
         changed = self.progress.audited_step != self.progress.step
-        self._due = DueWork(audit=changed and self.config.audit.every > 0)
+        self.due = DueWork(audit=changed and self._config.audit.every > 0)
 
-    def committed(self, result: m.StepResult) -> None:
-        self._last_step = result
-        step, cursor = result.step + 1, self.progress.cursor + result.samples
-        self.progress = replace(self.progress, step=step, cursor=cursor)
-        if self.worker in witnesses(self.record.layout):
-            self._line.send(m.Committed(*self._who, result, self.progress.snapshot))
+    def vote(self, ballot: Ballot) -> m.Totals:
+        """Returns once the vote has passed. Raises `Interrupted` if only a verdict can tell."""
+        self._ballot = ballot
+        totals = self._state.tally(ballot, pause=self._client.record.state == m.PAUSE)
+        if totals.garbled or totals.skew:  # all get the same totals, so it passes nowhere
+            self._alarm = True
+            self._groups.fail("a vote found corruption")
+        return self._pass(totals)
 
-    def call(self, work: Callable[[G, OnPass], None], on_pass: OnPass | None = None) -> bool:
-        """Repeat `work` through faults until its vote passes. False if this worker is parked."""
-        passed = False
-
-        def note(totals: m.Totals) -> None:
-            nonlocal passed
-            passed = True
-            (on_pass or _nothing)(totals)
-
-        while not passed:
-            try:
-                generation = self.adopt()
-                if not self.active:
-                    return False
-                self._needs_all()
-                work(generation, note)
-            except Interrupted:
-                if not self.active:
-                    return False
-                self.recover()
-        return True
-
-    def recover(self, at_boundary: bool = False) -> None:
-        self._call_votes, left = None, self.record.generation
+    def await_verdict(self, at_boundary: bool = False) -> m.Totals | None:
+        """Report, and wait for the next record. Returns the totals of a vote to roll forward."""
+        self._call_votes = None
         report = m.Report(
             *self._who,
-            generation=left,
+            generation=self.record.generation,
             progress=self.progress,
             at_boundary=at_boundary,
             error=self._groups.error,
             last_step=self._last_step,
             snapshot=self._snapshot,
-            unreadable=self._unreadable,
-            evidence=self._evidence,
+            evidence=None if self._ballot is None else self._ballot.evidence,
             alarm=self._alarm,
         )
-        record = self._await_verdict(report)
+        self._client.send(self._state.complete(report))
+        # A parked worker reports at once, but a pause comes only at the end of a step.
+        recovery = self._config.recovery
+        timeout_s = 2 * recovery.backstop_s + recovery.start_timeout_s if self.active else None
+        record = self._verdict = self._client.wait(self._is_later, timeout_s, "a verdict")
         if self._who not in record.members:
             raise JobEnded  # evicted
-        if self.active and record.progress.votes > self.progress.votes:
-            self._pass(record.progress.totals)
-        self._obey(record)
+        passed = self.active and record.progress.votes > self.progress.votes
+        return self._pass(record.progress.totals) if passed else None
+
+    def committed(self, result: m.StepResult) -> None:
+        """The step's update is done."""
+        self._last_step, self.stepping = result, False
+        step, cursor = result.step + 1, self.progress.cursor + result.samples
+        self.progress = replace(self.progress, step=step, cursor=cursor)
+        if self.worker in witnesses(self.record.layout):
+            self._client.send(m.Committed(*self._who, result, self.progress.snapshot))
+
+    def follow_verdict(self) -> None:
+        """Leave this generation for the verdict's, if there has been one."""
+        if self._verdict is not None:
+            self._obey(self._verdict)
+
+    def call(self, work: Callable[[G], Ballot]) -> m.Totals | None:
+        """Repeat `work`, which changes no state, until its vote passes. None if parked."""
+        while True:
+            adopted = False
+            try:
+                generation, adopted = self.adopt(), True
+                if not self.active:
+                    return None
+                self._needs_all()
+                return self.vote(work(generation))
+            except Interrupted:
+                if not self.active:
+                    return None
+                if (totals := self._recover()) is not None and adopted:
+                    return totals
 
     def finish(self) -> NoReturn:
         """`train` has returned. Others may still need this worker's word on the last vote."""
         if self.record.generation >= 0:
-            self._await_disk()
-        self._line.send(m.Finished(*self._who, self.progress.votes, self._last_step))
+            self._state.await_disk()
+        self._client.send(m.Finished(*self._who, self.progress.votes, self._last_step))
         if self.record.generation < 0:
-            self._line.wait(lambda _: False, None, "the end")
+            self._client.wait(lambda _: False, None, "the end")
         while True:
             self._stand_by(at_boundary=False)
 
@@ -233,30 +202,12 @@ class Member(ABC, Generic[G]):
             self._proposal = number
             self._groups.drop_prepared(record.keep)
             if record.proposal is not None and self._who in record.proposal.members:
-                self._prepare(record, functools.partial(self._prepared, record.proposal.number))
+                on_done = functools.partial(self._prepared, record.proposal.number)
+                self._state.build_ahead(record, on_done)
 
     def _prepared(self, proposal: int, sizes: dict[str, int]) -> None:
         if proposal == self._proposal:  # only the latest message is repeated to a new controller
-            self._line.send(m.Prepared(*self._who, proposal, tuple(sizes.items())))
-
-    def _cast(
-        self, on_pass: OnPass, evidence: m.Evidence | None, tally: Callable[[bool], m.Totals]
-    ) -> None:
-        """`tally` is the collective. It is told whether this worker has heard of a pause."""
-        self._on_pass, self._evidence = on_pass, evidence
-        totals = tally(self._line.record.state == m.PAUSE)
-        if totals.garbled or totals.skew:  # all get the same totals, so it passes nowhere
-            self._alarm = True
-            self._groups.fail("a vote found corruption")
-        self._pass(totals)
-
-    def _await_verdict(self, report: m.Report) -> m.Record:
-        """A subclass first waits until nothing is in flight, and adds what the worker holds."""
-        self._line.send(report)
-        # A parked worker reports at once, but a pause comes only at the end of a step.
-        recovery = self.config.recovery
-        timeout_s = 2 * recovery.backstop_s + recovery.start_timeout_s if self.active else None
-        return self._line.wait(self._is_later, timeout_s, "a verdict")
+            self._client.send(m.Prepared(*self._who, proposal, tuple(sizes.items())))
 
     def _await_turn(self, steps_remain: bool) -> None:
         """Between steps: return when this worker is in a generation that may run."""
@@ -264,35 +215,88 @@ class Member(ABC, Generic[G]):
             if not self.active:
                 self._stand_by(at_boundary=True)
             elif self._groups.halted or (steps_remain and self._pause_due):
-                self.recover(at_boundary=steps_remain)
+                self._recover(at_boundary=steps_remain)
             else:
                 return
 
+    def _stand_by(self, at_boundary: bool) -> None:
+        """With no work in this generation: hand over any units, and wait for its end."""
+        if not self.active:
+            with contextlib.suppress(Interrupted):
+                self.adopt()
+        if self._groups.error is None:
+            self._client.wait(lambda r: r.state != m.RUN or self._is_later(r), None, "news")
+        if self._is_later(self._client.record):
+            raise JobEnded  # evicted
+        self._recover(at_boundary)
+
     def _close_loop(self, count: int) -> bool:
-        """Save, and meet once more. One try, as a restore may leave steps to take again."""
-        passed: list[m.Totals] = []
-        finished = self.progress.step >= count
+        """Save, and vote once more. One try, as a restore may leave steps to take again."""
+        finished, in_last_vote = self.progress.step >= count, False
         try:
             self.adopt()
-            self.open_step(final=True)
-            if self._due.checkpoint is not None:  # it is written once a vote has confirmed it
-                self.vote(_nothing)
+            self._begin_due_work(final=True)
+            if self.due.checkpoint is not None:  # it is written once a vote has confirmed it
+                self.vote(self._plain_ballot())
                 self._needs_all()
-            self._await_disk()
-            self.vote(passed.append)
+            self._state.await_disk()
+            in_last_vote = True
+            self.vote(self._plain_ballot())
         except Interrupted:
-            self.recover()
-        if not (passed and self.active):
-            return False
+            if self._recover() is None or not (in_last_vote and self.active):
+                return False
         if not finished:
             self.finish()  # preempted: the code after the loop is for a finished job
-        self.is_leader = self.record.leader == self.worker
+        self.note_leader()
         return True
 
-    @property
-    def _moving(self) -> bool:
-        """The generation has a transfer, which no vote has confirmed."""
-        return bool(self.record.moves) and self.progress.votes == self.record.progress.votes
+    def _recover(self, at_boundary: bool = False) -> m.Totals | None:
+        """Outside a step, where a vote that passed leaves nothing to apply."""
+        totals = self.await_verdict(at_boundary)
+        self.follow_verdict()
+        return totals
+
+    def _begin_due_work(self, final: bool) -> None:
+        self._needs_all()
+        self.due = due_work(self._config, self.record, self.progress, final)
+        self._snapshot = self.due.snapshot or self._snapshot
+        self._state.save(self.due)
+
+    def _plain_ballot(self) -> Ballot:
+        return self._state.prepare(self.due, self.progress)
+
+    def _pass(self, totals: m.Totals) -> m.Totals:
+        ballot, self._ballot, self._call_votes = self._ballot, None, None
+        if ballot is None:
+            raise InvariantError(f"vote {self.progress.votes} passed without worker {self.worker}")
+        self._state.settle(ballot)
+        progress, self.due = self.due.done(self.progress, totals), DueWork()
+        self.progress = replace(progress, votes=progress.votes + 1, totals=totals)
+        return totals
+
+    def _obey(self, record: m.Record) -> None:
+        self._state.let_go(record)
+        self._generation = self._ballot = self._verdict = self._last_step = None
+        self.due, self._alarm, self.stepping = DueWork(), False, False
+        if record.restore is not None:  # it may have failed its audit, unknown to a new controller
+            self._snapshot = None
+        yields = self.progress.yields if self.active else record.progress.yields
+        self.record, self.progress = record, replace(record.progress, yields=yields)
+        self.active = self.worker in record.layout.seats
+        self._groups.begin(record.generation, record.keep)
+
+    def _needs_all(self) -> None:
+        """From here to the next vote, it is a mistake for any worker to have left `train`."""
+        self._call_votes = self.progress.votes
+        self._check_company(self._client.record)
+
+    def _check_company(self, record: m.Record) -> None:
+        votes = self._call_votes
+        if votes is not None and record.final_votes is not None and votes >= record.final_votes:
+            self._client.send(m.Failed(LEFT_ALONE, 2))
+
+    def _is_later(self, record: m.Record) -> bool:
+        return record.generation > self.record.generation
 
     @property
     def _caught_up(self) -> bool:
@@ -303,51 +307,3 @@ class Member(ABC, Generic[G]):
         if self.record.regroup:
             return self._caught_up
         return self.progress.totals.pause and self.progress.votes > self.record.progress.votes
-
-    def _needs_all(self) -> None:
-        """From here to the next vote, it is a mistake for any worker to have left `train`."""
-        self._call_votes = self.progress.votes
-        self._check_company(self._line.record)
-
-    def _stand_by(self, at_boundary: bool) -> None:
-        if not self.active:
-            with contextlib.suppress(Interrupted):
-                self.adopt()
-        if self._groups.error is None:
-            self._line.wait(lambda r: r.state != m.RUN or self._is_later(r), None, "news")
-        if self._is_later(self._line.record):
-            raise JobEnded  # evicted
-        self.recover(at_boundary)
-
-    def _is_later(self, record: m.Record) -> bool:
-        return record.generation > self.record.generation
-
-    def _pass(self, totals: m.Totals) -> None:
-        on_pass, self._on_pass, self._call_votes = self._on_pass, None, None
-        if on_pass is None:
-            raise InvariantError(f"vote {self.progress.votes} passed without worker {self.worker}")
-        self._settle()
-        progress = self._due.done(self.progress, totals)
-        self.progress = replace(progress, votes=progress.votes + 1, totals=totals)
-        self._due, self._evidence = DueWork(), None
-        on_pass(totals)
-
-    def _obey(self, record: m.Record) -> None:
-        self._let_go(record)
-        self._generation = self._on_pass = self._last_step = self._evidence = None
-        self._due, self._alarm, self._unreadable = DueWork(), False, False
-        if record.restore is not None:  # it may have failed its audit, unknown to a new controller
-            self._snapshot = None
-        yields = self.progress.yields if self.active else record.progress.yields
-        self.record, self.progress = record, replace(record.progress, yields=yields)
-        self.active = self.worker in record.layout.indices
-        self._groups.begin(record.generation, record.keep)
-
-    def _check_company(self, record: m.Record) -> None:
-        votes = self._call_votes
-        if votes is not None and record.final_votes is not None and votes >= record.final_votes:
-            self._line.send(m.Failed(LEFT_ALONE, 2))
-
-
-def _nothing(_: m.Totals) -> None:
-    pass

@@ -6,12 +6,12 @@ All of it travels as JSON: only the classes named here are ever built from the s
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from ntp.config.settings import Fault
-from ntp.layout.layout import Layout, Move, Replica
+from ntp.layout.layout import Layout, Move, Replica, StageGroup
 from ntp.layout.planner import Memory
-from ntp.layout.units import Share, Space
+from ntp.layout.units import Holding, Share, Space
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Started(FromWorker):
 
 @dataclass(frozen=True)
 class Beat(FromWorker):
-    idle_s: float  # since its training thread last got anywhere
+    progress: int  # changes whenever its training thread gets anywhere
     waiting_for: str | None = None  # a group, or the controller
     steady: bool = False  # inside a step, and not the first of its generation
 
@@ -142,7 +142,7 @@ class Report(FromWorker):
 
     generation: int
     progress: Progress
-    held: Share | None = None  # None for its home share
+    held: Holding | None = None  # None for what it built
     at_boundary: bool = False  # between steps, inside `job.steps`, where a joiner waits too
     item_bytes: tuple[int, ...] = ()
     groups: tuple[tuple[str, int, int], ...] = ()  # intact: name, size and collectives issued
@@ -179,7 +179,7 @@ class Interlude(FromWorker):
 
 @dataclass(frozen=True)
 class Timed(FromWorker):
-    """From a replica's first worker: seconds a sample, in the first micro-batch of a step."""
+    """From a group's first worker: seconds a sample, in the first micro-batch of a step."""
 
     generation: int
     own_s: tuple[float, ...]  # by TP rank, with no waiting
@@ -236,6 +236,10 @@ class HostBeat:
     count: int
     link_check: int = 0  # the latest that it has answered
     unreachable: tuple[int, ...] = ()  # hosts
+
+    @property
+    def workers(self) -> range:
+        return range(self.host, self.host + self.count)
 
 
 @dataclass(frozen=True)
@@ -332,8 +336,10 @@ DRAINED, QUARANTINED, CUT_OFF = "drained", "quarantined", "cut off"
 
 @dataclass(frozen=True)
 class Proposal:
-    """What a pause would lead to. Its members build its groups while they train, and only then is
-    the pause asked for. It binds nobody: the next layout is planned from the reports."""
+    """The layout that a pause would lead to, so that workers can build its groups beforehand.
+
+    It binds nobody: the next layout is planned from the reports.
+    """
 
     number: int
     members: tuple[tuple[int, int], ...]
@@ -342,52 +348,77 @@ class Proposal:
 
 
 @dataclass(frozen=True)
-class Record:
-    """Verdict, members and layout in one value, so that nobody sees one without the others.
+class Notes:
+    """What only the next controller needs, and no live process would tell it again."""
 
-    `state` goes from RUN to PAUSE (leave after the next vote) or HALT (leave now). The next
-    generation begins once every live member has reported, so no member ever misses one.
-
-    It also has all that a new controller needs, and that no live process would tell it again.
-    """
-
-    generation: int = -1
-    state: str = RUN
-    members: tuple[tuple[int, int], ...] = ()  # worker and incarnation, parked ones too
-    progress: Progress = Progress()  # the verdict: a member one vote behind rolls forward
-    layout: Layout = Layout(())  # noqa: RUF009 (immutable)
-    leader: int = 0
-    moves: tuple[Move, ...] = ()
-    restore: Archive | None = None  # every worker goes back to it
-    away: tuple[int, ...] = ()  # hosts that are not worth asking for their part of it
-    went_back: tuple[int, int] = (0, 0)  # the generation and step of the latest restore
-    regroup: bool = False  # take no step in this layout, but report from between two
-    stop: bool = False  # take no more steps: save, and end
-    resets: tuple[tuple[int, Share], ...] = ()  # workers that hold less than they believe
-    keep: tuple[str, ...] = ()  # groups that carry over
-    proposal: Proposal | None = None
-    proposals: int = 0  # made so far
-    final_votes: int | None = None  # a worker returned from `train` after this many
-    evicted: tuple[tuple[int, int], ...] = ()  # processes that their supervisors must kill
-    recalled: tuple[tuple[int, int], ...] = ()  # lost processes to replace without more delay
-    barred: tuple[tuple[int, str], ...] = ()  # workers that may not train, and why
-    homes: tuple[int, ...] = ()  # each seat's first worker, unless that is its number
+    homes: tuple[int, ...] = ()  # each seat's first worker, unless they are in order of id
     speeds: tuple[tuple[int, float], ...] = ()  # of the workers that are slow
     ailments: tuple[tuple[int, float], ...] = ()  # the time of each worker's last one heeded
     places: tuple[tuple[int, int, str], ...] = ()  # lost workers, their hosts and their NVLinks
+    went_back: tuple[int, int] = (0, 0)  # the generation and step of the latest restore
+    proposals: int = 0  # made so far
     preempted: str = ""  # why, if so
-    link_check: int = 0  # hosts test their links to each other whenever this grows
-    term: int = 0  # how many controllers the job has had before
-    controller: int = 0  # the host of this one
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that the controller publishes, as one value, so that nobody sees half of a change.
+
+    `state` goes from RUN to PAUSE (leave after the next vote) or HALT (leave now). The next
+    generation begins once every live member has reported, so no member ever misses one.
+    """
+
+    # The generation, fixed when it begins.
+    generation: int = -1
+    members: tuple[tuple[int, int], ...] = ()  # worker and incarnation, parked ones too
+    progress: Progress = Progress()  # the verdict: a member one vote behind rolls forward
+    layout: Layout = Layout()  # noqa: RUF009 (immutable)
+    leader: int = 0
+    resets: tuple[tuple[int, Share], ...] = ()  # workers that hold less than they believe
+    keep: tuple[str, ...] = ()  # groups that carry over
+    moves: tuple[Move, ...] = ()
+    restore: Archive | None = None  # every worker goes back to it
+    away: tuple[int, ...] = ()  # hosts that are not worth asking for their part of it
+    regroup: bool = False  # take no step in this layout, but report from between two
+    stop: bool = False  # take no more steps: save, and end
+    # What changes while it runs.
+    state: str = RUN
+    proposal: Proposal | None = None
+    final_votes: int | None = None  # a worker returned from `train` after this many
     exit_code: int | None = None  # set when the job has ended
     reason: str = ""  # why it has
+    # For supervisors and agents.
+    evicted: tuple[tuple[int, int], ...] = ()  # processes to kill
+    recalled: tuple[tuple[int, int], ...] = ()  # lost processes to replace without more delay
+    barred: tuple[tuple[int, str], ...] = ()  # workers that may not train, and why
+    link_check: int = 0  # hosts test their links to each other whenever this grows
+    # The controller.
+    term: int = 0  # how many controllers the job has had before
+    controller: int = 0  # the host of this one
+    notes: Notes = Notes()
+
+    def noting(self, **fields: Any) -> "Record":
+        return amended(self, notes=amended(self.notes, **fields))
+
+    def is_moving(self, progress: Progress) -> bool:
+        """Whether it has a transfer that no vote has confirmed yet."""
+        return bool(self.moves) and progress.votes == self.progress.votes
+
+
+Amendable = TypeVar("Amendable", Record, Notes)
+
+
+def amended(value: Amendable, **fields: Any) -> Amendable:
+    """With those fields; the same object if it has them already, which is then not published."""
+    changed = any(getattr(value, name) != new for name, new in fields.items())
+    return dataclasses.replace(value, **fields) if changed else value
 
 
 _CLASSES = {
     cls.__name__: cls
     for cls in (
-        *(Fault, Layout, Memory, Move, Replica, Space),
-        *(Archive, Evidence, JobShape, Progress, Proposal, Record, StepResult, Totals),
+        *(Fault, Holding, Layout, Memory, Move, Replica, Space, StageGroup),
+        *(Archive, Evidence, JobShape, Notes, Progress, Proposal, Record, StepResult, Totals),
         *(HostBeat, Refused, Failed, Preempted, Drain, Restore, Tick),
         *(Ailing, Energy, Power, Remark),
         *FromWorker.__subclasses__(),

@@ -1,13 +1,10 @@
 """The job's keys in the torch.distributed store: a queue in, and one record out."""
 
-import json
-import math
 import re
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any
 
 from torch.distributed import DistStoreError
 
@@ -15,6 +12,7 @@ from ntp.comm.builder import STORE_PREFIX
 from ntp.comm.store import Address
 from ntp.control.protocol.messages import Message, Record, decode, encode
 from ntp.control.protocol.outbox import Outbox
+from ntp.control.service.facts import Facts
 
 ADDRESS_FILE = "store.json"  # in the run's folder, for the commands that operate a job
 # A watcher sleeps on the key that the next ring will set. Far older keys are deleted.
@@ -27,26 +25,13 @@ class DeposedError(Exception):
     """Another controller has taken the job over, or a supervisor has ended it."""
 
 
-@dataclass(frozen=True)
-class Host:
-    """It has `count` workers, from `first` on, and its agent listens at that address."""
-
-    first: int
-    count: int
-    address: str = ""
-    port: int = 0
-
-    @property
-    def workers(self) -> range:
-        return range(self.first, self.first + self.count)
-
-
 class Channel:
     """One client. Its calls are serialised, so each thread that blocks needs its own."""
 
     def __init__(self, address: Address, deadline_s: float | None = None) -> None:
         self.address = address
         self.store = address.connect(deadline_s)
+        self.facts = Facts(self.store)
         self._outbox = Outbox(lambda term, x: self.store.queue_push(f"inbox/{term}", encode(x)))
         self._version, self._record = 0, Record()
         self._published = b""
@@ -125,55 +110,6 @@ class Channel:
         for number in (rings - 1, rings):  # the last to ring may have died halfway
             self.store.set(f"bell/{number}", "")
         self.store.delete_key(f"bell/{rings - _BELLS_KEPT}")
-
-    def show(self, status: dict[str, Any]) -> None:
-        self.store.set("status", json.dumps(status))
-
-    def status(self) -> dict[str, Any]:
-        return json.loads(self.store.get("status"))
-
-    def set_boosts(self, boosts: dict[int, tuple[float, float]]) -> None:
-        """For each worker that has one: its power limit and its speed, against the usual."""
-        self.store.set("boosts", json.dumps(list(boosts.items())))
-
-    def boosts(self) -> dict[int, tuple[float, float]]:
-        text = self.store.compare_set("boosts", "", "[]")
-        return {worker: (ratio, speed) for worker, (ratio, speed) in json.loads(text)}
-
-    def set_gpu(self, worker: int, uuid: str) -> None:
-        self.store.set(f"gpus/{worker}", uuid)
-
-    def gpu_of(self, worker: int) -> str:
-        """Its UUID, or "" before the worker has found it."""
-        return self.store.compare_set(f"gpus/{worker}", "", "").decode()
-
-    def show_goodput(self, goodput: float) -> None:
-        self.store.set("goodput", repr(goodput))
-
-    def goodput(self) -> float:
-        return float(self.store.get("goodput")) if self.store.check(["goodput"]) else math.nan
-
-    def answer(self, request: int, refusal: str) -> None:
-        self.store.set(f"answer/{request}", json.dumps(refusal))
-
-    def take_answer(self, request: int) -> str | None:
-        key = f"answer/{request}"
-        if not self.store.check([key]):
-            return None
-        refusal = json.loads(self.store.get(key))
-        self.store.delete_key(key)
-        return refusal
-
-    def announce(self, host: Host) -> None:
-        known = self.store.check([f"hosts/{host.first}"])
-        self.store.set(f"hosts/{host.first}", json.dumps(vars(host)))
-        if not known:
-            self.store.append("hosts", f"hosts/{host.first} ")  # type: ignore[attr-defined]
-
-    def hosts(self) -> list[Host]:
-        """Of a job that has several. Some may be dead."""
-        keys = self.store.get("hosts").decode().split() if self.store.check(["hosts"]) else []
-        return [Host(**json.loads(text)) for text in self.store.multi_get(keys)] if keys else []
 
     def forget_groups(self, before: int) -> None:
         """Delete the keys with which the groups of earlier generations met."""

@@ -1,20 +1,25 @@
 """A worker's end of the control plane."""
 
+import contextlib
 import threading
+import time
 from collections.abc import Callable
 
+from torch.distributed import DistError
+
 from ntp.config.settings import Fault
-from ntp.control.protocol.member import JobEnded
-from ntp.control.protocol.messages import Fired, Message, Record
+from ntp.control.protocol.messages import Beat, Fired, Message, Record
 from ntp.control.service.channel import Channel
+from ntp.control.service.facts import broken_key
+from ntp.errors import JobEnded
 from ntp.layout.samples import derive_seed
 
 
 class ControllerClient:
     """Keeps the latest record."""
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+    def __init__(self, channel: Channel, who: tuple[int, int]) -> None:
+        self.channel, self.who = channel, who
         self.record = Record()
         self.awaited: str | None = None
         self._store_lost = False
@@ -35,6 +40,17 @@ class ControllerClient:
 
         self.channel.listen_for_records(deliver)
 
+    def beat(self, every_s: float, pulse: Callable[[], tuple[int, str | None, bool]]) -> None:
+        """Send a `Beat` of those fields, from a thread, for as long as the process runs."""
+
+        def loop() -> None:
+            with contextlib.suppress(DistError):  # the store is gone, and so is the job
+                while True:
+                    self.send(Beat(*self.who, *pulse()))
+                    time.sleep(every_s)
+
+        threading.Thread(target=loop, name="ntp-heartbeat", daemon=True).start()
+
     def send(self, message: Message) -> None:
         self.channel.send(message)
 
@@ -54,7 +70,8 @@ class ControllerClient:
                 raise JobEnded
             return self.record
 
-    def claim_fault(self, who: tuple[int, int], index: int, fault: Fault, step: int) -> bool:
+    def claim_fault(self, index: int, fault: Fault, step: int) -> bool:
+        """Count a firing of an injected fault, for the whole job. False if it is used up."""
         store, key = self.channel.store, f"fired/{derive_seed(index, fault)}"
         if fault.rate is None:
             if (firing := store.add(key, 1)) > fault.times:
@@ -65,17 +82,7 @@ class ControllerClient:
             firing = 1
             store.set(key, str(step + 1))
         if fault.probe == "fail":
-            store.set(broken_key(who[0]), "")
-        self.send(Fired(*who, index, fault, step, firing))
+            store.set(broken_key(self.who[0]), "")
+        self.send(Fired(*self.who, index, fault, step, firing))
         self.channel.flush()
         return True
-
-
-def broken_key(worker: int) -> str:
-    """Set by an injected fault whose device is to fail its probes."""
-    return f"broken/{worker}"
-
-
-def unfit_key(worker: int) -> str:
-    """Set by the monitor while the worker's GPU must not be used."""
-    return f"unfit/{worker}"

@@ -1,6 +1,6 @@
 """Feeds the controller from the store, and carries out its actions."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from ntp.control.controller.log_events import seating
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Action, Answer, Boost, Discard, Log, Publish, Seal
 from ntp.control.protocol.outbox import outlives_sender
+from ntp.control.service.assignment import JobStart
 from ntp.control.service.channel import LISTEN, Channel
 from ntp.control.service.clock import Clock
 from ntp.control.service.log_writer import LogWriter
@@ -36,26 +37,12 @@ class CheckpointStore(Protocol):
     def finish(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class JobStart:
-    """What the `start` event says."""
-
-    job: str
-    time: float
-    dir: str
-    device: str
-
-
 class Driver:
     def __init__(
         self, config: Config, channel: Channel, checkpoints: CheckpointStore, job_start: JobStart
     ) -> None:
-        self._config, self._channel, self._checkpoints, self._job_start = (
-            config,
-            channel,
-            checkpoints,
-            job_start,
-        )
+        self._config, self._channel = config, channel
+        self._checkpoints, self._job_start = checkpoints, job_start
         self._clock = Clock(2 * TICK_S)
         self._generation = -1
         self._halted = False
@@ -81,7 +68,7 @@ class Driver:
         controller = self._controller = Controller(
             self._config, self._clock.now(), self._checkpoints.find(), record, self._log.history
         )
-        channel.show(controller.status())
+        channel.facts.set_status(controller.status())
         for left in channel.leftovers(record.term - 1) if record.term else ():
             if outlives_sender(left):
                 self._perform(controller.handle(left, self._clock.now()))
@@ -100,9 +87,9 @@ class Driver:
             if isinstance(message, m.Tick):
                 next_tick = self._clock.now() + _LEAST_TICK_S
                 if (goodput := self._log.fresh_goodput()) is not None:
-                    channel.show_goodput(goodput)
+                    channel.facts.set_goodput(goodput)
             if stale and isinstance(message, m.Tick | m.Drain | m.Restore):
-                channel.show(controller.status())
+                channel.facts.set_status(controller.status())
                 stale = False
             self._perform(actions)
         channel.flush()
@@ -116,7 +103,7 @@ class Driver:
                 case Log():
                     self._log.write(action.event, **action.fields)
                 case Answer(request, refusal):
-                    self._channel.answer(request, refusal)
+                    self._channel.facts.answer(request, refusal)
                 case Seal():
                     self._channel.check_term()
                     self._seal(action)

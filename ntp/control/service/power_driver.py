@@ -17,7 +17,7 @@ class PowerDriver:
         self._driver, self._channel = driver, channel
         self._simulated = SimulatedPower(config)
         self._boosts: dict[int, tuple[float, float]] = {}
-        channel.set_boosts({})  # an earlier controller's, which this one asks for anew
+        channel.facts.set_boosts({})  # an earlier controller's, which this one asks for anew
 
     def request(self, boost: Boost) -> tuple[dict[str, Any] | None, Power | None]:
         """Returns the `boost` event's fields, and what a simulated device reads back at once."""
@@ -27,7 +27,7 @@ class PowerDriver:
             self._boosts[worker] = boost.ratio, boost.speed
         self._boosts = {worker: asked for worker, asked in self._boosts.items() if asked[0] > 1}
         if self._driver != "log":
-            self._channel.set_boosts(self._boosts)
+            self._channel.facts.set_boosts(self._boosts)
         fields = {
             "workers": boost.workers,
             "reason": boost.reason,

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from ntp.config.settings import Config
 from ntp.control.protocol.actions import Boost
-from ntp.layout.layout import Layout, Replica
+from ntp.layout.layout import Layout, StageGroup
 from ntp.layout.planner import Planner
 from ntp.layout.seats import Domain
 
@@ -51,24 +51,24 @@ class Boosts:
     ) -> list[Boost]:
         """Withdrawals come first, so that the power they free is there for the requests."""
         tp = planner.geometry.tp
-        damaged = {i: r for i, r in enumerate(layout.replicas) if 0 < len(r.workers) < tp}
-        ceilings = self._ceilings(layout, list(damaged.values()), domains) if damaged else {}
+        damaged = {group: i for i, _, group in layout.placed_groups() if len(group.workers) < tp}
+        ceilings = self._ceilings(layout, list(damaged), domains) if damaged else {}
         loops, requests = {}, []
-        for index, replica in damaged.items():
-            speed, ceiling = planner.estimate(replica), ceilings[replica.workers]
-            loop = self._loops.get(replica.workers)
+        for group, index in damaged.items():
+            speed, ceiling = planner.estimate(group), ceilings[group.workers]
+            loop = self._loops.get(group.workers)
             if loop is None or (loop.speed, loop.ceiling) != (speed, ceiling):
                 loop = _Loop(speed, max(1.0, min(ceiling, speed ** (1 / _EXPONENT))), ceiling)
-                reason = f"replica {index} runs at degree {len(replica.workers)}"
-                requests += [Boost(replica.workers, speed, loop.ratio, reason)] * (speed > 1)
+                reason = f"replica {index} runs at degree {len(group.workers)}"
+                requests += [Boost(group.workers, speed, loop.ratio, reason)] * (speed > 1)
             if speed > 1:
-                loops[replica.workers] = loop
+                loops[group.workers] = loop
         self.paces = {workers: pace for workers, pace in self.paces.items() if workers in loops}
         return self._withdraw(loops, "no longer needed") + requests
 
-    def doubt(self, replica: Replica) -> None:
+    def doubt(self, group: StageGroup) -> None:
         """It has had a straggler for some steps, whose times are no guide."""
-        self.paces.pop(replica.workers, None)
+        self.paces.pop(group.workers, None)
         for _ in range(min(2 * self._config.stragglers.steps, len(self._healthy_s) - 1)):
             self._healthy_s.pop()
 
@@ -76,13 +76,13 @@ class Boosts:
         return self._withdraw({}, "the job ended")
 
     def observe(
-        self, planner: Planner, replica: Replica, sample_s: float
+        self, planner: Planner, group: StageGroup, sample_s: float
     ) -> tuple[list[Boost], tuple[float, float] | None]:
         """Returns any correction; and, unless more power is coming, the cost and its doubt."""
-        loop = self._loops.get(replica.workers)
+        loop = self._loops.get(group.workers)
         if loop is None:
-            if replica.shares is None:
-                self._healthy_s.append(sample_s / planner.estimate(replica))
+            if group.shares is None:
+                self._healthy_s.append(sample_s / planner.estimate(group))
             return [], None
         if not self._healthy_s:
             return [], None
@@ -99,7 +99,7 @@ class Boosts:
             slope = min(
                 _STEEPEST, math.log(loop.before[1] / lag) / math.log(ratio / loop.before[0])
             )
-        if lag - doubt > _BAND[1] and self._was_granted(replica.workers, loop.ratio):
+        if lag - doubt > _BAND[1] and self._was_granted(group.workers, loop.ratio):
             ratio = min(loop.ceiling, ratio * (lag / _AIM) ** (1 / max(_EXPONENT, slope)))
         elif lag + doubt < _BAND[0]:
             least = 1.0 if loop.before else (1 + ratio) / 2  # nothing is known of the slope yet
@@ -113,7 +113,7 @@ class Boosts:
         loop.ratio, loop.direction, loop.skip = ratio, direction, 1
         loop.lags.clear()
         reason = f"a sample takes it {lag:.3f} of a healthy replica's time"
-        boost = Boost(replica.workers, max(loop.speed, ratio**_EXPONENT), ratio, reason)
+        boost = Boost(group.workers, max(loop.speed, ratio**_EXPONENT), ratio, reason)
         return [boost], cost if direction < 0 else None
 
     def _limit_of(self, worker: int) -> tuple[float, float]:
@@ -124,18 +124,18 @@ class Boosts:
         return all(now >= 0.99 * ratio * usual for usual, now in map(self._limit_of, workers))
 
     def _ceilings(
-        self, layout: Layout, damaged: list[Replica], domains: Mapping[int, Domain]
+        self, layout: Layout, damaged: list[StageGroup], domains: Mapping[int, Domain]
     ) -> dict[Workers, float]:
         """A domain's boosted workers share what its budget has beyond those who train."""
         power = self._config.power
         typical_w = statistics.fmean(usual for usual, _ in self.limits_w.values() or [(1, 1)])
-        boosted = {worker for replica in damaged for worker in replica.workers}
+        boosted = {worker for group in damaged for worker in group.workers}
         free: dict[Domain | None, float] = defaultdict(float)
         asking: dict[Domain | None, float] = defaultdict(float)
         touched = set(map(domains.get, boosted))
         for worker in (w for w in range(self._config.layout.workers) if domains.get(w) in touched):
             usual_w, domain = self.limits_w.get(worker, (typical_w,))[0], domains.get(worker)
-            free[domain] += usual_w * (power.budget_ratio - (worker in layout.indices))
+            free[domain] += usual_w * (power.budget_ratio - (worker in layout.seats))
             asking[domain] += usual_w * (worker in boosted)
         most = {domain: 1 + free[domain] / watts for domain, watts in asking.items() if watts}
         return {

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ntp import private
 from ntp.comm.group import GroupKey
 from ntp.comm.mesh import Mesh
 from ntp.errors import UsageError
@@ -35,7 +36,8 @@ def sync_groups(
     geometry: Geometry, layout: Layout, worker: int, exchanges: Sequence[Exchange]
 ) -> list[GroupKey]:
     """That of the worker's column, and then one for each of its exchanges."""
-    column = layout.columns(geometry)[layout.replica_of(worker).column(geometry.tp, worker)]
+    seat = layout.seats[worker]
+    column = layout.columns(seat.stage, geometry.tp)[seat.column]
     return [GroupKey("side", members) for members in (column, *(e.members for e in exchanges))]
 
 
@@ -53,9 +55,8 @@ class GradientSync:
         self._column, *keys = sync_groups(geometry, layout, worker, exchanges)
         self._exchanges = list(zip(exchanges, keys, strict=True))
         self._routed_spaces = routed_spaces(geometry, layout)
-        replica = layout.replica_of(worker)
-        self._owned = geometry.owned[replica.column(geometry.tp, worker)]
-        self._first = replica.workers[0] == worker
+        self._owned = geometry.owned[layout.seats[worker].column]
+        self._first = layout.group_of(worker).workers[0] == worker
         self.void: Tensor | None = None  # if true, the present backward pass adds nothing
         self._stream, self._bound = side_stream(model.device, "sync"), False
         self._trainable: list[Entry] = []
@@ -97,9 +98,8 @@ class GradientSync:
         self._uses[region] += change
 
     def takes(self, weight: Tensor) -> bool:
-        """Unless the user has a hook on it, which only autograd would call."""
-        hooks = len(weight._backward_hooks or ()) + len(weight._post_accumulate_grad_hooks or ())
-        return hooks == 1 and id(weight) in self._places
+        """Whether `add_product` may serve it: not if the user has a hook, which autograd calls."""
+        return private.count_gradient_hooks(weight) == 1 and id(weight) in self._places
 
     def add_product(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
         gradient = self._open(weight)
@@ -128,7 +128,7 @@ class GradientSync:
         self._stream.join()
         if not counted:
             return torch.zeros((), dtype=torch.float64, device=self._model.device)
-        return torch.stack(torch._foreach_norm(counted)).double().square().sum()
+        return torch.stack(private.foreach_norm(counted)).double().square().sum()
 
     def touched(self) -> list[bool]:
         """For each of the model's parameters, whether this worker computed a gradient."""
@@ -138,7 +138,7 @@ class GradientSync:
     def gradients(self, scale: float, used: str) -> Iterator[Gradient]:
         """The scaled sums of the parameters that any worker used."""
         if buffers := [bucket.flat for bucket in self._buckets if bucket.flat.numel()]:
-            torch._foreach_mul_(buffers, scale)
+            private.foreach_mul_(buffers, scale)
         wanted = {id(e) for e, bit in zip(self._model.parameters, used, strict=True) if bit == "1"}
         return (g for bucket in self._buckets for g in bucket.gradients if id(g.entry) in wanted)
 

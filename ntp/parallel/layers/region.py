@@ -51,14 +51,14 @@ class Context:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._tokens: Tensor | None = None
-        self._bound: tuple[Reducer, Observer] | None = None
+        self._bound: tuple[Reducer, Sequence[Observer]] | None = None
         self._halted = False
         self.products = Products()
         self._outer_stream: Tensor | None = None
 
     @contextlib.contextmanager
-    def bound(self, group: Reducer, observer: Observer) -> Iterator[None]:
-        self._bound, self._tokens, self._outer_stream = (group, observer), None, None
+    def bound(self, group: Reducer, *observers: Observer) -> Iterator[None]:
+        self._bound, self._tokens, self._outer_stream = (group, observers), None, None
         try:
             yield
         finally:
@@ -72,7 +72,7 @@ class Context:
         finally:
             self._halted = False
 
-    def current(self) -> tuple[Reducer, Observer]:
+    def current(self) -> tuple[Reducer, Sequence[Observer]]:
         if self._halted:
             raise Interrupted
         if self._bound is None:
@@ -95,11 +95,12 @@ class Context:
     @torch.compiler.disable
     def enter(self, region: int, inputs: Sequence[Any], random: bool = False) -> list[Any]:
         """With `random`, draws until `leave` come from a stream of this worker's own."""
-        group, observer = self.current()
+        group, observers = self.current()
         kind = self.device.type
         if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
             refuse_fp16(torch.get_autocast_dtype(kind))
-        observer.before_forward(region)
+        for observer in observers:
+            observer.before_forward(region)
         if random:
             # Seeded from the CPU's stream, which checkpointing rewinds before it recomputes.
             seed = derive_seed(int(torch.randint(2**62, (), device="cpu")), group.rank)
@@ -149,14 +150,16 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        group, observer = ctx.context.current()
+        group, observers = ctx.context.current()
         # Several inputs may have been given the same tensor, and each is summed in place.
         totals = [gradients[0].contiguous()]
         totals += [other.clone(memory_format=torch.contiguous_format) for other in gradients[1:]]
-        observer.before_reducing(ctx.region)
+        for observer in observers:
+            observer.before_reducing(ctx.region)
         sums = [group.all_reduce(total) for total in totals]
         ctx.context.products.settle()
-        observer.after_backward(ctx.region)
+        for observer in observers:
+            observer.after_backward(ctx.region)
         for pending in sums:
             pending.wait()
         return None, None, *totals

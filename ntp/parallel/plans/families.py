@@ -9,7 +9,7 @@ from torch import nn
 
 from ntp.config.versions import refuse_older
 from ntp.errors import UsageError
-from ntp.parallel.plans.plan import MLP, Attention, Block, Experts, Plan, Vocabulary
+from ntp.parallel.plans.plan import MLP, Attention, Block, Experts, Layers, Plan, Vocabulary
 
 
 def _grouped(module: Any, heads: int, kv_heads: int) -> None:
@@ -100,4 +100,5 @@ def plan_for(model: Any) -> Plan:
     base = f"{names[model.base_model]}.".lstrip(".")
     head = names.get(model.get_output_embeddings())
     vocabulary = Vocabulary(names[model.get_input_embeddings()], head=head)
-    return [vocabulary, *FAMILIES[family](model, base)]
+    layers = Layers(f"{base}{'h' if family == 'gpt2' else 'layers'}.*")
+    return [vocabulary, layers, *FAMILIES[family](model, base)]

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from ntp import private
 from ntp.layout import ranges
 from ntp.layout.ranges import Ranges
 from ntp.layout.units import REPLICATED, Share, Space
@@ -87,7 +87,7 @@ class Placement:
 def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """To the first of each pair from the second, in one call."""
     if pairs:
-        torch._foreach_copy_([to for to, _ in pairs], [source for _, source in pairs])
+        private.foreach_copy_([to for to, _ in pairs], [source for _, source in pairs])
 
 
 def _rows(units: Ranges, step: int, size: int) -> Ranges:

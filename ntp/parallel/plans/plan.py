@@ -58,5 +58,15 @@ class Vocabulary:
     head: str | None = None
 
 
+@dataclass(frozen=True)
+class Layers:
+    """The modules that the hidden state passes through, one after another. It splits nothing.
+
+    Each takes that state as its first tensor, and returns the next as its first.
+    """
+
+    module: str
+
+
 Block = Attention | MLP | Experts | Vocabulary
-Plan = Sequence[Block]
+Plan = Sequence[Block | Layers]

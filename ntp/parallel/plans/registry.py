@@ -27,6 +27,15 @@ class Entry:
         return not self.regions
 
 
+@dataclass(frozen=True)
+class Layer:
+    """A module that a plan's `Layers` names."""
+
+    name: str
+    module: nn.Module
+    regions: tuple[int, ...]  # that lie in it
+
+
 @dataclass
 class _Claim:
     dim: int | None
@@ -38,6 +47,7 @@ class Registry:
     def __init__(self, model: nn.Module, tp: int) -> None:
         self.tp = tp
         self.regions: list[tuple[str, nn.Module]] = []
+        self.layers: list[Layer] = []
         self._model = model
         self._names = {id(tensor): name for name, tensor in model.named_parameters()}
         self._spaces = [Space("replicated", 1, 0)]
@@ -54,6 +64,19 @@ class Registry:
                 raise UsageError(f"The plan's blocks {other} and {name} overlap: keep one.")
         self.regions.append((name, module))
         return len(self.regions) - 1
+
+    def layer(self, name: str, module: nn.Module) -> None:
+        """In the order of the forward pass, once all regions are known."""
+        if any(layer.module is module for layer in self.layers):
+            raise UsageError(f"The plan names the layer {name} twice: keep one.")
+        for other in (*(layer.name for layer in self.layers), *(x for x, _ in self.regions)):
+            if name.startswith(f"{other}."):
+                raise UsageError(
+                    f"The plan's layer {name} lies inside {other}. Give ntp.Layers the modules "
+                    "that follow one another, with the blocks inside them."
+                )
+        inside = (i for i, (x, _) in enumerate(self.regions) if f"{x}.".startswith(f"{name}."))
+        self.layers.append(Layer(name, module, tuple(inside)))
 
     def claim(
         self, tensor: Tensor, region: int, dim: int | None, segments: Sequence[tuple[int, int]]

@@ -2,8 +2,8 @@
 
 A fingerprint is a sum over rows, modulo a prime, so it does not depend on who holds which rows:
 
-    "column 3"   the dealt units whose home is that column; a replica's workers' add up
-    "5/2"        unit 2 of space 5, which several workers of a replica may hold whole
+    "column 3"   the dealt units whose home is that column; a group's workers' add up
+    "5/2"        unit 2 of space 5, which several workers of a group may hold whole
 
 Each holder weights its own so that equal copies cancel. The vote adds these *skews*, and so one
 number tells whether all copies in the job agree.
@@ -33,13 +33,19 @@ class Fingerprints:
     """For one worker, in one layout."""
 
     def __init__(self, holdings: Holdings, layout: Layout, worker: int) -> None:
-        geometry, replica = holdings.model.geometry, layout.replica_of(worker)
+        geometry, seat, group = (
+            holdings.model.geometry,
+            layout.seats[worker],
+            layout.group_of(worker),
+        )
         self._holdings = holdings
-        running = [other for other in layout.replicas if other.workers]
-        across = _coefficient(running.index(replica), len(running))
-        share = replica.share(geometry, worker)
-        shares = [replica.share(geometry, peer) for peer in replica.workers]
-        rank = replica.workers.index(worker)
+        copies = list(layout.copies(seat.stage))
+        across = _coefficient(copies.index(seat.replica), len(copies))
+        shares, rank = (
+            [group.share(geometry, w) for w in group.workers],
+            group.workers.index(worker),
+        )
+        share = shares[rank]
         self._weights: dict[str, int] = {}
         self._parts: list[list[tuple[str, ranges.Ranges]]] = [[] for _ in share]
         for space, units in enumerate(share):
@@ -61,11 +67,11 @@ class Fingerprints:
     def measure(self) -> Tensor:
         """On the device, with one pass over the state. `read` takes its values."""
         model, rows, lengths, self._stretches = self._holdings.model, [], [], []
-        for slot in self._holdings.slots():
-            if not (plan := self._plans.get(id(slot.entry))):
+        for state in self._holdings.states():
+            if not (plan := self._plans.get(id(state.entry))):
                 continue
-            placement, salt = slot.entry.placement, derive_seed(slot.entry.name, slot.key)
-            values = self._holdings.tensor(slot).data
+            placement, salt = state.entry.placement, derive_seed(state.entry.name, state.key)
+            values = self._holdings.tensor(state).data
             sums = _row_sums(values, placement.dim if placement.segments else None)
             sizes = [length for _, _, length in plan]
             starts = itertools.accumulate(sizes, initial=0)

@@ -1,12 +1,12 @@
 """The units that a worker really holds, while its tensors change size around them.
 
-`held` is what is valid. After `rearrange` the tensors store the new share, with gaps for a transfer
-to fill; held units outside it wait in a stash. Nothing held is freed before `settle`, which follows
-a vote, so a second fault finds every copy that the first one left.
+`stored` is what the tensors have room for, and `held` what is valid. After `rearrange` the tensors
+have gaps for a transfer to fill, and held units outside them wait in a stash. Nothing held is freed
+before `settle`, which follows a vote, so a second fault finds every copy that the first one left.
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ntp.layout import ranges
 from ntp.layout.planner import Memory
-from ntp.layout.units import REPLICATED, Share, combined, without
+from ntp.layout.units import OPTIMIZER, PARTS, REPLICATED, WEIGHTS, Holding
 from ntp.parallel.gradients.sync import gradient_dtype
 from ntp.parallel.model import store
 from ntp.parallel.plans.placement import Cut, copy_all
@@ -22,86 +22,88 @@ from ntp.parallel.plans.registry import Entry
 from ntp.state.checksum import checksum, flat_bytes
 from ntp.state.live.optimizer import ShardedOptimizer
 
-WEIGHTS = ""
-
 
 @dataclass(frozen=True)
 class StateTensor:
     """One tensor of the training state: an entry's weights, or a part of its optimizer state."""
 
     entry: Entry
-    key: str
+    key: str = ""  # in the optimizer's state; empty for the weights
+
+    @property
+    def part(self) -> str:
+        return OPTIMIZER if self.key else WEIGHTS
+
+    def cut(self, holding: Holding) -> Cut:
+        return self.entry.placement.cut(holding[self.part])
 
 
 class Holdings:
-    def __init__(self, trainer: ShardedOptimizer) -> None:
-        self._trainer = trainer
-        self.model = trainer.model
-        self.held = self.model.share
-        self._stashed = self.model.geometry.nothing
+    def __init__(self, optimizer: ShardedOptimizer) -> None:
+        self.optimizer, self.model = optimizer, optimizer.model
+        self.held = self.stored = Holding.of(self.model.share)
+        self._stashed = self.model.geometry.empty
         self._stash: dict[StateTensor, Tensor] = {}
 
-    def slots(self) -> Iterator[StateTensor]:
+    def states(self) -> Iterator[StateTensor]:
         for entry in self.model.entries:
-            yield StateTensor(entry, WEIGHTS)
-            yield from [StateTensor(entry, key) for key, _ in self._trainer.states(entry)]
+            yield StateTensor(entry)
+            yield from [StateTensor(entry, key) for key, _ in self.optimizer.states(entry)]
 
-    def tensor(self, slot: StateTensor) -> Tensor:
-        if slot.key == WEIGHTS:
-            return slot.entry.tensor
-        return self._trainer.state(slot.entry, slot.key)
+    def tensor(self, state: StateTensor) -> Tensor:
+        return self.optimizer.state(state.entry, state.key) if state.key else state.entry.tensor
 
-    def reads(self, slot: StateTensor, into: Tensor, cut: Cut) -> list[tuple[Tensor, Tensor]]:
+    def reads(self, state: StateTensor, into: Tensor, cut: Cut) -> list[tuple[Tensor, Tensor]]:
         """The copies, to and from, that fetch whichever units of `cut` are held."""
-        placement = slot.entry.placement
-        held, stores = placement.cut(self.held), [(self.tensor(slot).data, self.model.share)]
-        stores += [(self._stash[slot], self._stashed)] if slot in self._stash else []
-        return [
-            pair
-            for tensor, share in stores
-            for pair in placement.views(into, cut, tensor, placement.cut(share), held)
-        ]
+        views, held = state.entry.placement.views, state.cut(self.held)
+        pairs = views(into, cut, self.tensor(state).data, state.cut(self.stored), held)
+        if state in self._stash:
+            pairs += views(into, cut, self._stash[state], state.cut(self._stashed), held)
+        return pairs
 
-    def writes(self, slot: StateTensor, source: Tensor, cut: Cut) -> list[tuple[Tensor, Tensor]]:
-        placement = slot.entry.placement
-        return placement.views(self.tensor(slot).data, placement.cut(self.model.share), source, cut)
+    def writes(self, state: StateTensor, source: Tensor, cut: Cut) -> list[tuple[Tensor, Tensor]]:
+        views = state.entry.placement.views
+        return views(self.tensor(state).data, state.cut(self.stored), source, cut)
 
-    def rearrange(self, share: Share) -> None:
-        """Resize the tensors for `share`, one at a time."""
-        spare = without(self.held, share)
-        if share == self.model.share and spare == self._stashed:
+    def rearrange(self, wanted: Holding) -> None:
+        """Resize the tensors to store that, one at a time."""
+        spare = self.held - wanted
+        if wanted == self.stored and spare == self._stashed:
             return
-        for slot in self.slots():
-            cut = slot.entry.placement.cut
-            if cut(share) == cut(self.model.share) and cut(spare) == cut(self._stashed):
+        for state in self.states():
+            cut = state.cut
+            if cut(wanted) == cut(self.stored) and cut(spare) == cut(self._stashed):
                 continue
-            resized = self._extract(slot, cut(share))
+            resized = self._extract(state, cut(wanted))
             if any(cut(spare)):
-                self._stash[slot] = self._extract(slot, cut(spare))
+                self._stash[state] = self._extract(state, cut(spare))
             else:
-                self._stash.pop(slot, None)
-            if slot.key == WEIGHTS:
-                store(slot.entry.tensor, resized, self.model.device)
+                self._stash.pop(state, None)
+            if state.key:
+                self.optimizer.set_state(state.entry, state.key, resized)
             else:
-                self._trainer.set_state(slot.entry, slot.key, resized)
-        self._stashed = spare
-        self.model.resized(share)
+                store(state.entry.tensor, resized, self.model.device)
+        self.stored, self._stashed = wanted, spare
+        self.model.resized(wanted.weights)
 
     def filled(self) -> None:
         """The transfer has arrived whole."""
-        self.held = combined(self.held, self.model.share)
+        self.held |= self.stored
 
     def settle(self) -> None:
         """A vote has passed, so every worker has its share, and the old copies can go."""
-        self.reset(self.model.share)
+        self.reset(self.stored)
 
-    def reset(self, held: Share) -> None:
-        self.held, self._stashed = held, self.model.geometry.nothing
+    def reset(self, held: Holding) -> None:
+        self.held, self._stashed = held, self.model.geometry.empty
         self._stash.clear()
 
-    def item_bytes(self) -> tuple[int, ...]:
-        """For each space, what one item's weights and present optimizer state weigh."""
-        return self._per_item([(s.entry, self.tensor(s).element_size()) for s in self.slots()])
+    def item_bytes(self, parts: Collection[str] = PARTS) -> tuple[int, ...]:
+        """For each space, what those parts of one item's present state weigh."""
+        states = (state for state in self.states() if state.part in parts)
+        return self._per_item(
+            [(state.entry, self.tensor(state).element_size()) for state in states]
+        )
 
     def memory(self, limit_bytes: int, chunk_bytes: int) -> Memory:
         """The budget once there are gradients and optimizer state, which there may not be yet."""
@@ -137,14 +139,14 @@ class Holdings:
 
     def _element_bytes(self, entry: Entry, gradient: bool) -> int:
         tensor, wide = entry.tensor, gradient_dtype(entry.tensor)
-        copies = gradient + (wide != tensor.dtype) + self._trainer.states_per_element
+        copies = gradient + (wide != tensor.dtype) + self.optimizer.states_per_element
         return tensor.element_size() + tensor.requires_grad * copies * wide.itemsize
 
-    def _extract(self, slot: StateTensor, cut: Cut) -> Tensor:
-        placement, like = slot.entry.placement, self.tensor(slot).data
-        gaps = any(map(ranges.subtract, cut, placement.cut(self.held)))
+    def _extract(self, state: StateTensor, cut: Cut) -> Tensor:
+        placement, like = state.entry.placement, self.tensor(state).data
+        gaps = any(map(ranges.subtract, cut, state.cut(self.held)))
         result = (like.new_zeros if gaps else like.new_empty)(placement.shape_of(cut))
-        copy_all(self.reads(slot, result, cut))
+        copy_all(self.reads(state, result, cut))
         return result
 
     def _per_item(self, element_bytes: list[tuple[Entry, int]]) -> tuple[int, ...]:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ntp import private
 from ntp.errors import UsageError
+from ntp.layout.units import Share
 from ntp.parallel.gradients.gradient import Gradient
 from ntp.parallel.gradients.sync import gradient_dtype
 from ntp.parallel.layers.region import refuse_fp16
@@ -21,6 +23,8 @@ MASTER = "<master>"  # beside the optimizer's own keys: the fp32 copy of a bf16 
 
 
 class ShardedOptimizer:
+    """Steps the user's optimizer on this worker's shards, with fp32 masters for bf16 weights."""
+
     def __init__(
         self, model: ShardedModel, optimizer: Any, scheduler: Any, objects: Mapping[str, Any]
     ) -> None:
@@ -31,6 +35,7 @@ class ShardedOptimizer:
         self._objects = dict(objects)
         self._masters: dict[Tensor, Tensor] = {}
         self._stepping = False
+        self._stepped: list[Tensor] = []  # parameters whose masters the latest step changed
         self._epoch = self._scheduler_epoch()
         if model.device.type == "cpu":
             # On a CPU the fused kernels round by a tensor's length, and copies would drift apart.
@@ -58,8 +63,8 @@ class ShardedOptimizer:
         else:
             self.optimizer.state[entry.tensor][key] = tensor
 
-    def update(self, gradients: Iterable[Gradient]) -> None:
-        """A bf16 parameter is its fp32 master while the optimizer steps, and is then rounded."""
+    def apply(self, gradients: Iterable[Gradient]) -> None:
+        """Step the optimizer and the scheduler. A bf16 parameter's master steps in its place."""
         if self._scheduler_epoch() != self._epoch:
             self._refuse_stray_step()
         narrow: dict[Tensor, Tensor] = {}
@@ -76,13 +81,18 @@ class ShardedOptimizer:
         self.optimizer.step()
         self._stepping = False
         self.clear_gradients()
-        if narrow:
-            torch._foreach_copy_(list(narrow.values()), [self._masters[p] for p in narrow])
+        self._stepped = list(narrow)
         for parameter, weights in narrow.items():
             parameter.data = weights
         if self._scheduler is not None:
             self._scheduler.step()
         self._epoch = self._scheduler_epoch()
+
+    def publish(self) -> None:
+        """Bring the weights up to the masters that `apply` changed."""
+        if self._stepped:
+            masters = [self._masters[parameter] for parameter in self._stepped]
+            private.foreach_copy_([parameter.data for parameter in self._stepped], masters)
 
     def clear_gradients(self) -> None:
         for entry in self.model.parameters:
@@ -127,20 +137,20 @@ class ShardedOptimizer:
         }
         return codec.encode(description, "job.steps")
 
-    def adopt(self, description: bytes) -> None:
-        """Take on another worker's description. New element-wise tensors are not filled."""
+    def adopt(self, description: bytes, share: Share) -> None:
+        """Take on another worker's description. New tensors are sized for `share`, and unfilled."""
         values = codec.decode(description, self.model.device)
         had = {id(entry): dict(self.states(entry)) for entry in self.model.parameters}
         self.optimizer.state.clear()
-        self._masters.clear()
+        self._masters, self._stepped = {}, []
         for entry in self.model.parameters:
             known = values["parameters"][entry.name]
             entry.tensor.requires_grad_(known["requires_grad"])
             if known["scalars"]:
                 self.optimizer.state[entry.tensor].update(known["scalars"])
-            own = had.pop(id(entry))
+            own, shape = had.pop(id(entry)), entry.placement.shape_of(entry.placement.cut(share))
             for key, name in known["tensors"].items():
-                tensor = torch.empty_like(entry.tensor, dtype=vars(torch)[name])
+                tensor = entry.tensor.new_empty(shape, dtype=vars(torch)[name])
                 self.set_state(entry, key, tensor.copy_(own[key]) if key in own else tensor)
         self._adopt_settings(values)
 

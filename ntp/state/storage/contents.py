@@ -10,80 +10,78 @@ import torch
 from ntp.errors import UsageError
 from ntp.layout import ranges
 from ntp.layout.layout import Layout
-from ntp.layout.units import Geometry, Share
+from ntp.layout.units import Geometry, Holding
 from ntp.parallel.plans.placement import Cut, Placement
 from ntp.state.checksum import raw
-from ntp.state.live.holdings import WEIGHTS, Holdings, StateTensor
+from ntp.state.live.holdings import Holdings, StateTensor
 from ntp.state.live.optimizer import ShardedOptimizer
 from ntp.state.storage.parts import Parts, Runs, StoredPiece, UnreadableError
 
 _DESCRIPTION = "::description"
 
 
-def duty(geometry: Geometry, layout: Layout, worker: int) -> Share:
-    """The units that `worker` writes to a checkpoint: the replicas take the spaces in turn."""
-    running = [replica for replica in layout.replicas if replica.workers]
-    own = layout.replica_of(worker)
-    earlier = [own.share(geometry, w) for w in own.workers[: own.workers.index(worker)]]
-    share = list(own.share(geometry, worker))
+def duty(geometry: Geometry, layout: Layout, worker: int) -> Holding:
+    """What `worker` writes to a checkpoint: the replicas take the spaces in turn."""
+    seat, group = layout.seats[worker], layout.group_of(worker)
+    copies = list(layout.copies(seat.stage))
+    earlier = [group.share(geometry, w) for w in group.workers[: group.workers.index(worker)]]
+    share = list(group.share(geometry, worker))
     for space in range(len(share)):
-        if running[space % len(running)] is not own:
+        if copies[space % len(copies)] != seat.replica:
             share[space] = ()
         elif not geometry.is_dealt(space):
             for other in earlier:
                 share[space] = ranges.subtract(share[space], other[space])
-    return tuple(share)
+    return Holding.of(tuple(share))
 
 
-def pieces(holdings: Holdings, share: Share, description: bytes | None) -> Iterator[StoredPiece]:
+def pieces(holdings: Holdings, wanted: Holding, description: bytes | None) -> Iterator[StoredPiece]:
     """Of the live tensors, which must not change until they are copied.
 
     A forward pass may change a buffer, so those are cloned.
     """
-    for slot in holdings.slots():
-        placement, values = slot.entry.placement, holdings.tensor(slot).data
-        cut, stored = placement.cut(share), placement.cut(holdings.model.share)
+    for state in holdings.states():
+        placement, values = state.entry.placement, holdings.tensor(state).data
+        cut, stored = state.cut(wanted), state.cut(holdings.stored)
         if any(cut):
             if cut != stored:
                 values = placement.extract(values, stored, cut)
-            elif not isinstance(slot.entry.tensor, torch.nn.Parameter):
+            elif not isinstance(state.entry.tensor, torch.nn.Parameter):
                 values = values.clone()
-            yield StoredPiece(_key(slot), values, *_place(placement, cut))
+            yield StoredPiece(_key(state), values, *_place(placement, cut))
     if description is not None:
         yield StoredPiece(_DESCRIPTION, torch.frombuffer(bytearray(description), dtype=torch.uint8))
 
 
-def restore(
-    trainer: ShardedOptimizer, holdings: Holdings, share: Share, parts: Parts, where: str
-) -> None:
+def restore(holdings: Holdings, wanted: Holding, parts: Parts, where: str) -> None:
     """Raises `UnreadableError` for damaged parts, and `UsageError` for another job's."""
     description = bytes(raw(parts.whole(_DESCRIPTION)))
     if "job" not in parts.about:
         raise UnreadableError("its description of the job is missing")
-    _check_same(parts.about["job"], identify(trainer), where)
-    holdings.rearrange(share)
-    trainer.adopt(description)
-    for slot in holdings.slots():
-        placement = slot.entry.placement
-        parts.read(_key(slot), holdings.tensor(slot).data, *_place(placement, placement.cut(share)))
+    _check_same(parts.about["job"], identify(holdings.optimizer), where)
+    holdings.rearrange(wanted)
+    holdings.optimizer.adopt(description, wanted.optimizer)
+    for state in holdings.states():
+        place = _place(state.entry.placement, state.cut(wanted))
+        parts.read(_key(state), holdings.tensor(state).data, *place)
     holdings.filled()
 
 
-def identify(trainer: ShardedOptimizer) -> dict[str, Any]:
+def identify(optimizer: ShardedOptimizer) -> dict[str, Any]:
     """What a job that resumes must have in common with this one."""
     tensors = {
         entry.name: [str(entry.tensor.dtype)[6:], list(entry.placement.shape)]
-        for entry in trainer.model.entries
+        for entry in optimizer.model.entries
     }
-    return {"tensors": tensors, **trainer.kinds()}
+    return {"tensors": tensors, **optimizer.kinds()}
 
 
-def export_plan(trainer: ShardedOptimizer) -> dict[str, Any]:
+def export_plan(optimizer: ShardedOptimizer) -> dict[str, Any]:
     """For `ntp export`: the tensors' names and split dimensions, and the files beside them."""
-    module: Any = trainer.model.module
-    entries, files, stem = trainer.model.entries, {}, "model"
+    module: Any = optimizer.model.module
+    entries, files, stem = optimizer.model.entries, {}, "model"
     names = {entry.name: entry.name for entry in entries}
-    if module is not trainer.model.root:  # peft keeps the adapter alone, without its name
+    if module is not optimizer.model.root:  # peft keeps the adapter alone, without its name
         infix, stem = f".{module.active_adapter}.", "adapter_model"
         kept = [e.name for e in entries if infix in e.name or e.tensor.requires_grad]
         names = {n: n.replace(".modules_to_save.", ".").replace(infix, ".") for n in kept}
@@ -97,8 +95,8 @@ def export_plan(trainer: ShardedOptimizer) -> dict[str, Any]:
     return {"stem": stem, "files": files, "tensors": {n: [to, dims[n]] for n, to in names.items()}}
 
 
-def _key(slot: StateTensor) -> str:
-    return slot.entry.name if slot.key == WEIGHTS else f"{slot.entry.name}::{slot.key}"
+def _key(state: StateTensor) -> str:
+    return f"{state.entry.name}::{state.key}" if state.key else state.entry.name
 
 
 def _place(placement: Placement, cut: Cut) -> tuple[int | None, Runs]:

@@ -20,7 +20,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ntp.control.service.channel import Host
+from ntp.control.service.assignment import Host
 from ntp.state.storage.parts import DamagedError, LocalPart, Part, Spans, UnreadableError
 
 _LONGEST_REQUEST = 1 << 20

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ntp import private
 from ntp.comm.group import Group, Pending
 from ntp.errors import InvariantError
 from ntp.layout import ranges
@@ -25,7 +26,7 @@ Corrupt = dict[int, Tensor]
 class Piece(NamedTuple):
     source: int
     target: int
-    slot: StateTensor
+    state: StateTensor
     cut: Cut
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -83,10 +84,8 @@ class Chunk:
                 sent[piece.target].append(piece)
             if piece.target == worker:
                 taken[piece.source].append(piece)
-        outbox, self._inbox = (
-            MessageBuffer(list(sent.values())),
-            MessageBuffer(list(taken.values())),
-        )
+        outbox = MessageBuffer(list(sent.values()))
+        self._inbox = MessageBuffer(list(taken.values()))
         sizes = [sum(outbox.sizes), sum(self._inbox.sizes)]
         if buffer is None or len(buffer) < sum(sizes):
             buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
@@ -94,13 +93,12 @@ class Chunk:
         outbox.data, self._inbox.data = buffer[: sum(sizes)].split(sizes)
         self._expected = list(self._inbox.messages())
         if self._expected:  # or an earlier message could pass for one that never came
-            torch._foreach_zero_([place for _, _, place in self._expected])
+            private.foreach_zero_([place for _, _, place in self._expected])
         places: list[tuple[Tensor, Tensor]] = []
         for piece, view in outbox.views():
-            held = piece.slot.entry.placement.cut(holdings.held)
-            if any(map(ranges.subtract, piece.cut, held)):
-                raise InvariantError(f"asked for units of {piece.slot.entry.name} that it lacks")
-            places += holdings.reads(piece.slot, view, piece.cut)
+            if any(map(ranges.subtract, piece.cut, piece.state.cut(holdings.held))):
+                raise InvariantError(f"asked for units of {piece.state.entry.name} that it lacks")
+            places += holdings.reads(piece.state, view, piece.cut)
         copy_all(places)
         for _, payload, place in outbox.messages():
             place.copy_(checksum(payload))
@@ -117,18 +115,18 @@ class Chunk:
 
 
 def pieces_of(
-    holdings: Holdings, slot: StateTensor, moves: Sequence[Move], chunk_bytes: int
+    holdings: Holdings, state: StateTensor, moves: Sequence[Move], chunk_bytes: int
 ) -> Iterator[Piece]:
     """Pieces no larger than a chunk, unless a single unit is."""
-    placement, dtype = slot.entry.placement, holdings.tensor(slot).dtype
+    placement, dtype = state.entry.placement, holdings.tensor(state).dtype
 
     def piece(move: Move, units: ranges.Ranges) -> Piece:
         shape = placement.shape_of(cut := placement.only(move.space, units))
         size = math.prod(shape) * dtype.itemsize
-        return Piece(move.source, move.target, slot, cut, dtype, shape, size)
+        return Piece(move.source, move.target, state, cut, dtype, shape, size)
 
     room = chunk_bytes - 2 * _WORD
-    for move in moves:
+    for move in (move for move in moves if state.part in move.parts):
         if (whole := piece(move, move.units)).size <= room:
             yield from [whole] if whole.size else []
             continue

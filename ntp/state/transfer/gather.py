@@ -7,27 +7,27 @@ import torch
 from torch import Tensor
 
 from ntp.comm.group import Group
-from ntp.layout.layout import Move, Replica
+from ntp.layout.layout import Move, StageGroup
 from ntp.layout.units import combined, without
-from ntp.state.live.holdings import WEIGHTS, Holdings, StateTensor
+from ntp.state.live.holdings import Holdings, StateTensor
 from ntp.state.transfer.chunks import Chunk, Corrupt, chunked, pieces_of
 
 
 def gather_weights(
     holdings: Holdings,
-    replica: Replica,
+    members: StageGroup,
     group: Group,
     leader: int,
     chunk_bytes: int,
     corrupt: Corrupt,
     wanted: Callable[[Tensor], bool],
 ) -> dict[str, Tensor] | None:
-    """All of the leader's replica call this. Tied names get one tensor, as in `state_dict`."""
+    """All of the leader's group call this. Tied names get one tensor, as in `state_dict`."""
     model, geometry = holdings.model, holdings.model.geometry
     moves: dict[int, list[Move]] = {space: [] for space in range(len(geometry.spaces))}
     covered = geometry.nothing
-    for worker in replica.workers:
-        share = replica.share(geometry, worker)
+    for worker in members.workers:
+        share = members.share(geometry, worker)
         for space, units in enumerate(without(share, covered)):
             moves[space].append(Move(worker, leader, space, units))
         covered = combined(covered, share)
@@ -37,7 +37,7 @@ def gather_weights(
         piece
         for entry in entries
         for space in dict.fromkeys(entry.placement.spaces)
-        for piece in pieces_of(holdings, StateTensor(entry, WEIGHTS), moves[space], chunk_bytes)
+        for piece in pieces_of(holdings, StateTensor(entry), moves[space], chunk_bytes)
     ]
     receives = group.members[group.rank] == leader
     wholes = {
@@ -46,7 +46,7 @@ def gather_weights(
     }
     for chunk in chunked(pieces, chunk_bytes):
         for piece, view in Chunk(holdings, group, chunk).receive(corrupt):
-            entry = piece.slot.entry
+            entry = piece.state.entry
             whole = wholes[id(entry.tensor)]
             entry.placement.copy(whole, entry.placement.whole, view.cpu(), piece.cut)
     if not receives:

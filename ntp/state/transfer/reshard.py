@@ -9,6 +9,7 @@ timing, and all are issued before the first gradient bucket. So the collectives 
 order. Chunks are planned as they fall due, and packed, checked and unpacked on a side stream.
 """
 
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -21,13 +22,12 @@ from ntp.comm.group import Group, GroupKey
 from ntp.hardware.streams import side_stream
 from ntp.layout.layout import Move
 from ntp.parallel.plans.placement import copy_all
-from ntp.state.live.holdings import WEIGHTS, Holdings, StateTensor
-from ntp.state.transfer.chunks import Chunk, Piece, chunked, pieces_of
-from ntp.state.transfer.chunks import Corrupt as Corrupt
+from ntp.state.live.holdings import Holdings, StateTensor
+from ntp.state.transfer.chunks import Chunk, Corrupt, Piece, chunked, pieces_of
 
 _IN_FLIGHT = 2
 _LEAST_FILL = 1 / 8  # of a chunk, by all senders together
-REPLICATED_STAGE = -1
+REPLICATED_SECTION = -1
 
 
 def transfer_group(moves: Sequence[Move]) -> GroupKey:
@@ -48,40 +48,43 @@ class Transfer:
         self._stream = side_stream(holdings.model.device, "transfer")
         self._moves: dict[int, list[Move]] = {}
         self._total_bytes = self._own_bytes = 0
-        geometry, item_bytes = holdings.model.geometry, holdings.item_bytes()
+        geometry, item_bytes = holdings.model.geometry, functools.cache(holdings.item_bytes)
         for move in moves:
             self._moves.setdefault(move.space, []).append(move)
-            size = geometry.item_count(move.space, move.units) * item_bytes[move.space]
+            size = geometry.item_count(move.space, move.units) * item_bytes(move.parts)[move.space]
             self._total_bytes += size
             self._own_bytes += size * (self._worker in (move.source, move.target))
-        # A stage is a region's weights or, after all of those, its optimizer state.
+        # A section is a region's weights or, after all of those, its optimizer state.
         self._regions = len(holdings.model.regions)
-        stages: dict[int, list[StateTensor]] = {}
-        for slot in holdings.slots():
-            stage = min(slot.entry.regions) if slot.entry.placement.segments else REPLICATED_STAGE
-            stages.setdefault(stage + (slot.key != WEIGHTS) * (self._regions + 1), []).append(slot)
-        self._stages = deque(sorted(stages.items()))
+        sections: dict[int, list[StateTensor]] = {}
+        for state in holdings.states():
+            section = (
+                min(state.entry.regions) if state.entry.placement.segments else REPLICATED_SECTION
+            )
+            sections.setdefault(section + bool(state.key) * (self._regions + 1), []).append(state)
+        self._sections = deque(sorted(sections.items()))
         self._planned: deque[tuple[int, list[Piece]]] = deque()
         self._in_flight: deque[tuple[int, bool, Chunk]] = deque()  # and if it brings anything
-        self._marks: deque[tuple[int, Any]] = deque()  # by stage, of weights that were written
+        self._marks: deque[tuple[int, Any]] = deque()  # by section, of weights that were written
         self._spare: list[Tensor] = []
-        self._required = self._prefetched = REPLICATED_STAGE - 1
+        self._required = self._prefetched = REPLICATED_SECTION - 1
         self._issued_bytes = self.received_bytes = 0
         self.corrupt: Corrupt = {}
 
-    def require(self, stage: int) -> None:
+    def require(self, section: int) -> None:
         """Make the compute stream wait for that region's weights, if this worker gets any."""
-        if stage <= self._required:
+        if section <= self._required:
             return
-        self._required = stage
+        self._required = section
         with self._stream.entered():
-            self._issue(stage)
+            self._issue(section)
             # Replicated buffers may change in the forward pass, so their senders wait as well.
             while any(
-                s <= stage and (brings or s == REPLICATED_STAGE) for s, brings, _ in self._in_flight
+                s <= section and (brings or s == REPLICATED_SECTION)
+                for s, brings, _ in self._in_flight
             ):
                 self._receive()
-        while self._marks and self._marks[0][0] <= stage:
+        while self._marks and self._marks[0][0] <= section:
             self._stream.join(self._marks.popleft()[1])
 
     def prefetch(self, region: int) -> None:
@@ -109,31 +112,35 @@ class Transfer:
         self.flush()
         self._stream.join()
 
-    def _issue(self, last_stage: int, until_bytes: float = math.inf) -> None:
+    def _issue(self, last_section: int, until_bytes: float = math.inf) -> None:
         while self._issued_bytes < until_bytes:
-            while not self._planned and self._stages and self._stages[0][0] <= last_stage:
-                stage, pieces = self._next_stage()
-                self._planned += [(stage, chunk) for chunk in chunked(pieces, self._chunk_bytes)]
-            if not self._planned or self._planned[0][0] > last_stage:
+            while not self._planned and self._sections and self._sections[0][0] <= last_section:
+                section, pieces = self._next_section()
+                self._planned += [(section, chunk) for chunk in chunked(pieces, self._chunk_bytes)]
+            if not self._planned or self._planned[0][0] > last_section:
                 return
-            stage, chunk = self._planned.popleft()
+            section, chunk = self._planned.popleft()
             if len(self._in_flight) == _IN_FLIGHT:
                 self._receive()
             sent = Chunk(self._holdings, self._group, chunk, self._buffer())
-            self._in_flight.append((stage, any(p.target == self._worker for p in chunk), sent))
+            self._in_flight.append((section, any(p.target == self._worker for p in chunk), sent))
             self._issued_bytes += sum(piece.size for piece in chunk)
 
-    def _next_stage(self) -> tuple[int, list[Piece]]:
+    def _next_section(self) -> tuple[int, list[Piece]]:
         """One of a few bytes would cost a collective's latency, so it takes in the next."""
-        first, pieces, size = self._stages[0][0], list[Piece](), 0
-        last = next(end for end in (REPLICATED_STAGE, self._regions - 1, math.inf) if first <= end)
+        first, pieces, size = self._sections[0][0], list[Piece](), 0
+        last = next(
+            end for end in (REPLICATED_SECTION, self._regions - 1, math.inf) if first <= end
+        )
         while (
-            self._stages and self._stages[0][0] <= last and size < self._chunk_bytes * _LEAST_FILL
+            self._sections
+            and self._sections[0][0] <= last
+            and size < self._chunk_bytes * _LEAST_FILL
         ):
-            for slot in self._stages.popleft()[1]:
-                spaces = dict.fromkeys(slot.entry.placement.spaces)
+            for state in self._sections.popleft()[1]:
+                spaces = dict.fromkeys(state.entry.placement.spaces)
                 moves = [move for space in spaces for move in self._moves.get(space, ())]
-                pieces += pieces_of(self._holdings, slot, moves, self._chunk_bytes)
+                pieces += pieces_of(self._holdings, state, moves, self._chunk_bytes)
             size = sum(piece.size for piece in pieces)
         return first, pieces
 
@@ -144,13 +151,13 @@ class Transfer:
         return torch.empty(size, dtype=torch.uint8, device=self._holdings.model.device)
 
     def _receive(self) -> None:
-        stage, brings, sent = self._in_flight.popleft()
+        section, brings, sent = self._in_flight.popleft()
         places: list[tuple[Tensor, Tensor]] = []
         for piece, view in sent.receive(self.corrupt):
-            places += self._holdings.writes(piece.slot, view, piece.cut)
+            places += self._holdings.writes(piece.state, view, piece.cut)
             self.received_bytes += piece.size
         copy_all(places)
-        if stage == REPLICATED_STAGE or (brings and stage < self._regions):
-            self._marks.append((stage, self._stream.mark()))
+        if section == REPLICATED_SECTION or (brings and section < self._regions):
+            self._marks.append((section, self._stream.mark()))
         self._spare.append(sent.buffer)
         self._on_chunk()

@@ -1,0 +1,173 @@
+"""A worker's training state, as the commit protocol acts on it. `State` describes each method."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ntp.comm.mesh import Mesh
+from ntp.config.settings import Config
+from ntp.control.protocol import messages as m
+from ntp.control.protocol.commits import witnesses
+from ntp.control.protocol.due_work import DueWork
+from ntp.control.protocol.interfaces import Ballot, State
+from ntp.control.service.client import ControllerClient
+from ntp.faults.injector import Injector
+from ntp.job.checks import Checks
+from ntp.job.generation import Generation
+from ntp.job.membership import Membership
+from ntp.job.profiling import phase
+from ntp.job.saving import Saver
+from ntp.job.stopwatch import CHECKPOINT, EVALUATION, LOOP, RECOVERY, SAVING, Stopwatch
+from ntp.job.vote import Vote
+from ntp.layout.units import Holding
+from ntp.state.live.holdings import Holdings
+from ntp.state.storage.parts import UnreadableError
+from ntp.state.transfer.chunks import Corrupt
+
+_WORTH_A_LINE_S = 0.05
+
+
+class TrainingState(State[Generation]):
+    def __init__(
+        self,
+        config: Config,
+        holdings: Holdings,
+        saver: Saver,
+        mesh: Mesh,
+        client: ControllerClient,
+        stopwatch: Stopwatch,
+        injector: Injector,
+    ) -> None:
+        self.holdings, self.saver = holdings, saver
+        self.model, self.optimizer = holdings.model, holdings.optimizer
+        self._config, self._mesh, self._client = config, mesh, client
+        self._stopwatch, self._injector = stopwatch, injector
+        self._record = m.Record()
+        self._generation: Generation | None = None
+        self._unreadable = False  # the record's `restore`
+
+    def take_up(self, record: m.Record) -> Generation:
+        with self._stopwatch.on(RECOVERY):
+            if record.restore is not None and self._mesh.worker in record.layout.seats:
+                try:
+                    self.saver.restore(record.restore, record)
+                except UnreadableError as error:
+                    self._unreadable = True
+                    self._mesh.fail(str(error))
+            self._generation = Generation(
+                record, self._mesh, self.holdings, self._config, self._injector
+            )
+        return self._generation
+
+    def save(self, due: DueWork) -> None:
+        assert self._generation is not None
+        with self._stopwatch.on(CHECKPOINT):
+            self.saver.plan(self._record.layout, due)
+            if self._generation.transfer is None:
+                self.saver.start()
+
+    def prepare(
+        self,
+        due: DueWork,
+        progress: m.Progress,
+        sums: Mapping[str, Tensor] | None = None,
+        used: Iterable[bool] = (),
+        corrupt: Corrupt | None = None,
+    ) -> Ballot:
+        """`sums` are named as in `Totals`. Here is a step's one read from the device."""
+        generation, mesh, record = self._generation, self._mesh, self._record
+        assert generation is not None
+        transfer, checks = generation.transfer, Checks([] if corrupt is None else [corrupt])
+        if transfer is not None:
+            with self._stopwatch.on(RECOVERY), phase("transfer"):
+                transfer.finish()
+            checks.transfers.append(transfer.corrupt)
+        # Under a transfer too, since one failed checksum does not say which end is at fault.
+        if due.audit or (self._config.audit.every and record.is_moving(progress)):
+            with phase("audit"):
+                checks.test_links(mesh, record.layout, progress.votes)
+                if due.audit:
+                    checks.compare_copies(generation.fingerprints)
+        with phase("read"):
+            sums = sums or {"loss": torch.zeros((), dtype=torch.float64, device=mesh.device)}
+            numbers, evidence, skew = checks.read(list(sums.values()))
+        mesh.settle()
+        if transfer is not None and not evidence.bad_transfers:
+            self.holdings.filled()
+            generation.transfer = None
+        with self._stopwatch.on(CHECKPOINT), phase("save"):
+            if generation.transfer is None:
+                self.saver.start()
+            self.saver.wait()
+        totals = m.Totals(
+            **dict(zip(sums, numbers, strict=True)),  # type: ignore[arg-type]
+            received_bytes=0 if transfer is None else transfer.received_bytes,
+            unsaved=self.saver.failed,
+            garbled=evidence.garbled,
+            skew=skew,
+            used="".join("1" if bit else "0" for bit in used),
+        )
+        return Ballot(totals, evidence)
+
+    def tally(self, ballot: Ballot, pause: bool) -> m.Totals:
+        assert self._generation is not None
+        host, firsts = self._generation.host_group, self._generation.firsts_group
+        own_s, whole_s = ballot.times
+        with phase("vote"):
+            vote = Vote(replace(ballot.totals, pause=pause), own_s, self._stopwatch, host, firsts)
+            if ballot.is_step:
+                self._injector.reach("vote")
+            totals, times = vote.result()
+        if whole_s and host.rank == 0:
+            self._client.send(m.Timed(*self._client.who, self._record.generation, times, whole_s))
+        return totals
+
+    def settle(self, ballot: Ballot) -> None:
+        self.holdings.settle()
+        self.saver.confirm()
+        if not ballot.is_step:
+            causes = {EVALUATION: EVALUATION, SAVING: CHECKPOINT}
+            self._log_interlude(causes.get(self._stopwatch.cause, RECOVERY))
+
+    def await_disk(self) -> None:
+        self.saver.wait(durable=True)
+
+    def build_ahead(self, record: m.Record, on_done: Callable[[dict[str, int]], None]) -> None:
+        proposal, geometry, worker = record.proposal, self.model.geometry, self._mesh.worker
+        assert proposal is not None
+        now, then = (
+            Membership(geometry, x.layout, x.moves, worker).keys for x in (record, proposal)
+        )
+        self._mesh.prepare(f"{record.generation + 1}/{proposal.number}", then - now, on_done)
+
+    def complete(self, report: m.Report) -> m.Report:
+        if report.at_boundary and self._stopwatch.own_s(LOOP) > _WORTH_A_LINE_S:
+            self._log_interlude(RECOVERY)  # the user's time, which is no part of the incident
+        groups = self._mesh.quiesce()
+        self.saver.wait()
+        held = self.holdings.held
+        return replace(
+            report,
+            held=None if held == self.model.geometry.built_by(report.worker) else held,
+            item_bytes=self.holdings.item_bytes(),
+            groups=tuple((name, *counts) for name, counts in groups.items()),
+            unreadable=self._unreadable,
+        )
+
+    def let_go(self, successor: m.Record) -> None:
+        if self._generation is not None:
+            self._generation.close()
+        self._record, self._generation, self._unreadable = successor, None, False
+        self.saver.abandon()
+        if (share := dict(successor.resets).get(self._mesh.worker)) is not None:
+            self.holdings.reset(Holding.of(share))
+        self._stopwatch.reset()
+
+    def _log_interlude(self, cause: str) -> None:
+        """Say how the time since the last vote was spent, since no step's line will."""
+        spent, record = tuple(self._stopwatch.lap(cause).items()), self._record
+        if self._mesh.worker == min(witnesses(record.layout)):
+            self._client.send(m.Interlude(*self._client.who, record.generation, time.time(), spent))
