@@ -34,8 +34,11 @@ class Roster:
 
     def orders(self) -> dict[str, tuple[tuple[int, object], ...]]:
         """The record's fields that name workers to kill, to replace and to keep out."""
-        tables = {"evicted": self._evicted, "recalled": self._recalled, "barred": self._barred}
-        return {name: tuple(table.items()) for name, table in tables.items()}
+        return {
+            "evicted": tuple(self._evicted.items()),
+            "recalled": tuple(self._recalled.items()),
+            "barred": tuple(self._barred.items()),
+        }
 
     def bar(self, workers: Iterable[int], why: str) -> None:
         """Only a quarantine replaces an earlier reason."""

@@ -105,7 +105,7 @@ class Member(Generic[G]):
             self.vote(self._plain_ballot())
         return self._generation
 
-    def runs(self, generation: G) -> bool:
+    def runs(self, generation: object) -> bool:
         return generation is self._generation
 
     def note_leader(self) -> None:

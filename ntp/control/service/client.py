@@ -46,7 +46,8 @@ class ControllerClient:
         def loop() -> None:
             with contextlib.suppress(DistError):  # the store is gone, and so is the job
                 while True:
-                    self.send(Beat(*self.who, *pulse()))
+                    progress, waiting_for, steady = pulse()
+                    self.send(Beat(*self.who, progress, waiting_for, steady))
                     time.sleep(every_s)
 
         threading.Thread(target=loop, name="ntp-heartbeat", daemon=True).start()
