@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ntp
-from tests.support import forking
+from tests.support import forking, threads
 
 ROOT = Path(__file__).resolve().parents[2]
 LOOP = ROOT / "tests/scripts/loop.py"
-TIMEOUT_S = 240
+TIMEOUT_S = float(os.environ.get("NTP_TEST_TIMEOUT_S", 240))  # for a job that hangs
 # Autograd gives the stand-in device a thread only in a process where it has never run.
 _STAND_IN = {"--strict", "tests.scripts.parity"}
 _commands = []
@@ -93,13 +93,15 @@ class Launched:
         return Run(self.process.exitcode, self.log.read_text(), self.dir)
 
 
-def launch(train, *overrides, setup=None, name="run"):
-    return begin(train, *overrides, setup=setup, name=name).wait()
+def launch(train, *overrides, setup=None, name="run", processes=False):
+    """Workers are threads, unless the test needs `processes`."""
+    return begin(train, *overrides, setup=setup, name=name, processes=processes).wait()
 
 
-def begin(train, *overrides, setup=None, name="run"):
+def begin(train, *overrides, setup=None, name="run", processes=True):
     """`setup` runs in the launching process first."""
     folder, log = Path(name).resolve(), Path(f"{name}.log")
+    settings = f"run.dir={folder}", "run.device=cpu"
 
     def main():
         os.setsid()  # Linux shares the cores by session, so another test's job cannot starve this
@@ -109,7 +111,14 @@ def begin(train, *overrides, setup=None, name="run"):
         forking.leave_pytest()
         if setup is not None:
             setup()
-        ntp.run(train, [f"run.dir={folder}", "run.device=cpu", *overrides])
+        if processes:
+            return ntp.run(train, [*settings, *overrides])
+        threads.install()
+        try:
+            ntp.run(train, [*settings, *threads.SETTINGS, *overrides])
+        except SystemExit as request:
+            os._exit(request.code)
+        os._exit(0)
 
     forking.merge_pages()
     process = multiprocessing.get_context("fork").Process(target=main)

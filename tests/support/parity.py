@@ -72,6 +72,7 @@ class Case:
     after_step: Callable = lambda job, step: None
     weight: Callable = lambda batch: None
     reference_build: Callable | None = None
+    processes: bool = False  # for workers, in place of threads
 
     def train(self, job):
         model = job.parallelize(self.build(), **self.parallelize)
@@ -108,7 +109,8 @@ class Case:
     def run(self, *overrides, setup=None, name="run"):
         stay_out = not self.regrown_by and not any("rejoin" in key for key in overrides)
         rejoin = ["recovery.rejoin_after_s=null"] if stay_out else ["recovery.rejoin_after_s=0"]
-        return launch(self.train, *rejoin, *overrides, setup=setup, name=name)
+        options = {"setup": setup, "name": name, "processes": self.processes}
+        return launch(self.train, *rejoin, *overrides, **options)
 
     def check(self, *overrides, faults, setup=None, tolerance=TOLERANCE):
         run = self.run(*overrides, setup=setup).succeeded(faults)
