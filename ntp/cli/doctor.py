@@ -18,28 +18,19 @@ _TIMEOUT_S = HealthConfig.call_timeout_s
 
 def add_parser(commands: Any) -> None:
     purpose = "show this machine's map, and what would throttle a job on it"
-    doctor = add_command(commands, "doctor", purpose)
-    source = doctor.add_mutually_exclusive_group()
-    source.add_argument(
-        "--topo", metavar="FILE", type=Path, help="check a saved `nvidia-smi topo -m`"
+    doctor = add_command(commands, "doctor", _doctor, purpose)
+    add = doctor.add_mutually_exclusive_group().add_argument
+    add("--topo", metavar="FILE", type=Path, help="check a saved `nvidia-smi topo -m`")
+    links = (
+        "also time the links between workers, and check the bytes (default: one for each GPU, or "
+        "two on the CPU). Exits with 1 if they fail"
     )
-    source.add_argument(
-        "--links",
-        metavar="WORKERS",
-        type=int,
-        nargs="?",
-        const=0,
-        help="also time the links between workers, and check the bytes (default: one for each "
-        "GPU, or two on the CPU). Exits with 1 if they fail",
-    )
-    doctor.set_defaults(command=_doctor)
+    add("--links", metavar="WORKERS", type=int, nargs="?", const=0, help=links)
     purpose = "put back the power limits that a job on this host left changed"
-    power = add_command(commands, "power", purpose)
-    power.add_argument("action", choices=["restore"])
-    power.add_argument(
-        "--state-dir", metavar="DIR", help="the job's power.state_dir, if it set one"
-    )
-    power.set_defaults(command=_restore)
+    power = add_command(commands, "power", _restore, purpose)
+    add = power.add_argument
+    add("action", choices=["restore"])
+    add("--state-dir", metavar="DIR", help="the job's power.state_dir, if it set one")
     for parser in (doctor, power):
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -73,10 +64,9 @@ def _examine(saved: Path | None) -> dict[str, Any]:
         found += in_nccl(ROOT) if gpus else ()
     topology = discover(gpus, ROOT / "sys") if saved is None else read_matrix(saved)
     live = {g.index: {"name": g.read("Name"), "uuid": g.uuid, "fabric": g.fabric()} for g in gpus}
+    rows = [{"index": i, **live.get(i, {}), **asdict(gpu)} for i, gpu in topology.gpus.items()]
     return {
-        "gpus": [
-            {"index": i, **live.get(i, {}), **asdict(gpu)} for i, gpu in topology.gpus.items()
-        ],
+        "gpus": rows,
         "nvlink_domains": topology.nvlink_domains,
         "nics": topology.nics,
         "findings": [asdict(finding) for finding in (*findings.in_map(topology), *found)],
@@ -109,18 +99,10 @@ def _describe(facts: dict[str, Any]) -> Iterator[str]:
 
     for gpu in facts["gpus"]:
         nics = ",".join(name for name, link in gpu["nics"].items() if link in ("PIX", "PXB"))
-        parts = {
-            "CPUs": gpu["cpus"],
-            "NUMA": gpu["numa"],
-            "NICs": nics,
-            "fabric": gpu.get("fabric"),
-        }
-        known = [
-            f"{name} {value}" for name, value in parts.items() if value not in (None, "", "N/A")
-        ]
-        yield "  ".join(
-            filter(None, [f"GPU {gpu['index']}", gpu.get("name"), gpu.get("uuid"), *known])
-        )
+        parts = [f"GPU {gpu['index']}", gpu.get("name"), gpu.get("uuid")]
+        near = {"CPUs": gpu["cpus"], "NUMA": gpu["numa"], "NICs": nics, "fabric": gpu.get("fabric")}
+        parts += [f"{key} {value}" for key, value in near.items() if value not in (None, "", "N/A")]
+        yield "  ".join(filter(None, parts))
     domains = [spans(domain) for domain in facts["nvlink_domains"] if len(domain) > 1]
     yield f"NVLink domains: {'; '.join(domains) or 'none'}"
     yield f"RDMA devices: {', '.join(facts['nics']) or 'none'}"
@@ -144,11 +126,7 @@ def _restore(arguments: argparse.Namespace) -> None:
         outcomes = restore_all(folder, _TIMEOUT_S) if any(folder.glob("*.json")) else {}
     except NvmlError as error:
         raise UsageError(f"NVML does not work: {error}. Run this on the job's hosts.") from None
-    lines = [f"{uuid}: {outcome}" for uuid, outcome in outcomes.items()]
-    print(
-        json.dumps(outcomes)
-        if arguments.json
-        else "\n".join(lines) or f"nothing to restore in {folder}"
-    )
+    text = "\n".join(f"{uuid}: {outcome}" for uuid, outcome in outcomes.items())
+    print(json.dumps(outcomes) if arguments.json else text or f"nothing to restore in {folder}")
     if any(outcome.startswith("failed") for outcome in outcomes.values()):
         raise SystemExit(1)

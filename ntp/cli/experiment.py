@@ -1,12 +1,13 @@
 """`ntp experiment`"""
 
 import argparse
+import functools
 import json
 import math
 from pathlib import Path
 from typing import Any
 
-from ntp.cli.parsers import add_command
+from ntp.cli.parsers import USUAL, add_command
 from ntp.config.rules import require, require_positive
 from ntp.errors import UsageError
 from ntp.terminal import say, table
@@ -29,7 +30,7 @@ docs/experiments.md says what each policy does.
 
 def add_parser(commands: Any) -> None:
     purpose = "run the same faults against several recovery policies, on real processes"
-    parser = add_command(commands, "experiment", purpose, _EPILOG)
+    parser = add_command(commands, "experiment", _experiment, purpose, _EPILOG)
     add = parser.add_argument
     add("out", metavar="OUT", type=Path, help="a new or empty folder, for the runs and results")
     add("overrides", nargs="*", metavar="key=value", help="settings of `ntp train`")
@@ -44,21 +45,15 @@ def add_parser(commands: Any) -> None:
     add("--trace", type=Path, metavar="FILE", help="InfiniteHBD's, Bamboo's, or a CSV")
     add = faults.add_argument
     add("--out-s", type=float, metavar="S", help="each random outage's length (default: for good)")
-    add(
-        "--compress",
-        type=float,
-        metavar="FACTOR",
-        help="of a trace's time (default: a public trace fits the run, and a CSV is as written)",
-    )
+    factor = "of a trace's time (default: a public trace fits the run, and a CSV is as written)"
+    add("--compress", type=float, metavar="FACTOR", help=factor)
     add("--node-size", type=int, metavar="N", help="workers in a trace's node (default: layout.tp)")
-    add("--seed", type=int, default=0, help="default: %(default)s")
-    parser.set_defaults(command=_experiment)
+    add("--seed", type=int, default=0, help=USUAL)
 
 
 def _experiment(arguments: argparse.Namespace) -> None:
     from ntp.cli import operate
-    from ntp.experiment.plot import draw
-    from ntp.experiment.results import compare
+    from ntp.experiment.results import compare, draw
     from ntp.experiment.trial import Setup, Trial, TrialError
     from ntp.recipe.trainer import Recipe
 
@@ -77,10 +72,7 @@ def _experiment(arguments: argparse.Namespace) -> None:
         raise UsageError(f"Cannot use {out}: {error.strerror}.") from None
     if "boost" in arguments.policies and not (config.pace.sample_s or config.power.is_real):
         say("warning: without pace.sample_s or a real power.driver, a boost changes nothing")
-
-    def restore(run: Path, worker: int) -> None:
-        operate.request(run, worker, drain=False)
-
+    restore = functools.partial(operate.request, drain=False)
     setup = Setup(config, overrides, outages, arguments.seconds, arguments.restart_waits, restore)
     runs = {}
     for policy in dict.fromkeys(arguments.policies):
@@ -131,12 +123,8 @@ def _listed(text: str, workers: int, span_s: float) -> tuple[float, float | None
     try:
         worker, *times = text.split(":")
         start_s, *out_s = map(float, times)
-        if (
-            0 <= int(worker) < workers
-            and 0 <= start_s < span_s
-            and len(out_s) < 2
-            and 0 <= sum(out_s) < math.inf
-        ):
+        in_job = 0 <= int(worker) < workers and 0 <= start_s < span_s
+        if in_job and len(out_s) < 2 and 0 <= sum(out_s) < math.inf:
             return start_s, out_s[0] if out_s else None, (int(worker),)
     except ValueError:
         pass

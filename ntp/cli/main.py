@@ -9,8 +9,8 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from ntp.cli import dashboard, doctor, experiment, plan, report, simulate
-from ntp.cli.parsers import add_command
+from ntp.cli import doctor, experiment, plan, report, simulate
+from ntp.cli.parsers import add_address, add_command
 from ntp.errors import UsageError
 from ntp.terminal import say
 
@@ -31,42 +31,28 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     commands = parser.add_subparsers(required=True, metavar="command")
     purpose = "train a language model, and keep going when workers are lost"
-    train = add_command(commands, "train", purpose, _TRAIN_EPILOG)
+    train = add_command(commands, "train", _train, purpose, _TRAIN_EPILOG)
     train.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
     train.add_argument("--settings", action="store_true", help="print the settings, and stop")
     train.add_argument("--json", action="store_true", help="print them as JSON")
-    train.set_defaults(command=_train)
     for name, command, purpose in (
         ("status", _status, "show a running job's step, degrees and workers"),
         ("drain", _request, "take a worker out between two steps; it hands over its units"),
         ("restore", _request, "let a drained, quarantined or lost worker back in"),
         ("export", _export, "write the latest whole checkpoint as from_pretrained loads it"),
     ):
-        other = add_command(commands, name, purpose)
+        other = add_command(commands, name, command, purpose)
         other.add_argument("run", metavar="RUN", type=Path, help="the run's folder")
         if command is _request:
             other.add_argument("worker", metavar="WORKER", type=int, help="the worker's id")
         if command is _export:
             other.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
         other.add_argument("--json", action="store_true", help="print the result as JSON")
-        other.set_defaults(command=command, name=name)
     purpose = "serve a job's store, so that any of its training hosts may die"
-    store = add_command(commands, "store", purpose)
-    store.add_argument(
-        "--host",
-        default="127.0.0.1",
-        help="the address to listen on (default: %(default)s). Anyone who can reach it can "
-        "control the job",
-    )
-    store.add_argument("--port", type=int, default=29600, help="0 for any (default: %(default)s)")
-    store.add_argument("--json", action="store_true", help="print the address as JSON")
-    store.set_defaults(command=_store)
-    report.add_parser(commands)
-    dashboard.add_parser(commands)
-    experiment.add_parser(commands)
-    plan.add_parser(commands)
-    simulate.add_parser(commands)
-    doctor.add_parser(commands)
+    store = add_command(commands, "store", _store, purpose)
+    add_address(store, 29600, "Anyone who can reach it can control the job")
+    for module in (report, experiment, plan, simulate, doctor):
+        module.add_parser(commands)
     arguments = parser.parse_args(argv)
     atexit.register(gc.freeze)  # a last collection of torch's objects would take a second
     try:
@@ -104,7 +90,7 @@ def _request(arguments: argparse.Namespace) -> None:
 
 
 def _store(arguments: argparse.Namespace) -> None:
-    from ntp.cli.store import serve_until_stopped
+    from ntp.cli.operate import serve_until_stopped
 
     serve_until_stopped(arguments.host, arguments.port, arguments.json)
 

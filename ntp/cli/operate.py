@@ -1,7 +1,9 @@
-"""`ntp status`, `ntp drain` and `ntp restore`."""
+"""`ntp store`, and the commands that talk to a running job through it: status, drain, restore."""
 
 import contextlib
 import json
+import signal
+import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 from torch.distributed import DistError
 
 from ntp.comm.lookups import stop_reverse_lookups
-from ntp.comm.store import Address
+from ntp.comm.store import Address, listen, serve
 from ntp.control.protocol.messages import Drain, Restore
 from ntp.control.service.channel import ADDRESS_FILE, Channel
 from ntp.errors import UsageError
@@ -21,14 +23,14 @@ _ANSWER_S = 15.0
 
 
 @contextlib.contextmanager
-def _answering() -> Iterator[None]:
+def _store_errors_as_usage() -> Iterator[None]:
     try:
         yield
     except DistError:
         raise UsageError("The job's store stopped answering. Try again.") from None
 
 
-@_answering()
+@_store_errors_as_usage()
 def status(run_dir: Path) -> dict[str, Any]:
     channel = _connect(run_dir)
     if channel is not None:
@@ -50,7 +52,7 @@ def describe(facts: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-@_answering()
+@_store_errors_as_usage()
 def request(run_dir: Path, worker: int, drain: bool) -> dict[str, Any]:
     """Returns once the controller has accepted it, which is before it takes effect."""
     channel = _connect(run_dir)
@@ -89,3 +91,24 @@ def _connect(run_dir: Path) -> Channel | None:
             f"Cannot reach the job in {run_dir}. If it is not just starting, run this on one of "
             "its hosts."
         ) from None
+
+
+def serve_until_stopped(host: str, port: int, as_json: bool) -> None:
+    """Prints the address once it listens. SIGUSR1, a notice of preemption, is for the job alone."""
+    stop_reverse_lookups()
+    try:
+        listener = listen(host, port)
+    except (OSError, OverflowError, TypeError) as error:
+        raise UsageError(
+            f"Cannot listen on --host {host} --port {port}: {error}. Name an address of this host, "
+            "and a free port or 0."
+        ) from None
+    bound, port = listener.getsockname()[:2]
+    host = socket.gethostname() if bound in ("0.0.0.0", "::") else host
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    _server = serve(listener)
+    address = str(Address(host, port, "", 0))
+    line = json.dumps({"address": address, "host": host, "port": port}) if as_json else address
+    print(line, flush=True)
+    while True:
+        signal.pause()

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ntp.cli.parsers import add_command
+from ntp.cli.parsers import USUAL, add_command
 from ntp.config.gpus import GPUS
 from ntp.terminal import table
 
@@ -25,21 +25,20 @@ _MOST_SHOWN = 4  # damaged replicas
 
 def add_parser(commands: Any) -> None:
     purpose = "show the layout after some workers are lost, and its cost, without running it"
-    parser = add_command(commands, "plan", purpose, _EPILOG)
-    add, usual = parser.add_argument, "default: %(default)s"
+    parser = add_command(commands, "plan", _plan, purpose, _EPILOG)
+    add = parser.add_argument
     add("model", metavar="MODEL", help="a preset, or a Hugging Face config.json or its folder")
-    types = f"{', '.join(GPUS)}; {usual}"
+    types = f"{', '.join(GPUS)}; {USUAL}"
     add("--gpu", type=str.lower, choices=GPUS, default="h100", metavar="TYPE", help=types)
-    add("--replicas", type=int, default=2, metavar="N", help=usual)
+    add("--replicas", type=int, default=2, metavar="N", help=USUAL)
     add("--tp", type=int, metavar="N", help="a healthy replica's degree; default: the GPU's domain")
     add("--lose", nargs="+", action="extend", metavar="WORKERS", help="as in 11, 3,12 or 8-15")
-    add("--dtype", choices=("float32", "bfloat16"), default="bfloat16", help=f"of weights; {usual}")
-    add("--local-batch", type=int, default=8, metavar="N", help=f"samples a replica; {usual}")
-    add("--batch-policy", choices=("keep", "shrink"), default="keep", help=usual)
-    power = f"the most that a boosted domain may draw; {usual}"
+    add("--dtype", choices=("float32", "bfloat16"), default="bfloat16", help=f"of weights; {USUAL}")
+    add("--local-batch", type=int, default=8, metavar="N", help=f"samples a replica; {USUAL}")
+    add("--batch-policy", choices=("keep", "shrink"), default="keep", help=USUAL)
+    power = f"the most that a boosted domain may draw; {USUAL}"
     add("--power", type=float, default=1.3, metavar="RATIO", help=power)
     add("--json", action="store_true", help="print the result as JSON, with every unit's holder")
-    parser.set_defaults(command=_plan)
 
 
 def _plan(arguments: argparse.Namespace) -> None:
@@ -113,26 +112,24 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
 
 
 def _holders(holders: Sequence[dict[str, Any]], name: str) -> list[str]:
-    """Neighbours that hold alike share a row."""
+    """A table of what each worker or column holds. Neighbours with equal counts share a row."""
     rows: list[tuple[list[dict[str, Any]], dict[str, str]]] = []
     for holder in holders:
         counts: dict[str, list[int]] = {}
         for space, items in holder["holds"].items():
             kind = "KV heads" if space.endswith("KV heads") else space.rpartition(" ")[2]
             kind = "shared channels" if "shared_experts" in space else kind
+            kind = kind.replace("rows", "vocabulary")
             counts.setdefault(kind, []).append(sum(stop - start for start, stop in items))
         del counts["replicated"]
-        cells = {
-            kind.replace("rows", "vocabulary"): _span(n, "{:,}".format)
-            for kind, n in counts.items()
-        }
+        cells = {kind: _span(n, "{:,}".format) for kind, n in counts.items()}
         if rows and rows[-1][1] == cells and rows[-1][0][-1]["worker"] == holder["worker"] - 1:
             rows[-1][0].append(holder)
         else:
             rows.append(([holder], cells))
-    sizes = {"memory": "memory_bytes"} | (
-        {"receives": "received_bytes"} if name == "worker" else {}
-    )
+    sizes = {"memory": "memory_bytes"}
+    if name == "worker":
+        sizes["receives"] = "received_bytes"
     lines = [[name, *rows[0][1], *sizes]]
     for group, cells in rows:
         who = _span((holder["worker"] for holder in group), str)

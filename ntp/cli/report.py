@@ -1,24 +1,25 @@
-"""`ntp report`."""
+"""`ntp report` and `ntp dashboard`."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
 
-from ntp.cli.parsers import add_command
+from ntp.cli.parsers import add_address, add_command
 from ntp.errors import UsageError
 from ntp.terminal import say
 
 
 def add_parser(commands: Any) -> None:
-    purpose = "show where a run's time went"
-    parser = add_command(commands, "report", purpose)
-    parser.add_argument("run", metavar="RUN", type=Path, help="the run's folder, or its log")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument(
-        "--html", metavar="FILE", type=Path, help="also write it as one page that works offline"
-    )
-    parser.set_defaults(command=_report)
+    report = add_command(commands, "report", _report, "show where a run's time went")
+    purpose = "serve a run's report as a live page, and its metrics"
+    dashboard = add_command(commands, "dashboard", _dashboard, purpose)
+    for parser in (report, dashboard):
+        parser.add_argument("run", metavar="RUN", type=Path, help="the run's folder, or its log")
+    report.add_argument("--json", action="store_true", help="print the report as JSON")
+    html = "also write it as one page that works offline"
+    report.add_argument("--html", metavar="FILE", type=Path, help=html)
+    add_address(dashboard, 8470, "It asks for no password")
 
 
 def _report(arguments: argparse.Namespace) -> None:
@@ -45,3 +46,28 @@ def _report(arguments: argparse.Namespace) -> None:
         for line in (*problems, "the report leaves those lines out, so its figures may be wrong"):
             say(f"error: {line}")
         raise SystemExit(1)
+
+
+def _dashboard(arguments: argparse.Namespace) -> None:
+    from ntp.goodput.account import Live
+    from ntp.goodput.page import Viewer
+    from ntp.goodput.reader import log_of
+    from ntp.goodput.server import Server, dashboard_routes
+
+    host, port, live = arguments.host, arguments.port, Live(Viewer, log_of(arguments.run))
+    if not (host and 0 <= port < 65536):
+        raise UsageError(f"Cannot listen on {host}:{port}. Give an address, and a port to 65535.")
+    try:
+        server = Server(host, port, dashboard_routes(live))
+    except (OSError, TypeError) as error:
+        why = getattr(error, "strerror", error)
+        raise UsageError(
+            f"Cannot listen on {host}:{port}: {why}. Choose another --host or --port."
+        ) from None
+    with server:
+        with live.latest() as viewer:
+            if viewer.reader.offset:
+                viewer.require_events()
+        line = f"{server.url}/ shows {arguments.run}; Ctrl-C stops it"
+        print(json.dumps({"url": f"{server.url}/"}) if arguments.json else line, flush=True)
+        server.serve_forever()

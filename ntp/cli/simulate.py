@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ntp.cli.parsers import add_command
+from ntp.cli.parsers import USUAL, add_command
 from ntp.config.gpus import GPUS
 from ntp.errors import UsageError
 from ntp.terminal import table
@@ -26,11 +26,10 @@ _DAYS = 15.0
 
 def add_parser(commands: Any) -> None:
     purpose = "predict a cluster's goodput under four recovery policies"
-    parser = add_command(commands, "simulate", purpose, _EPILOG)
-    parser.add_argument("preset", nargs="?", default="gb200-nvl72", help="default: %(default)s")
-    add = parser.add_argument_group(
-        "the cluster and the job, where they differ from the preset's"
-    ).add_argument
+    parser = add_command(commands, "simulate", _simulate, purpose, _EPILOG)
+    parser.add_argument("preset", nargs="?", default="gb200-nvl72", help=USUAL)
+    title = "the cluster and the job, where they differ from the preset's"
+    add = parser.add_argument_group(title).add_argument
     add("--gpu", type=str.lower, choices=GPUS, metavar="TYPE", help=", ".join(GPUS))
     add("--gpus", type=int, metavar="N", help="rounded down to whole replicas")
     add("--model", help="a preset, or a Hugging Face config.json or its folder")
@@ -56,11 +55,10 @@ def add_parser(commands: Any) -> None:
     add("--trace", type=Path, metavar="FILE", help="InfiniteHBD's, Bamboo's, or a CSV")
     faults.add_argument("--repair-h", type=float, metavar="H", help="hours that each repair takes")
     parser.add_argument("--days", type=float, help="default: 15, or a shorter public trace's")
-    parser.add_argument("--runs", type=int, default=20, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--runs", type=int, default=20, help=USUAL)
+    parser.add_argument("--seed", type=int, default=0, help=USUAL)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="write a .png, .svg or .pdf")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.set_defaults(command=_simulate)
 
 
 def fraction(text: str) -> float:
@@ -154,10 +152,8 @@ def describe(result: dict[str, Any]) -> str:
     ]
     for case in result["cases"]:
         spares = f"; {case['spare_domains']} spare domains" * bool(case["spare_domains"])
-        lines += [
-            "",
-            f"{case['faults']:,.0f} faults a run; {case['down']:.2%} of GPUs down{spares}",
-        ]
+        faults = f"{case['faults']:,.0f} faults a run; {case['down']:.2%} of GPUs down"
+        lines += ["", faults + spares]
         owned = ["per GPU owned"] * bool(spares or result["spares"])
         rows = [["policy", "effective goodput", *owned, "goodput", "throughput"]]
         for policy, summary in case["policies"].items():

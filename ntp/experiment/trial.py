@@ -42,7 +42,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Ran:
+class TrialRun:
     began: float  # Unix time at which the clock started
     stopped: bool  # at the end, so that what it had not saved was lost
 
@@ -50,16 +50,16 @@ class Ran:
 class Trial:
     def __init__(self, setup: Setup, policy: str, folder: Path) -> None:
         self._setup, self._policy, self._folder = setup, policy, folder
-        self._shape = setup.config.layout
+        self._shape, self._output = setup.config.layout, folder.with_suffix(".txt")
         self._job: subprocess.Popen[bytes] | None = None
         self._replicas: list[int] = []  # that it was launched on
         self._pids: dict[int, int] = {}  # of the workers that are yet to be killed
         self._killed: set[int] = set()
         self._lost: set[int] = set()  # as the job has logged
         self._steps = 0
-        self._reader = Reader(folder / FILE_NAME, self._hear)
+        self._reader = Reader(folder / FILE_NAME, self._on_event)
 
-    def run(self) -> Ran:
+    def run(self) -> TrialRun:
         self._folder.mkdir()
         try:
             self._launch(list(range(self._shape.replicas)))
@@ -75,13 +75,12 @@ class Trial:
             while (now := time.monotonic() - zero) < self._setup.span_s:
                 outages = (o for o in self._setup.outages if o.start_s <= now)
                 # One that came and went since the last look still counts.
-                down = {
-                    w for o in outages if now < o.end_s or before < o.start_s for w in o.workers
-                }
+                current = (o for o in outages if now < o.end_s or before < o.start_s)
+                down = {worker for outage in current for worker in outage.workers}
                 self._restart(down) if self._policy == "restart" else self._go_on(down)
                 before = now
                 self._follow()
-            return Ran(began, stopped=self._job is None)
+            return TrialRun(began, stopped=self._job is None)
         finally:
             self._stop(signal.SIGINT)
 
@@ -123,10 +122,6 @@ class Trial:
             )
         self._replicas = replicas
 
-    @property
-    def _output(self) -> Path:
-        return self._folder.with_suffix(".txt")
-
     def _stop(self, number: int) -> None:
         job, self._job, self._replicas = self._job, None, []
         if job is not None:
@@ -153,7 +148,7 @@ class Trial:
                 raise UsageError(said)
             raise TrialError(f"its job exited with code {code}: {said[-2000:]}")
 
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         if event["event"] == "step":
             self._steps += 1
         elif event["event"] == "worker":

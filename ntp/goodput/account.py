@@ -1,10 +1,12 @@
 """A run's report, kept up to date as its log grows."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, Event
@@ -20,8 +22,8 @@ class Account:
     """`listener` gets each event, once the account has."""
 
     def __init__(self, log: Path, listener: Callable[[Event], None] | None = None) -> None:
-        self.ledger, self.fleet = Ledger(), WorkerStates()
-        self.rates = Rates(self.ledger, self.fleet)
+        self.ledger, self.workers = Ledger(), WorkerStates()
+        self.rates = Rates(self.ledger, self.workers)
         self.reader = Reader(log, self._add)
         self.name = (log.parent.resolve() if log.name == FILE_NAME else log).name
         self.paced = False
@@ -71,7 +73,7 @@ class Account:
 
     def _add(self, event: Event) -> None:
         self.ledger.add(event)
-        self.fleet.add(event)
+        self.workers.add(event)
         self.rates.add(event)
         if event["event"] == "step":
             self.last_step = event
@@ -89,3 +91,25 @@ def report(run: str | os.PathLike[str]) -> dict[str, Any]:
     account.read()
     account.require_events()
     return account.report()
+
+
+A = TypeVar("A", bound=Account)
+
+
+class Live(Generic[A]):
+    """An account that follows a running job's log, and that several threads may read."""
+
+    def __init__(self, kind: Callable[[Path], A], log: Path) -> None:
+        self.log, self._kind = log, kind
+        self._account, self._lock = kind(log), threading.Lock()
+        self.restarts = 0
+
+    @contextlib.contextmanager
+    def latest(self) -> Iterator[A]:
+        """Reads what is new; or all, if another run's log has taken the name."""
+        with self._lock:
+            if self._account.reader.replaced():
+                self._account = self._kind(self.log)
+                self.restarts += 1
+            self._account.read()
+            yield self._account

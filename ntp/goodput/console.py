@@ -18,34 +18,33 @@ class Console:
     def lines(self, event: Event) -> Iterator[str]:
         if (incident := self._ledger.add(event)) and incident.degrees is not None:
             yield _incident(incident)
-        if event["event"] == "start":
+        kind, skipped = event["event"], self._ledger.skipped
+        if kind == "start":
             layout = event["config"]["layout"]
             shape = f"{layout['replicas']} x {layout['tp']} workers on {event['device']}"
             yield f"{shape}, logging to {event['dir']}"
-        elif (
-            event["event"] == "step" and event["skipped"] and self._ledger.skipped.bit_count() == 1
-        ):
+        elif kind == "step" and event["skipped"] and skipped.bit_count() == 1:
             yield (  # at the 1st, 2nd, 4th, 8th and so on
                 f"warning: step {event['step']} made no update, as its gradient was not finite or "
-                f"it had no labelled token ({self._ledger.skipped} so far)"
+                f"it had no labelled token ({skipped} so far)"
             )
-        elif event["event"] == "layout" and event["restored"] and event["generation"] == 0:
+        elif kind == "layout" and event["restored"] and event["generation"] == 0:
             yield f"resuming at step {event['step']}"
-        elif event["event"] == "probe" and event["quarantined"]:
+        elif kind == "probe" and event["quarantined"]:
             yield f"worker {event['worker']} keeps failing, and stays out until `ntp restore`"
-        elif event["event"] == "controller":
+        elif kind == "controller":
             yield f"a new controller has taken over, on the host of worker {event['host']}"
-        elif event["event"] == "power":
+        elif kind == "power":
             yield from self._power(event)
-        elif event["event"] == "straggler":
+        elif kind == "straggler":
             pace = f"runs at {event['speed']:.0%} of its peers' speed"
             yield f"worker {event['worker']} {'has caught up' if event['speed'] == 1 else pace}"
-        elif event["event"] == "health":
+        elif kind == "health":
             finding = event.get("detail") or event.get("reading")
             yield f"the GPU of worker {event['worker']}: {finding} ({event.get('verdict')})"
-        elif event["event"] == "warning":
+        elif kind == "warning":
             yield f"warning: {event['message']}"
-        elif event["event"] == "end":
+        elif kind == "end":
             if self._ledger.open is not None and self._ledger.open.degrees is not None:
                 yield _incident(self._ledger.open)
             if event["exit_code"]:

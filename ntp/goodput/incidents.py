@@ -64,50 +64,52 @@ class Incident:
 
 
 @dataclass(frozen=True)
-class Sign:
+class NoticedFault:
     began: float
     noticed: float
     cause: str = ""
 
 
-class Signs:
+class PendingFaults:
     """The faults that have stopped the training, and that no layout has answered yet."""
 
     def __init__(self, hang_timeout_s: float = 0.0) -> None:
-        self.pending: list[Sign] = []
+        self.pending: list[NoticedFault] = []
         self._hang_timeout_s = hang_timeout_s
-        self._struck: dict[int, float] = {}  # when a fault was injected, by worker
+        self._injected_at: dict[int, float] = {}  # when a fault was injected, by worker
         self._vacancy = (0.0, 0.0)  # the latest time without a controller
 
     def fault(self, event: Event) -> None:
         if event.get("kind") in _STOPPING:
-            self._struck[event["worker"]] = event["time"]
+            self._injected_at[event["worker"]] = event["time"]
 
     def controller(self, event: Event) -> None:
         self._vacancy = event["time"] - number(event.get("silent_s", 0)), event["time"]
 
     def lost(self, event: Event, trained: bool) -> None:
         now, worker = event["time"], event["worker"]
-        began = self._struck.pop(worker, now - number(event.get("silent_s", 0)))
+        began = self._injected_at.pop(worker, now - number(event.get("silent_s", 0)))
         if began <= self._vacancy[1] + _AT_ONCE_S:
             began = min(began, self._vacancy[0])
         if trained:
-            self.pending.append(Sign(began, now, f"worker {worker} lost ({event.get('reason')})"))
+            self.pending.append(
+                NoticedFault(began, now, f"worker {worker} lost ({event.get('reason')})")
+            )
 
     def halt(self, event: Event, due: float) -> None:
         """With nobody lost, as in a deadlock, the fault is dated from when a commit was `due`."""
         if not self.pending:
             now = event["time"]
-            self.pending.append(Sign(min(now, max(due, now - self._hang_timeout_s)), now))
+            self.pending.append(NoticedFault(min(now, max(due, now - self._hang_timeout_s)), now))
 
     def outlived(self, commit: float) -> None:
-        self.pending = [sign for sign in self.pending if sign.noticed > commit]
+        self.pending = [fault for fault in self.pending if fault.noticed > commit]
 
     def split(self, start: float, stop: float, first: str) -> list[tuple[str, float]]:
         """The time before the first fault goes to `first`."""
         parts, at = [], start
-        for sign in sorted(self.pending, key=lambda sign: sign.began):
-            for cause, until in (first, sign.began), ("detection", sign.noticed):
+        for fault in sorted(self.pending, key=lambda fault: fault.began):
+            for cause, until in (first, fault.began), ("detection", fault.noticed):
                 until = min(stop, max(at, until))
                 parts.append((cause, until - at))
                 at = until

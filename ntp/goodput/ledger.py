@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable
 
 from ntp.goodput.events import Event
-from ntp.goodput.incidents import Incident, Signs
+from ntp.goodput.incidents import Incident, PendingFaults
 from ntp.goodput.reader import number
 
 CAUSES = (
@@ -32,20 +32,21 @@ class Ledger:
         self.last_step_s = 0.0
         self._productive_s = 0.0
         self._badput_s = dict.fromkeys(CAUSES, 0.0)
-        self._gaps = "other"  # the cause of time that no line covers
-        self._heard = 0.0
+        self._gap_cause = "other"  # the cause of time that no line covers
+        self._last_event_at = 0.0
         self._first_worker: float | None = None  # its start, since the latest step
-        self._signs = Signs()
+        self._faults = PendingFaults()
         self._seated: set[int | None] | None = None
         # Of each step that stands, since a restore may undo any number of them.
         self._indices, self._seconds, self._counts = array("q"), array("d"), array("q")
         self._handlers: dict[str, Callable[[Event], Incident | None]] = {
-            **{"step": self._step, "interlude": self._interlude, "layout": self._layout},
-            **{"start": self._start, "end": self._end, "lost": self._lost, "halt": self._halt},
+            **{"start": self._start, "step": self._step, "layout": self._layout, "end": self._end},
+            **{"worker": self._worker, "lost": self._lost},
             **{"boost": self._boost, "power": self._power},
-            "fault": lambda event: self._signs.fault(event),
-            "controller": lambda event: self._signs.controller(event),
-            "worker": self._worker,
+            "interlude": lambda event: self._cover(event, 0.0),
+            "halt": lambda event: self._faults.halt(event, self.now + self.last_step_s),
+            "fault": lambda event: self._faults.fault(event),
+            "controller": lambda event: self._faults.controller(event),
             **dict.fromkeys(("checkpoint", "energy"), lambda event: None),
         }
 
@@ -80,10 +81,9 @@ class Ledger:
             return None
         time = number(event["time"])
         if self.began is None:
-            self.began, self.now, self._gaps = time, time, "startup"
+            self.began, self.now, self._gap_cause = time, time, "startup"
         closed = handler(event)
-        if time > self._heard:
-            self._heard = time
+        self._last_event_at = max(self._last_event_at, time)
         return closed
 
     def _step(self, event: Event) -> Incident | None:
@@ -93,12 +93,8 @@ class Ledger:
         seconds = event.get("productive_s", event.get("duration_s"))
         if seconds is None:  # another writer's log
             seconds = max(0.0, event["time"] - self.now)
-            most = (
-                (_SLOWEST * self.last_step_s or seconds)
-                if self._gaps == "other"
-                else self.last_step_s
-            )
-            seconds = min(seconds, most)
+            slowest_s = _SLOWEST * self.last_step_s or seconds
+            seconds = min(seconds, slowest_s if self._gap_cause == "other" else self.last_step_s)
         self._cover(event, number(seconds))
         if self._indices and index <= self._indices[-1]:
             self._undo(index)
@@ -108,8 +104,8 @@ class Ledger:
         self._productive_s += seconds
         self.tokens += tokens
         self.skipped += event.get("skipped") is True
-        self.last_step_s, self._gaps, self._first_worker = seconds, "other", None
-        return None if self.open is None else self._close()
+        self.last_step_s, self._gap_cause, self._first_worker = seconds, "other", None
+        return self._close()
 
     def _close(self) -> Incident | None:
         closed, self.open = self.open, None
@@ -120,9 +116,6 @@ class Ledger:
     def _worker(self, event: Event) -> None:
         self._first_worker = self._first_worker or event["time"]
 
-    def _interlude(self, event: Event) -> None:
-        self._cover(event, 0.0)
-
     def _cover(self, event: Event, productive_s: float) -> None:
         time, recovery_s = event["time"], number(event.get("recovery_s", 0.0))
         spent = [(cause, number(event[key])) for cause, key in _MEASURED if event.get(key)]
@@ -131,28 +124,26 @@ class Ledger:
             self._badput_s[cause] += seconds
             gap -= seconds
         if recovery_s:
-            self._charge("recovery" if self._gaps == "other" else self._gaps, recovery_s)
-        self._charge(self._gaps if gap > 0 else "other", gap)
-        if time > self.now:
-            self.now = time
-        if self._signs.pending:
-            self._signs.outlived(time)
+            self._charge("recovery" if self._gap_cause == "other" else self._gap_cause, recovery_s)
+        self._charge(self._gap_cause if gap > 0 else "other", gap)
+        self.now = max(self.now, time)
+        if self._faults.pending:
+            self._faults.outlived(time)
 
     def _layout(self, event: Event) -> None:
         degrees, reason = [int(number(x)) for x in event["degrees"]], str(event["reason"])
-        lost_steps, moved_bytes = (
-            int(number(event.get(x, 0))) for x in ("lost_steps", "moved_bytes")
-        )
+        lost_steps = int(number(event.get("lost_steps", 0)))
+        moved_bytes = int(number(event.get("moved_bytes", 0)))
         step, first = int(event.get("step", self.next_step - lost_steps)), not event["generation"]
         seats = event.get("seats")
         self._seated = None if seats is None else {worker for row in seats for worker in row}
         if first:
-            if self.steps and self._gaps != "startup":  # another writer's log, with no `start`
+            if self.steps and self._gap_cause != "startup":  # another writer's log, with no `start`
                 self.launches = max(1, self.launches)
                 self._start({"time": self._first_worker or event["time"]})
-            self._signs.pending = []
+            self._faults.pending = []
         else:
-            self._gaps = "shutdown" if reason == "stopping" else "recovery"
+            self._gap_cause = "shutdown" if reason == "stopping" else "recovery"
         was_open = self.open is not None
         if reason not in ("start", "stopping"):
             self._incident().causes.append(reason)
@@ -167,19 +158,19 @@ class Ledger:
 
     def _start(self, event: Event) -> None:
         recovery = event.get("config", {}).get("recovery", {})
-        signs = Signs(number(recovery.get("hang_timeout_s", 0.0)))
+        faults = PendingFaults(number(recovery.get("hang_timeout_s", 0.0)))
         if self.launches or self.steps:
             if self.ending is None:
-                self._wind_up(min(self._heard, event["time"]), "downtime")
+                self._wind_up(min(self._last_event_at, event["time"]), "downtime")
             why = "the job vanished" if self.ending is None else str(self.ending.get("reason"))
             incident = self._incident()
             if self.ending is None or self.ending["exit_code"] != 1 or not incident.causes:
                 incident.causes.append(why.partition("\n")[0].partition("; ")[0])
             incident.causes.append("launched again")
-            incident.restart, self._gaps = True, "downtime"
+            incident.restart, self._gap_cause = True, "downtime"
             self._settle(event["time"])
         self.launches += 1
-        self._signs, self._gaps, self.ending = signs, "startup", None
+        self._faults, self._gap_cause, self.ending = faults, "startup", None
 
     def _end(self, event: Event) -> Incident | None:
         self.ending = event | {"exit_code": int(event.get("exit_code", 0))}
@@ -187,21 +178,18 @@ class Ledger:
         return None if self.ending["exit_code"] else self._close()
 
     def _wind_up(self, until: float, cause: str) -> None:
-        if self._gaps == "startup":
-            self._signs.pending = []
-        elif self._gaps == "other":
-            self._gaps = cause
-        if self._signs.pending:
-            causes = [sign.cause for sign in self._signs.pending if sign.cause]
+        if self._gap_cause == "startup":
+            self._faults.pending = []
+        elif self._gap_cause == "other":
+            self._gap_cause = cause
+        if self._faults.pending:
+            causes = [fault.cause for fault in self._faults.pending if fault.cause]
             self._incident().causes += causes or ["a collective failed"]
         ended_well = self.ending is not None and not self.ending["exit_code"]
         self._settle(until, cause if ended_well else "repeated")
 
     def _lost(self, event: Event) -> None:
-        self._signs.lost(event, self._seated is None or event["worker"] in self._seated)
-
-    def _halt(self, event: Event) -> None:
-        self._signs.halt(event, self.now + self.last_step_s)
+        self._faults.lost(event, self._seated is None or event["worker"] in self._seated)
 
     def _boost(self, event: Event) -> None:
         checked = {"workers": [int(worker) for worker in event["workers"]]}
@@ -219,7 +207,7 @@ class Ledger:
 
     def _incident(self) -> Incident:
         if self.open is None:
-            began = min((sign.began for sign in self._signs.pending), default=self.now)
+            began = min((fault.began for fault in self._faults.pending), default=self.now)
             self.open = Incident(max(began, self.now), self.next_step, self.degrees)
             self.incidents.append(self.open)
         return self.open
@@ -227,9 +215,9 @@ class Ledger:
     def _settle(self, until: float, before_fault: str = "") -> None:
         """Account for the time up to a moment that is no vote."""
         until = max(until, self.now)
-        parts = [(self._gaps, until - self.now)]
-        if self._signs.pending:
-            parts = self._signs.split(self.now, until, before_fault)
+        parts = [(self._gap_cause, until - self.now)]
+        if self._faults.pending:
+            parts = self._faults.split(self.now, until, before_fault)
         for cause, seconds in parts:
             self._charge(cause, seconds)
         self.now = until

@@ -7,8 +7,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ntp.goodput.account import Account
-from ntp.goodput.live import Live
+from ntp.goodput.account import Account, Live
 from ntp.goodput.reader import finite
 
 
@@ -36,7 +35,7 @@ class _Run(Collector):
 
 
 def _rows(account: Account) -> Iterator[tuple[str, str, Any]]:
-    figures, ledger, fleet = account.figures(), account.ledger, account.fleet
+    figures, ledger, workers = account.figures(), account.ledger, account.workers
     step, ending = account.last_step, ledger.ending
     yield "exit_code", "Of a job that has ended.", ending and ending["exit_code"]
     yield "running", "1 until the log has the job's end.", int(ending is None)
@@ -56,10 +55,14 @@ def _rows(account: Account) -> Iterator[tuple[str, str, Any]]:
     yield "incidents_total", "Changes of layout, and restarts.", len(ledger.incidents)
     yield "lost_steps_total", "Committed steps that were undone.", figures["lost_steps"]
     yield "skipped_steps_total", "Commits that made no update.", figures["skipped_steps"]
-    yield "healthy_degree", "layout.tp.", fleet.tp
+    yield "healthy_degree", "layout.tp.", workers.tp
     yield "replica_degree by replica", "0 if it is parked.", dict(enumerate(ledger.degrees or ()))
-    yield "workers by state", "How many are in each state.", fleet.counts()
-    boost_w = {str(fleet.simulated).lower(): sum(fleet.extra_w.values())}
+    yield "workers by state", "How many are in each state.", workers.counts()
+    boost_w = {str(workers.simulated).lower(): sum(workers.extra_w.values())}
     yield "boost_watts by simulated", "Power limits above the usual, as read back.", boost_w
-    yield "power_watts", "Drawn by all GPUs.", sum(fleet.draw_w.values()) if fleet.draw_w else None
+    yield (
+        "power_watts",
+        "Drawn by all GPUs.",
+        sum(workers.draw_w.values()) if workers.draw_w else None,
+    )
     yield "energy_joules_total", "Used by all GPUs.", figures["energy_j"]

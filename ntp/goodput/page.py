@@ -21,7 +21,7 @@ _LONGEST_TEXT = 500
 class Viewer(Account):
     def __init__(self, log: Path) -> None:
         super().__init__(log, lambda event: self.timeline.add(event))
-        self.timeline: Timeline = Timeline(self.fleet)
+        self.timeline: Timeline = Timeline(self.workers)
 
     def view(self) -> dict[str, Any]:
         """Times are in seconds from the first launch."""
@@ -48,7 +48,7 @@ class Viewer(Account):
             "degrees": levels(timeline.degrees),
             "draw": levels(timeline.draw_w),
             "boost": levels(timeline.boost_w),
-            "simulated": self.fleet.simulated,
+            "simulated": self.workers.simulated,
             "moments": [x | {"time": x["time"] - began} for x in timeline.moments()],
             "marks": sorted({round(x.time - began, places) for x in self.ledger.incidents}),
             "columns": text.COLUMNS,
@@ -64,17 +64,16 @@ class Viewer(Account):
             ],
         }
 
-    def _steps(self, began: float) -> dict[str, list[float | None]]:
-        series: dict[str, list[float | None]] = {"at": [], "step": [], "rate": [], "loss": []}
-        before = began
+    def _steps(self, began: float) -> dict[str, list[Any]]:
+        at, steps, rates, means, before = [], [], [], [], began
         for time, step, tokens, losses, count in self.timeline.points:
             if time > before:
-                series["at"].append(round(time - began, 3))
-                series["step"].append(step)
-                series["rate"].append(float(f"{tokens / (time - before):.5g}"))
-                series["loss"].append(float(f"{losses / count:.5g}") if count else None)
+                at.append(round(time - began, 3))
+                steps.append(step)
+                rates.append(float(f"{tokens / (time - before):.5g}"))
+                means.append(float(f"{losses / count:.5g}") if count else None)
                 before = time
-        return series
+        return {"at": at, "step": steps, "rate": rates, "loss": means}
 
 
 def render(view: dict[str, Any], live: bool = False) -> bytes:

@@ -33,8 +33,8 @@ class _LaunchWork:
 
 
 class Rates:
-    def __init__(self, ledger: Ledger, fleet: WorkerStates) -> None:
-        self._ledger, self._fleet = ledger, fleet
+    def __init__(self, ledger: Ledger, workers: WorkerStates) -> None:
+        self._ledger, self._workers = ledger, workers
         self._launches: dict[int, _LaunchWork] = defaultdict(_LaunchWork)
         self._launch = _LaunchWork()
         self._counted_s = 0.0
@@ -45,11 +45,11 @@ class Rates:
         self.joules: float | None = None
 
     def add(self, event: Event) -> None:
-        """After the ledger and the fleet have had it."""
-        kind, fleet = event["event"], self._fleet
+        """After the ledger and the workers have had it."""
+        kind, workers = event["event"], self._workers
         if kind == "step":
             seconds, launch = self._ledger.last_step_s, self._launch
-            if fleet.healthy and not self._fresh and seconds > 1e-9:
+            if workers.healthy and not self._fresh and seconds > 1e-9:
                 entry = launch.bins[round(math.log(seconds) * _BINS)]
                 entry[0] += 1
                 entry[1] += seconds
@@ -61,7 +61,7 @@ class Rates:
         elif kind in ("start", "layout"):
             self._count_time()
             self._launch, self._fresh = self._launches[self._ledger.launches], True
-            self._launch.shape = fleet.replicas, fleet.tp, fleet.size
+            self._launch.shape = workers.replicas, workers.tp, workers.size
         elif kind == "worker":
             self._gpus.add(event.get("gpu") and str(event["gpu"]))
         elif kind == "model":

@@ -12,7 +12,7 @@ from ntp.goodput.events import FILE_NAME, FORMAT, Event
 
 LONGEST_LINE = 4 << 20
 _MOST_NAMED = 100
-_SEAM = 256  # bytes before the offset, by which a file is known again
+_TAIL_BYTES = 256  # bytes before the offset, by which a file is known again
 _NO_EVENT = "it is not a JSON object with an `event`"
 _NUMBERS = (int, float)
 UNFIT = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -48,16 +48,18 @@ class Reader:
         self.offset = self.line = 0
         self.corrupt: dict[int, str] = {}  # the first few, by line number
         self.corrupt_count = 0
-        self._seam = b""
-        self._doubtful: int | None = None  # a line that is torn, unless more of its launch follows
+        self._tail = b""
+        self._maybe_torn: int | None = (
+            None  # a line that is torn, unless more of its launch follows
+        )
         self._mid_line = False
 
     def replaced(self) -> bool:
         """Whether the file no longer begins with what was read. A new controller's copy does."""
         try:
             with self.path.open("rb", buffering=0) as file:
-                start = self.offset - len(self._seam)
-                return os.pread(file.fileno(), len(self._seam), start) != self._seam
+                start = self.offset - len(self._tail)
+                return os.pread(file.fileno(), len(self._tail), start) != self._tail
         except OSError:
             return False
 
@@ -72,8 +74,8 @@ class Reader:
                     most_lines -= 1
                 return False
             finally:
-                start = max(0, self.offset - _SEAM)
-                self._seam = os.pread(file.fileno(), self.offset - start, start)
+                start = max(0, self.offset - _TAIL_BYTES)
+                self._tail = os.pread(file.fileno(), self.offset - start, start)
 
     def problems(self) -> list[str]:
         named = [f"{self.path}, line {line}: {why}" for line, why in self.corrupt.items()]
@@ -98,22 +100,24 @@ class Reader:
         self.offset, self.line = self.offset + len(text), self.line + (not continued)
         if event is None and (continued or not text.strip(b"\xef\xbb\xbf \t\r\n")):
             return True
-        if self._doubtful is not None and (event is None or kind != "start"):
-            self._blame(self._doubtful, _NO_EVENT)
-        self._doubtful = None
+        if self._maybe_torn is not None and (event is None or kind != "start"):
+            self._mark_corrupt(self._maybe_torn, _NO_EVENT)
+        self._maybe_torn = None
         if event is not None:
             try:
                 self._take(event)
             except KeyError as error:
-                self._blame(self.line, f"the event lacks the field {error}")
+                self._mark_corrupt(self.line, f"the event lacks the field {error}")
             except UNFIT as error:
-                self._blame(self.line, f"a field of the event is not valid ({str(error)[:100]})")
+                self._mark_corrupt(
+                    self.line, f"a field of the event is not valid ({str(error)[:100]})"
+                )
         elif long:
-            self._blame(self.line, f"it is longer than {LONGEST_LINE >> 20} MiB")
+            self._mark_corrupt(self.line, f"it is longer than {LONGEST_LINE >> 20} MiB")
         elif text.count(b"{") > text.count(b"}") or b"\0" in text:
-            self._doubtful = self.line
+            self._maybe_torn = self.line
         else:
-            self._blame(self.line, _NO_EVENT)
+            self._mark_corrupt(self.line, _NO_EVENT)
         return True
 
     def _check_format(self, start: Event) -> None:
@@ -123,7 +127,7 @@ class Reader:
                 "Upgrade ntp."
             )
 
-    def _blame(self, line: int, why: str) -> None:
+    def _mark_corrupt(self, line: int, why: str) -> None:
         self.corrupt_count += 1
         if len(self.corrupt) < _MOST_NAMED:
             self.corrupt[line] = why

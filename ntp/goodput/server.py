@@ -15,7 +15,7 @@ from prometheus_client.exposition import choose_encoder
 
 from ntp.errors import UsageError
 from ntp.goodput import metrics, page
-from ntp.goodput.live import Live
+from ntp.goodput.account import Live
 
 # From the query and the Accept header to a content type and a body.
 Route = Callable[[Mapping[str, str], str], tuple[str, bytes]]

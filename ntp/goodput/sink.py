@@ -41,8 +41,7 @@ def _wandb(log: Path, project: str) -> None:
 
 
 def _prometheus(log: Path, host: str, port: str) -> None:
-    from ntp.goodput.account import Account
-    from ntp.goodput.live import Live
+    from ntp.goodput.account import Account, Live
     from ntp.goodput.server import Server, metrics_routes
 
     live, scrapes = Live(Account, log), [0.0]

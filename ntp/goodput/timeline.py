@@ -42,8 +42,8 @@ class Levels:
 
 
 class Timeline:
-    def __init__(self, fleet: WorkerStates) -> None:
-        self._fleet = fleet
+    def __init__(self, workers: WorkerStates) -> None:
+        self._workers = workers
         self.latest = 0.0
         self.degrees, self.draw_w, self.boost_w = Levels(), Levels(), Levels()
         # Runs of `_stride` commits: the last's time and index; sums of tokens, losses and counts.
@@ -54,11 +54,11 @@ class Timeline:
         self._changed_at: float | None = None
 
     def add(self, event: Event) -> None:
-        kind, time, fleet = event["event"], finite(event.get("time")), self._fleet
+        kind, time, workers = event["event"], finite(event.get("time")), self._workers
         if time is None:
             return
-        if fleet.version != self._version:
-            self._version, self._changed_at = fleet.version, time
+        if workers.version != self._version:
+            self._version, self._changed_at = workers.version, time
         if kind == "step":
             self._commit(time, event)
             if self._changed_at is not None:
@@ -66,18 +66,19 @@ class Timeline:
         elif kind == "layout":
             self.degrees.set(time, [int(degree) for degree in event["degrees"]])
         elif kind in ("start", "end"):
-            self.degrees.set(self.latest or time if kind == "start" else time, [0] * fleet.replicas)
+            self.degrees.set(
+                self.latest or time if kind == "start" else time, [0] * workers.replicas
+            )
             for levels in (self.boost_w, self.draw_w):
                 if levels.times:
                     levels.set(self.latest if kind == "start" else time, [])
         elif kind == "power":
-            self.boost_w.set(time, [sum(fleet.extra_w.values())])
+            self.boost_w.set(time, [sum(workers.extra_w.values())])
         elif kind == "energy":
-            self.draw_w.set(time, [sum(fleet.draw_w.values())])
+            self.draw_w.set(time, [sum(workers.draw_w.values())])
         elif kind not in ("interlude", "lost", "halt"):
             return
-        if time > self.latest:
-            self.latest = time
+        self.latest = max(self.latest, time)
 
     def moments(self) -> list[dict[str, Any]]:
         """The workers' states at the first commit after each change, and as they are now."""
@@ -101,9 +102,9 @@ class Timeline:
             point[4] += 1 / 2**40
 
     def _moment(self, time: float) -> dict[str, Any]:
-        fleet = self._fleet
-        shape = {"replicas": fleet.replicas, "tp": fleet.tp, "size": fleet.size}
-        return {"time": time, **shape, "states": fleet.unusual(), "owners": dict(fleet.owners)}
+        workers = self._workers
+        shape = {"replicas": workers.replicas, "tp": workers.tp, "size": workers.size}
+        return {"time": time, **shape, "states": workers.unusual(), "owners": dict(workers.owners)}
 
     def _remember(self, time: float) -> None:
         self._changed_at, moment = None, self._moment(time)

@@ -109,9 +109,8 @@ class Tracker:
             if kind == "end" or "incident/lost_s" in row or event["time"] >= self._figures_due:
                 self._figures_due = event["time"] + _FIGURES_EVERY_S
                 row |= self._figures()
-            self._rows.append(
-                (account.reader.line, {k: v for k, v in row.items() if v is not None})
-            )
+            known = {name: value for name, value in row.items() if value is not None}
+            self._rows.append((account.reader.line, known))
 
     def _of_step(self, event: Event) -> dict[str, Any]:
         ledger, seconds = self._account.ledger, event["time"] - self._last_commit
@@ -126,10 +125,10 @@ class Tracker:
         return row
 
     def _figures(self) -> dict[str, Any]:
-        figures, fleet = self._account.figures(), self._account.fleet
+        figures, workers = self._account.figures(), self._account.workers
         return {
             **{name: figures[name] for name in _FIGURES},
             **{f"badput_s/{cause}": seconds for cause, seconds in figures["badput_s"].items()},
-            **{f"workers/{state}": count for state, count in fleet.counts().items()},
-            "power_w": sum(fleet.draw_w.values()) or None,
+            **{f"workers/{state}": count for state, count in workers.counts().items()},
+            "power_w": sum(workers.draw_w.values()) or None,
         }

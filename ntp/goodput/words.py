@@ -42,7 +42,9 @@ def clock(seconds: float) -> str:
 
 def amount(value: float) -> str:
     """Three figures at least, and no exponent."""
-    return f"{value:,.0f}" if value >= 99.95 or not value else f"{value:.{_places(value)}f}"
+    if value >= 99.95 or not value:
+        return f"{value:,.0f}"
+    return f"{value:.{min(6, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
 def degrees(values: Sequence[int]) -> str:
@@ -56,7 +58,3 @@ def degrees(values: Sequence[int]) -> str:
 def printable(text: str) -> str:
     """A log's text cannot steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def _places(value: float) -> int:
-    return min(6, 2 - math.floor(math.log10(abs(value))))

@@ -16,6 +16,7 @@ _NEAR = ("PIX", "PXB")
 _LEAST_SHARED_BYTES = 1 << 30
 _CAP_SYS_ADMIN = 21
 _P2P_READ = 0
+_PEER_MEMORY_MODULES = ("nvidia_peermem", "nv_peer_mem")
 _REPAIR = "Check its cooling and power, and reset it. Replace it if this comes back."
 
 
@@ -39,36 +40,26 @@ def in_map(topology: Topology) -> Iterator[Finding]:
     for domain in domains:
         widths = {gpus[a].links[b] for a, b in itertools.combinations(domain, 2)}
         if not topology.all_linked(domain):
-            yield Finding(
-                "partial_nvlink",
-                f"Some pairs of {_gpus(domain)} have no NVLink of their own.",
-                "Expect a degraded replica to be slower than planned, or lower layout.tp.",
-            )
+            problem = f"Some pairs of {_gpus(domain)} have no NVLink of their own."
+            remedy = "Expect a degraded replica to be slower than planned, or lower layout.tp."
+            yield Finding("partial_nvlink", problem, remedy)
         elif len(domain) > 4 and len(widths) > 1:  # which takes switches, and those are even
-            yield Finding(
-                "uneven_nvlink",
-                f"{_gpus(domain)} have unequal NVLinks: {', '.join(sorted(widths))}.",
-                "Look for links that are down with `nvidia-smi nvlink -s`, and reset that GPU.",
-            )
+            problem = f"{_gpus(domain)} have unequal NVLinks: {', '.join(sorted(widths))}."
+            remedy = "Look for links that are down with `nvidia-smi nvlink -s`, and reset that GPU."
+            yield Finding("uneven_nvlink", problem, remedy)
     for group in topology.groups(*_NEAR):
         if len(group) > 1:
-            yield Finding(
-                "shared_switch",
-                f"{_gpus(group)} share a PCIe switch, and so its one link to the CPU.",
-                "Keep them in one replica. If snapshots are slow, raise snapshot.every.",
-            )
+            problem = f"{_gpus(group)} share a PCIe switch, and so its one link to the CPU."
+            remedy = "Keep them in one replica. If snapshots are slow, raise snapshot.every."
+            yield Finding("shared_switch", problem, remedy)
     if len(gpus) > 1 and (lost := [i for i, gpu in gpus.items() if gpu.cpus in (None, "N/A")]):
-        yield Finding(
-            "numa_unknown",
-            f"It is not known which CPUs are near {_gpus(lost)}, so workers cannot be bound.",
-            "Enable NUMA in the firmware, or pass the host's topology to the virtual machine.",
-        )
+        problem = f"It is not known which CPUs are near {_gpus(lost)}, so workers cannot be bound."
+        remedy = "Enable NUMA in the firmware, or pass the host's topology to the virtual machine."
+        yield Finding("numa_unknown", problem, remedy)
     if not topology.nics:
-        yield Finding(
-            "no_rdma",
-            "There is no RDMA device, so traffic between hosts goes over TCP.",
-            "On several hosts, load the NICs' drivers, and give containers /dev/infiniband.",
-        )
+        problem = "There is no RDMA device, so traffic between hosts goes over TCP."
+        remedy = "On several hosts, load the NICs' drivers, and give containers /dev/infiniband."
+        yield Finding("no_rdma", problem, remedy)
     elif far := [i for i, gpu in gpus.items() if set(gpu.nics.values()) == {"SYS"}]:
         yield Finding(
             "far_nic",
@@ -93,11 +84,9 @@ def in_gpus(gpus: list[Gpu], root: Path) -> Iterator[Finding]:
     limits = {g.index: (g.read("EnforcedPowerLimit"), g.read("PowerManagementLimit")) for g in gpus}
     tops = {g.index: (g.read("PowerManagementLimitConstraints") or [None])[-1] for g in gpus}
     if held := [i for i, (now, set_) in limits.items() if now and set_ and now < set_]:
-        yield Finding(
-            "no_headroom",
-            f"No headroom to boost {_gpus(held)}: an outside cap holds the power limit down.",
-            "Ask the site to lift that cap, and to set the limit through NVML instead.",
-        )
+        problem = f"No headroom to boost {_gpus(held)}: an outside cap holds the power limit down."
+        remedy = "Ask the site to lift that cap, and to set the limit through NVML instead."
+        yield Finding("no_headroom", problem, remedy)
     if full := [i for i, (now, _) in limits.items() if now and now >= (tops[i] or now + 1)]:
         yield Finding(
             "no_headroom",
@@ -106,21 +95,15 @@ def in_gpus(gpus: list[Gpu], root: Path) -> Iterator[Finding]:
         )
     capabilities = re.search(r"CapEff:\s*(\w+)", text_of(root / "proc/self/status"))
     if gpus and not (capabilities and int(capabilities[1], 16) >> _CAP_SYS_ADMIN & 1):
-        yield Finding(
-            "no_right_to_boost",
-            "This user may not change power limits.",
-            "Run as root, with SYS_ADMIN in a container, or name a helper in power.command.",
-        )
-    modules = any(
-        (root / "sys/module" / name).exists() for name in ("nvidia_peermem", "nv_peer_mem")
-    )
+        problem = "This user may not change power limits."
+        remedy = "Run as root, with SYS_ADMIN in a container, or name a helper in power.command."
+        yield Finding("no_right_to_boost", problem, remedy)
+    modules = any((root / "sys/module" / name).exists() for name in _PEER_MEMORY_MODULES)
     dma_buf = "Open Kernel Module" in text_of(root / "proc/driver/nvidia/version")
     if gpus and any(root.glob("sys/class/infiniband/*")) and not (modules or dma_buf):
-        yield Finding(
-            "no_gpudirect",
-            "There is no GPUDirect RDMA, so traffic between hosts goes through host memory.",
-            "Run `modprobe nvidia-peermem`, or use NVIDIA's open kernel modules.",
-        )
+        problem = "There is no GPUDirect RDMA, so traffic between hosts goes through host memory."
+        remedy = "Run `modprobe nvidia-peermem`, or use NVIDIA's open kernel modules."
+        yield Finding("no_gpudirect", problem, remedy)
 
 
 def in_host(root: Path) -> Iterator[Finding]:
@@ -145,11 +128,9 @@ def _in_gpu(gpu: Gpu) -> Iterator[Finding]:
             "or change its riser or slot.",
         )
     if (cpus := gpu.cpus()) and os.sched_getaffinity(0).isdisjoint(cpus):
-        yield Finding(
-            "wrong_numa",
-            f"This process may use none of the CPUs near {name}, which are {spans(cpus)}.",
-            "Give the job those CPUs: srun --gres-flags=enforce-binding, or a wider cpuset.",
-        )
+        problem = f"This process may use none of the CPUs near {name}, which are {spans(cpus)}."
+        remedy = "Give the job those CPUs: srun --gres-flags=enforce-binding, or a wider cpuset."
+        yield Finding("wrong_numa", problem, remedy)
     if (gpu.read("MigMode") or [0])[0]:
         yield Finding("mig", f"{name} is in MIG mode, which ntp refuses.", "Turn MIG off.")
     health = Health()

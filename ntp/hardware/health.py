@@ -42,7 +42,7 @@ def sample(gpu: Gpu) -> Sample:
     except NvmlError as error:
         if error.code in GONE:
             return Sample(reachable=False)
-        gpu.blind("UtilizationRates", error)
+        gpu.on_read_error("UtilizationRates", error)
         busy = False
     *_, pending, failed = gpu.read("RemappedRows") or (0, 0)
     pcie = gpu.read("CurrPcieLinkGeneration"), gpu.read("CurrPcieLinkWidth")

@@ -116,9 +116,8 @@ def _restore(gpu: Gpu, path: Path) -> str:
     if gpu.read("PowerManagementLimit") != wanted_mw:
         raise LimitError("its old limit did not read back")
     path.unlink(missing_ok=True)
-    return (
-        f"restored to {wanted_mw / 1000:g} W" if ours else "left as someone else has set it since"
-    )
+    restored = f"restored to {wanted_mw / 1000:g} W"
+    return restored if ours else "left as someone else has set it since"
 
 
 def _change(gpu: Gpu, note: dict[str, Any], limit_mw: int, clock_mhz: int | None) -> None:
@@ -160,9 +159,8 @@ def _read(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except (ValueError, KeyError, TypeError):
-        raise LimitError(
-            f"{path} is damaged. Set the limit by hand, and delete that file"
-        ) from None
+        remedy = "Set the limit by hand, and delete that file"
+        raise LimitError(f"{path} is damaged. {remedy}") from None
 
 
 def _write(path: Path, saved: dict[str, Any]) -> None:

@@ -23,18 +23,14 @@ _SLOW_ABORTS = (
 def in_nccl(root: Path) -> Iterator[Finding]:
     if (version := nccl_version()) < _OLDEST_NCCL:
         has = f"NCCL {'.'.join(map(str, version))}" if version else "no NCCL"
-        yield Finding(
-            "old_nccl",
-            f"This torch has {has}. Before 2.26, two communicators on one GPU can deadlock.",
-            "Install a CUDA build of torch, and do not preload an older NCCL.",
-        )
+        problem = f"This torch has {has}. Before 2.26, two communicators on one GPU can deadlock."
+        remedy = "Install a CUDA build of torch, and do not preload an older NCCL."
+        yield Finding("old_nccl", problem, remedy)
     driver = re.search(r" (\d{3,})\.\d+", text_of(root / "proc/driver/nvidia/version"))
     if driver and int(driver[1]) < _OLDEST_DRIVER:
-        yield Finding(
-            "no_cumem_host",
-            f"Driver {driver[1]} has no cuMem host allocations. {_SLOW_ABORTS}",
-            f"Install driver {_OLDEST_DRIVER} or later.",
-        )
+        problem = f"Driver {driver[1]} has no cuMem host allocations. {_SLOW_ABORTS}"
+        remedy = f"Install driver {_OLDEST_DRIVER} or later."
+        yield Finding("no_cumem_host", problem, remedy)
     if not may_read_memory_policy():
         yield Finding(
             "no_cumem_host",
@@ -75,9 +71,8 @@ def _in_settings(files: dict[str, tuple[str, Path]]) -> Iterator[Finding]:
     where: object
     value, where = files.get("NCCL_COMM_BLOCKING", ("0", Path()))
     if value != "0":
-        yield harmful(
-            "NCCL_COMM_BLOCKING", value, where, "lets a dead peer hang its group for good."
-        )
+        effect = "lets a dead peer hang its group for good."
+        yield harmful("NCCL_COMM_BLOCKING", value, where, effect)
     value, where = given("NCCL_ALGO")
     if "nvls" in value.lower() and "^" not in value:
         yield harmful("NCCL_ALGO", value, where, "asks for NVLS, which ntp must turn off.")

@@ -29,7 +29,7 @@ class NvmlError(Exception):
         self.code = code
 
 
-class Lane:
+class TimedCaller:
     """Makes one call at a time. While one is stuck in the driver, the rest fail at once."""
 
     def __init__(self, timeout_s: float) -> None:
@@ -60,18 +60,18 @@ class Gpu:
 
     def __init__(self, handle: Any, uuid: str, index: int, timeout_s: float) -> None:
         self.handle, self.uuid, self.index = handle, uuid, index
-        self.blind: Callable[[str, NvmlError], None] = lambda name, error: None
-        self._lane = Lane(timeout_s)
-        self._opener = Lane(timeout_s)  # which another GPU's trouble can block
+        self.on_read_error: Callable[[str, NvmlError], None] = lambda name, error: None
+        self._caller = TimedCaller(timeout_s)
+        self._opener = TimedCaller(timeout_s)  # which another GPU's trouble can block
 
     def call(self, name: str, *arguments: Any) -> Any:
-        return self._lane.call(f"nvmlDevice{name}", self.handle, *arguments)
+        return self._caller.call(f"nvmlDevice{name}", self.handle, *arguments)
 
     def read(self, name: str, *arguments: Any) -> Any:
         try:
             return self.call(f"Get{name}", *arguments)
         except NvmlError as error:
-            self.blind(name, error)
+            self.on_read_error(name, error)
             return None
 
     def reopen(self) -> None:
@@ -83,7 +83,7 @@ class Gpu:
         if values is None:
             return None
         if code := values[0].nvmlReturn:
-            self.blind(name, NvmlError("Not Supported", code))
+            self.on_read_error(name, NvmlError("Not Supported", code))
             return None
         return int(getattr(values[0].value, _FIELD_MEMBERS[values[0].valueType]))
 
@@ -109,7 +109,7 @@ class Gpu:
                 states[link] = self.call("GetNvLinkState", link)
             except NvmlError as error:
                 if error.code not in _NO_SUCH_LINK:
-                    self.blind("NvLinkState", error)
+                    self.on_read_error("NvLinkState", error)
                     return None
         return [link for link, state in states.items() if state == 1] if states else None
 
@@ -130,14 +130,14 @@ class Gpu:
 
 def open_gpus(timeout_s: float, silent: Callable[[int], None] = lambda index: None) -> list[Gpu]:
     """All that answer, whatever `CUDA_VISIBLE_DEVICES` says. Raises `NvmlError` with no driver."""
-    lane = Lane(timeout_s)
-    lane.call("nvmlInit")
+    caller = TimedCaller(timeout_s)
+    caller.call("nvmlInit")
     found = []
-    for index in range(lane.call("nvmlDeviceGetCount")):
-        lane = Lane(timeout_s)
+    for index in range(caller.call("nvmlDeviceGetCount")):
+        caller = TimedCaller(timeout_s)
         try:
-            handle = lane.call("nvmlDeviceGetHandleByIndex", index)
-            found.append(Gpu(handle, lane.call("nvmlDeviceGetUUID", handle), index, timeout_s))
+            handle = caller.call("nvmlDeviceGetHandleByIndex", index)
+            found.append(Gpu(handle, caller.call("nvmlDeviceGetUUID", handle), index, timeout_s))
         except NvmlError:
             silent(index)
     return found
@@ -151,9 +151,7 @@ def visible(gpus: list[Gpu]) -> list[Gpu]:
     found: list[Gpu] = []
     for entry in map(str.strip, setting.split(",")):
         by_uuid = entry.startswith("GPU-")
-        named = [
-            g for g in gpus if (g.uuid.startswith(entry) if by_uuid else str(g.index) == entry)
-        ]
+        named = [g for g in gpus if (by_uuid and g.uuid.startswith(entry)) or str(g.index) == entry]
         if len(named) != 1 or named[0] in found:
             break
         found += named
@@ -164,31 +162,29 @@ class Xids:
     """One GPU's, from now on. Raises `NvmlError` if it has none to give."""
 
     def __init__(self, gpu: Gpu, timeout_s: float) -> None:
-        self._lane = Lane(timeout_s)
+        self._caller = TimedCaller(timeout_s)
         if not gpu.call("GetSupportedEventTypes") & _XID:
             raise NvmlError("Not Supported", pynvml.NVML_ERROR_NOT_SUPPORTED)
-        self._set = self._lane.call("nvmlEventSetCreate")
+        self._set = self._caller.call("nvmlEventSetCreate")
         try:
-            self._lane.call("nvmlDeviceRegisterEvents", gpu.handle, _XID, self._set)
+            self._caller.call("nvmlDeviceRegisterEvents", gpu.handle, _XID, self._set)
         except NvmlError:
             self.close()
             raise
 
     def next(self, wait_s: float) -> int | None:
         try:
-            return int(
-                self._lane.call("nvmlEventSetWait_v2", self._set, round(wait_s * 1000)).eventData
-            )
+            event = self._caller.call("nvmlEventSetWait_v2", self._set, round(wait_s * 1000))
+            return int(event.eventData)
         except NvmlError as error:
             if error.code != pynvml.NVML_ERROR_TIMEOUT:
                 raise
         return None
 
     def close(self) -> None:
-        self._lane.call("nvmlEventSetFree", self._set)
+        self._caller.call("nvmlEventSetFree", self._set)
 
 
 def _bits(words: Any) -> list[int]:
-    return [
-        64 * i + bit for i, word in enumerate(words or ()) for bit in range(64) if word >> bit & 1
-    ]
+    numbered = enumerate(words or ())
+    return [64 * i + bit for i, word in numbered for bit in range(64) if word >> bit & 1]

@@ -15,9 +15,8 @@ class SimulatedPower:
         self.usual_w = config.power.cap_w or (self._curve[-1][0] if self._curve else _USUAL_W)
 
     def limit_w(self, ratio: float) -> float:
-        return (
-            min(self.usual_w * ratio, self._curve[-1][0]) if self._curve else self.usual_w * ratio
-        )
+        limit_w = self.usual_w * ratio
+        return min(limit_w, self._curve[-1][0]) if self._curve else limit_w
 
     def speed(self, limit_w: float) -> float:
         """Against its speed at the usual limit."""

@@ -1,6 +1,7 @@
 """A machine's map, in the terms of `nvidia-smi topo -m`: from NVML, or from that command's text."""
 
 import itertools
+import operator
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -132,18 +133,13 @@ def _has_nvlink(a: Gpu, b: Gpu) -> bool:
 
 def _pci_link(a: Path, b: Path) -> str:
     """From their places in sysfs: pci0000:00/ROOT_PORT/SWITCH_UP/SWITCH_DOWN/DEVICE."""
-    chains = [
-        list(itertools.dropwhile(lambda p: p[:3] != "pci", x.resolve().parts)) for x in (a, b)
-    ]
-    shared = len(
-        list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*chains, strict=False)))
-    )
+    paths = [path.resolve().parts for path in (a, b)]
+    chains = [list(itertools.dropwhile(lambda part: part[:3] != "pci", path)) for path in paths]
+    shared = sum(itertools.takewhile(bool, map(operator.eq, *chains)))  # leading parts in common
     if shared >= 2:
         return "PIX" if max(map(len, chains)) - shared <= 2 else "PXB"
     if shared:
         return "PHB"
-    nodes = {
-        (x / "numa_node").read_text().strip() if (x / "numa_node").exists() else "-1"
-        for x in (a, b)
-    }
+    files = a / "numa_node", b / "numa_node"
+    nodes = {file.read_text().strip() if file.exists() else "-1" for file in files}
     return "NODE" if len(nodes) == 1 and "-1" not in nodes else "SYS"

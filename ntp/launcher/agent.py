@@ -5,6 +5,7 @@ The controller keeps a lease, a counter in the store. When that stands still for
 """
 
 import contextlib
+import functools
 import threading
 import time
 import traceback
@@ -53,20 +54,17 @@ class _Agent:
         self._exit_code: int | None = None
         self._silent_s = 0.0  # the controller's, as last seen
         if host.count < config.layout.workers:
-            port = serve_parts(
-                host.address,
-                job_start.job,
-                lambda slot: snapshots.paths(channel.store, host.workers, slot),
-            )
+            paths = functools.partial(snapshots.paths, channel.store, host.workers)
+            port = serve_parts(host.address, job_start.job, paths)
             channel.facts.announce(replace(host, port=port))
 
     def run(self) -> int:
-        seizer = Channel(self._channel.address)
-        record = self._stand_by(seizer)
+        controller_channel = Channel(self._channel.address)
+        record = self._stand_by(controller_channel)
         if record is None:
             return 0
         checkpoints = Checkpoints(Path(self._job_start.dir))
-        driver = Driver(self._config, seizer, checkpoints, self._job_start)
+        driver = Driver(self._config, controller_channel, checkpoints, self._job_start)
         driving = threading.Thread(target=self._drive, args=(driver, record), daemon=True)
         driving.start()
         stuck, next_beat, next_ring = Silence(2 * TICK_S), 0.0, 0.0
@@ -83,7 +81,7 @@ class _Agent:
             driving.join(min(TICK_S, self._beat_s))
         return self._exit_code or 0
 
-    def _stand_by(self, seizer: Channel) -> m.Record | None:
+    def _stand_by(self, controller_channel: Channel) -> m.Record | None:
         """Returns the record with which this agent became the controller, or None at the end."""
         store, lease = self._channel.store, Silence(2 * self._beat_s)
         while (record := self._channel.latest()).exit_code is None:
@@ -91,10 +89,9 @@ class _Agent:
             silent_s = self._silent_s = lease.after((record.term, store.add("lease", 0)))
             # If the controller was on this host, it was this agent's predecessor.
             if record.controller == self._host.first or silent_s >= self._config.recovery.host_s:
+                previous = record if store.check(["record"]) else None
                 with contextlib.suppress(DeposedError):
-                    return seizer.seize(
-                        record if store.check(["record"]) else None, self._host.first
-                    )
+                    return controller_channel.seize(previous, self._host.first)
             time.sleep(self._beat_s)
         return None
 
@@ -117,12 +114,10 @@ class _Agent:
         asked = record.link_check > answer.link_check
         healing = answer.unreachable and any(why == m.CUT_OFF for _, why in record.barred)
         if (asked or healing) and self._checking_links.acquire(blocking=False):
-            hosts = [
-                h for h in self._channel.facts.hosts() if asked or h.first in answer.unreachable
-            ]
-            threading.Thread(
-                target=self._link_check, args=(record.link_check, hosts), daemon=True
-            ).start()
+            hosts = self._channel.facts.hosts()
+            hosts = [host for host in hosts if asked or host.first in answer.unreachable]
+            arguments = record.link_check, hosts
+            threading.Thread(target=self._link_check, args=arguments, daemon=True).start()
 
     def _link_check(self, number: int, hosts: Collection[Host]) -> None:
         def is_unreachable(host: Host) -> bool:

@@ -26,23 +26,21 @@ _PR_SET_PDEATHSIG = 1
 class Child:
     _descriptors: ClassVar[set[int]] = set()  # the supervisor's own, which no child may keep
 
-    def __init__(self, main: Callable[[], int], wired: bool = False) -> None:
+    def __init__(self, main: Callable[[], int], with_death_pipe: bool = False) -> None:
         """Fork, and exit with what `main` returns. The caller has no other thread.
 
-        A `wired` child has a thread more, and `dying` knows of its death early.
+        `with_death_pipe` costs the child a thread, and lets `dying` know of its death early.
         """
         _flush()
         supervisor = os.getpid()
-        lifeline, self._anchor = os.pipe()
-        ends: tuple[int | None, int | None] = os.pipe() if wired else (None, None)
-        self.wire, far_end = ends
-        self._descriptors.update(fd for fd in (self._anchor, self.wire) if fd is not None)
+        parent_pipe, self._parent_pipe = os.pipe()
+        ends: tuple[int | None, int | None] = os.pipe() if with_death_pipe else (None, None)
+        self.death_fd, far_end = ends
+        self._descriptors.update(fd for fd in (self._parent_pipe, self.death_fd) if fd is not None)
         self.pid = os.fork()
         if self.pid == 0:
-            self._become_child(supervisor, lifeline, far_end, main)
-        os.close(lifeline)
-        if far_end is not None:
-            os.close(far_end)
+            self._become_child(supervisor, parent_pipe, far_end, main)
+        self._close(parent_pipe, far_end)
         self._coming_code: int | None = None
         with contextlib.suppress(OSError):  # the child does the same; either may come first
             os.setpgid(self.pid, self.pid)
@@ -57,22 +55,18 @@ class Child:
         if self.exit_code is None and os.waitid(os.P_PID, self.pid, flags) is not None:
             self.kill()  # until it is reaped, its id cannot be given to another group
             self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-            for descriptor in (self._anchor, self.pidfd, self.wire):
-                if descriptor is not None:
-                    self._descriptors.remove(descriptor)
-                    os.close(descriptor)
-            self.pidfd = self.wire = None
+            self._close(self._parent_pipe, self.pidfd, self.death_fd)
+            self.pidfd = self.death_fd = None
         return self.exit_code
 
     def dying(self) -> bool:
-        """It will run no more code, and has a `fate`. It may still hold its device."""
-        if self.wire is not None:
+        """Whether it is dead or exiting, so that `fate` is known. It may still hold its device."""
+        if self.death_fd is not None:
             watch = select.poll()
-            watch.register(self.wire)
+            watch.register(self.death_fd)
             if watch.poll(0):
-                self._descriptors.remove(self.wire)
-                os.close(self.wire)
-                self.wire, self._coming_code = None, death_pipe.coming_exit_code(self.pid)
+                self._close(self.death_fd)
+                self.death_fd, self._coming_code = None, death_pipe.coming_exit_code(self.pid)
         return self._coming_code is not None or self.poll() is not None
 
     def kill(self) -> None:
@@ -99,27 +93,31 @@ class Child:
         names = {int(known): known.name for known in signal.Signals}
         return f"killed by {names.get(-code, f'signal {-code}')}"
 
+    def _close(self, *descriptors: int | None) -> None:
+        for descriptor in descriptors:
+            if descriptor is not None:
+                self._descriptors.discard(descriptor)
+                os.close(descriptor)
+
     def _become_child(
-        self, supervisor: int, lifeline: int, wire: int | None, main: Callable[[], int]
+        self, supervisor: int, parent_pipe: int, death_fd: int | None, main: Callable[[], int]
     ) -> NoReturn:
         code = 1
         try:
             os.setpgid(0, 0)
-            for descriptor in self._descriptors:
-                os.close(descriptor)
-            self._descriptors.clear()
+            self._close(*self._descriptors)
             _handle((signal.SIGINT, signal.SIGHUP), signal.SIG_DFL)
             disregard_notices()
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it prints from the background
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-            os.set_inheritable(lifeline, True)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETFL, os.O_ASYNC)
+            os.set_inheritable(parent_pipe, True)
             # In case the script forked something else that keeps the pipe open.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             private.clear_exit_handlers()  # the script's are the launching process's to run
-            if wire is not None:
-                death_pipe.hold(wire)
+            if death_fd is not None:
+                death_pipe.hold(death_fd)
             if os.getppid() == supervisor:
                 code = main()
         except BaseException:

@@ -31,7 +31,7 @@ def hold(descriptor: int) -> None:
             libc.pause()
 
     moved.acquire()
-    threading.Thread(target=keep, name="ntp-tripwire", daemon=True).start()
+    threading.Thread(target=keep, name="ntp-death-pipe", daemon=True).start()
     moved.acquire()
     os.close(descriptor)
 

@@ -6,7 +6,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch.distributed import DistError
 
@@ -56,7 +56,9 @@ def launch(settings: Callable[[], Config], main: Main) -> int:
             with contextlib.ExitStack() as held:
                 try:
                     config = settings()
-                    part = _Launch(config, launcher, main, call, launched)
+                    part = _Launch(
+                        config, launcher, Site.of(config, launcher), main, call, launched
+                    )
                     code = part.run(_job_store(config, home.address), held)
                 except UsageError as error:
                     code = home.refuse(error)
@@ -70,46 +72,50 @@ def launch(settings: Callable[[], Config], main: Main) -> int:
         return 1
 
 
+@dataclass
 class _Launch:
-    def __init__(
-        self, config: Config, launcher: Launcher | None, main: Main, call: int, launched: float
-    ) -> None:
-        self._config, self._main, self._call, self._launched = config, main, call, launched
-        self._launcher, self._site = launcher, Site.of(config, launcher)
+    """This process's part of one job: joins the rendezvous, and then supervises its workers."""
+
+    config: Config
+    launcher: Launcher | None
+    site: Site
+    main: Main
+    call: int  # of `ntp.run`, in this script
+    launched: float
 
     def run(self, store: Address, held: contextlib.ExitStack) -> int:
-        # What is slow comes before the entry, which must keep its pulse. What fails is said after.
+        # Slow work comes first, as a rendezvous needs heartbeats. Its errors are reported after.
         spawner: Spawner | UsageError
         try:
             spawner = self._prepare()
         except UsageError as error:
             spawner = error
         try:
-            entry = Rendezvous(store, self._call, self._config, speaks=0 in self._site.indices)
+            rendezvous = Rendezvous(store, self.call, self.config, speaks=0 in self.site.indices)
             try:
-                return self._supervise(entry, spawner, held)
+                return self._supervise(rendezvous, spawner, held)
             except UsageError as error:
-                entry.withdraw(error)
+                rendezvous.withdraw(error)
                 raise
         except AlreadyRunError:
             return 0
 
     def _prepare(self) -> Spawner:
-        config, site = self._config, self._site
+        config, site = self.config, self.site
         needed = site.count if site.gpu is None else site.gpu + 1
         kind = choose_kind(config.run.device, needed, config.run.share_gpus)
         timeout_s = config.recovery.probe_timeout_s
-        spawner = Spawner(lambda a: self._main(config, a), config.run.start, kind, timeout_s)
+        spawner = Spawner(lambda a: self.main(config, a), config.run.start, kind, timeout_s)
         private.import_optimizer_dependencies()  # once, for all the workers
         return spawner
 
     def _supervise(
-        self, entry: Rendezvous, spawner: Spawner | UsageError, held: contextlib.ExitStack
+        self, rendezvous: Rendezvous, spawner: Spawner | UsageError, held: contextlib.ExitStack
     ) -> int:
-        config, site, channel = self._config, self._site, entry.channel
-        node, workers, launcher = site.node, config.layout.workers, self._launcher
-        first = site.first if node is None else entry.node_offset(node, site.count)
-        entry.take_seat(first + site.indices[0])
+        config, site, channel = self.config, self.site, rendezvous.channel
+        node, workers, launcher = site.node, config.layout.workers, self.launcher
+        first = site.first if node is None else rendezvous.node_offset(node, site.count)
+        rendezvous.take_seat(first + site.indices[0])
         site.check_fits(first, config)
         if isinstance(spawner, UsageError):
             raise spawner
@@ -121,42 +127,26 @@ class _Launch:
         }
         for index in site.indices:  # an earlier launch may have had other GPUs
             channel.facts.set_gpu(first + index, "")
-        folder, facts = entry.open_folder(host, held)
-        launched = min(self._launched, facts["time"])
+        folder, facts = rendezvous.open_folder(host, held)
+        launched = min(self.launched, facts["time"])
         job_start = JobStart(facts["job"], launched, str(folder), spawner.device_kind)
-        base = Assignment(self._call, channel.address, job_start, host, gpu=site.gpu)
-
-        def start_slots() -> list[WorkerProcess]:
-            own = (
-                replace(base, worker=first + i, snapshots=buffers.get(i, ())) for i in site.indices
-            )
-            return [
-                WorkerProcess(assignment, spawner, channel, config.recovery) for assignment in own
-            ]
-
-        def agent() -> int:
-            return run_agent(config, channel.address, host, job_start)
-
+        base = Assignment(self.call, channel.address, job_start, host, gpu=site.gpu)
+        own = [replace(base, worker=first + i, snapshots=buffers.get(i, ())) for i in site.indices]
         # Slurm may hide from each task the GPUs of the others, and then each watches its own.
         bound = launcher is not None and launcher.bound
         watched = Host(first + site.indices[0], 1) if bound else host
-
-        def monitor() -> int:
-            return run_monitor(config, channel.address, watched)
-
-        leads, watches = 0 in site.indices, config.uses_nvml(job_start.device)
-        supervisor = Supervisor(
-            entry,
-            host,
-            config,
-            agent if leads else None,
-            monitor if (leads or bound) and watches else None,
-            Sinks(config, folder),
-            () if launcher is None else launcher.siblings,
-        )
+        leads, agent, monitor = 0 in site.indices, None, None
+        if leads:
+            agent = functools.partial(run_agent, config, channel.address, host, job_start)
+        if (leads or bound) and config.uses_nvml(job_start.device):
+            monitor = functools.partial(run_monitor, config, channel.address, watched)
+        sinks, siblings = Sinks(config, folder), () if launcher is None else launcher.siblings
+        supervisor = Supervisor(rendezvous, host, config, agent, monitor, sinks, siblings)
         gc.freeze()  # so that the workers' collections do not copy the pages they share
         try:
-            code = supervisor.run(start_slots)
+            code = supervisor.run(
+                lambda: [WorkerProcess(one, spawner, channel, config.recovery) for one in own]
+            )
         finally:
             gc.unfreeze()
         if code and node is None and first == 0 and not alone:

@@ -100,9 +100,8 @@ def _is_up(address: Address) -> bool:
 def _lasting_store(launcher: Launcher) -> int:
     """It serves all of the script's jobs, as other ranks may connect for the next at any moment."""
     # A host's own name often stands for loopback there, and for its real address elsewhere.
-    named = (
-        launcher.host == socket.gethostname() and launcher.local_world_size < launcher.world_size
-    )
+    several_hosts = launcher.local_world_size < launcher.world_size
+    named = several_hosts and launcher.host == socket.gethostname()
     return start_store("" if named else launcher.host, launcher.port)[1]
 
 

@@ -89,7 +89,7 @@ class _Monitor:
                     self._unlisted.append(worker)
 
     def say(self, what: str) -> None:
-        """Once."""
+        """Log a warning about this host, but each text only once."""
         if what not in self._said:
             self._said.add(what)
             self.channel.send(m.Remark(f"the host of worker {self._host.first} {what}"))
@@ -102,7 +102,7 @@ class _Watcher:
         self._xids: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._clean_polls = 0
         self._now, self._energy_j = Sample(), math.inf
-        gpu.blind = self._blind
+        gpu.on_read_error = self._on_read_error
         self.supply = Supply(gpu, monitor.config, lambda why: monitor.say(f"has a GPU {why}"))
         self.thread = threading.Thread(target=self._watch, daemon=True)
         self.thread.start()
@@ -145,7 +145,7 @@ class _Watcher:
             problem = f"the power limit of {self._gpu.uuid} was not restored: {error}"
             say(f"warning: {problem}. Run `ntp power restore` there.")
 
-    def _blind(self, name: str, error: NvmlError) -> None:
+    def _on_read_error(self, name: str, error: NvmlError) -> None:
         if error.code is None:
             self._monitor.say(f"cannot see the GPU of worker {self._worker}: NVML does not answer")
         elif error.code not in GONE:  # which is a reading of its own
@@ -157,9 +157,8 @@ class _Watcher:
             self._clean_polls = 0
             channel.store.set(unfit_key(self._worker), "")
         if verdict != IGNORE:
-            channel.send(
-                m.Ailing(self._worker, self._gpu.uuid, reading, detail, verdict, time.time())
-            )
+            ailing = m.Ailing(self._worker, self._gpu.uuid, reading, detail, verdict, time.time())
+            channel.send(ailing)
 
     def _judge_fitness(self, now: Sample, found: dict[str, str]) -> None:
         verdicts = (verdict_for(reading, self._settings.verdicts) for reading in found)
@@ -183,5 +182,5 @@ class _Watcher:
                             self._xids.put(code)
             except NvmlError as error:
                 with contextlib.suppress(DistError):
-                    self._blind("Xids", error)
+                    self._on_read_error("Xids", error)
                 time.sleep(self._settings.poll_s)

@@ -49,7 +49,7 @@ class Rendezvous:
         self._token = f"{os.getpid()} {secrets.token_hex(8)}"
         self._patience_s = max(3.0, config.recovery.host_s)  # for a pulse
         self._seat: int | None = None  # the first worker that this process supervises
-        self.channel = self._find_job(store, call)
+        self._find_job(store, call)
 
     def pulse(self) -> bool:
         """False once a later launch of this host has taken this supervisor's place."""
@@ -69,10 +69,7 @@ class Rendezvous:
                 f"The job in this store has {known} workers on cluster.node={node}, and this "
                 f"launch has {count}. Launch the node as before, or use another store."
             )
-        offset = 0
-        for earlier in range(node):
-            offset += int(self._await(f"nodes/{earlier}", f"cluster.node={earlier}"))
-        return offset
+        return sum(int(self._await(f"nodes/{n}", f"cluster.node={n}")) for n in range(node))
 
     def take_seat(self, worker: int) -> None:
         store, key = self.channel.store, supervisor_key(worker)
@@ -126,7 +123,8 @@ class Rendezvous:
                 self.channel.send(Refused(f"On {socket.gethostname()}: {error}"))
                 self.channel.flush()
 
-    def _find_job(self, address: Address, call: int) -> Channel:
+    def _find_job(self, address: Address, call: int) -> None:
+        """Sets `channel` to that of the running job, or of a new one."""
         deadline_s, ours = self._config.recovery.store_s, f"{call} {self._token}"
         root = address.connect(deadline_s)
         job = root.compare_set("job", "", f"0 {ours}").decode()
@@ -136,7 +134,7 @@ class Rendezvous:
 
         while True:
             number, its_call = map(int, job.split()[:2])
-            self.channel = channel_of(number)
+            self.channel: Channel = channel_of(number)
 
             def unchanged(job: str = job) -> bool:
                 return self.channel.latest().exit_code is None and root.get("job").decode() == job
@@ -154,10 +152,8 @@ class Rendezvous:
             raise UsageError("The other hosts are still in an earlier ntp.run of this script.")
         if number and (last := channel_of(number - 1)).store.check(["refused"]):
             recent = time.time() - float(last.store.get("refused")) < _SAME_LAUNCH_S
-            self._refusal = (
-                last.latest().reason if recent and last.latest().exit_code == 2 else None
-            )
-        return self.channel
+            if recent and (record := last.latest()).exit_code == 2:
+                self._refusal = record.reason
 
     @contextlib.contextmanager
     def _pulsing(self) -> Iterator[None]:

@@ -42,7 +42,7 @@ class Spawner:
 
     def start(self, assignment: Assignment) -> Child:
         if self._fork:
-            return Child(lambda: self._main(assignment), wired=not assignment.probe)
+            return Child(lambda: self._main(assignment), with_death_pipe=not assignment.probe)
         return Child(lambda: self._execute(assignment))
 
     def _execute(self, assignment: Assignment) -> int:

@@ -1,4 +1,4 @@
-"""Watches a few children until the job ends. It keeps no other thread, so that it can fork."""
+"""The parent of a host's workers until the job ends. It has no other thread, so it can fork."""
 
 import math
 import select
@@ -32,11 +32,11 @@ class _SupervisorEnds(Exception):
 
 
 class Supervisor:
-    """A host's first supervisor is given `agent` and any `monitor`, and keeps children at them."""
+    """Starts, watches and restarts workers. A host's first one also runs its agent and monitor."""
 
     def __init__(
         self,
-        entry: Rendezvous,
+        rendezvous: Rendezvous,
         host: Host,
         config: Config,
         agent: Callable[[], int] | None,
@@ -44,7 +44,8 @@ class Supervisor:
         sinks: Sinks,
         siblings: Sequence[int],
     ) -> None:
-        self._entry, self._channel, self._host, self._config = entry, entry.channel, host, config
+        self._rendezvous, self._channel = rendezvous, rendezvous.channel
+        self._host, self._config = host, config
         self._agent_main = agent
         self._agent: Child | None = None
         self._agent_silence = Silence(2 * max(_POLL_S, config.recovery.host_beat_s))
@@ -56,17 +57,17 @@ class Supervisor:
         self._signal: int | None = None
         self._grace_ends = math.inf
 
-    def run(self, start_slots: Callable[[], Sequence[WorkerProcess]]) -> int:
+    def run(self, start_workers: Callable[[], Sequence[WorkerProcess]]) -> int:
         """Returns the job's exit code."""
         numbers = [signal.SIGINT, signal.SIGHUP, *NOTICES]
         heeded = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
         previous = {n: signal.signal(n, lambda got, _: self._note(got)) for n in heeded}
-        slots: Sequence[WorkerProcess] = ()
+        workers: Sequence[WorkerProcess] = ()
         try:
             self._keep_agent()
             self._keep_monitor()
-            slots = start_slots()
-            return self._watch(slots)
+            workers = start_workers()
+            return self._watch(workers)
         except DistError as error:
             cause = str(error).splitlines()[0].partition(". ")[0]
             return self._fail(
@@ -76,8 +77,8 @@ class Supervisor:
         except _SupervisorEnds as why:
             return self._fail(str(why))
         finally:
-            children = [c for c in (self._agent, self._monitor, *(s.child for s in slots)) if c]
-            children += self._sinks.children
+            own = (self._agent, self._monitor, *(worker.child for worker in workers))
+            children = [*filter(None, own), *self._sinks.children]
             for child in children:
                 child.kill()
             for child in children:
@@ -94,21 +95,21 @@ class Supervisor:
         say(f"error: {message}")
         return 1
 
-    def _watch(self, slots: Sequence[WorkerProcess]) -> int:
+    def _watch(self, workers: Sequence[WorkerProcess]) -> int:
         give_up_at, announced, next_pulse = math.inf, None, 0.0
         calm_s = max(_POLL_S, min(_CALM_POLL_S, self._config.recovery.host_beat_s))
         while True:
             watch = select.poll()
-            for child in filter(None, (self._agent, *(slot.child for slot in slots))):
-                for descriptor in filter(None, (child.pidfd, child.wire)):
+            for child in filter(None, (self._agent, *(worker.child for worker in workers))):
+                for descriptor in filter(None, (child.pidfd, child.death_fd)):
                     watch.register(descriptor, select.POLLIN)
-            calm = all(slot.process and slot.child and slot.child.pidfd for slot in slots)
+            calm = all(worker.process and worker.child and worker.child.pidfd for worker in workers)
             watch.poll(1000 * (calm_s if calm else _POLL_S))
             agent_ended = self._agent is not None and self._agent.poll() is not None
             orphaned = not all(map(_exists, self._siblings))  # before the record, which may say why
             record, now = self._channel.latest(), time.monotonic()
             if record.exit_code is not None:
-                return self._wind_down(slots, record, record.exit_code)
+                return self._wind_down(workers, record, record.exit_code)
             if orphaned and self._signal is None:
                 self._note(signal.SIGTERM)  # as torchrun would
             if agent_ended:
@@ -124,14 +125,13 @@ class Supervisor:
                     announced, give_up_at = number, min(give_up_at, now + self._announce(number))
                 elif now > give_up_at:
                     return 128 + number
-            for slot in slots:
-                slot.advance(now, record)
+            for worker in workers:
+                worker.advance(now, record)
 
     def _pulse(self) -> None:
-        if not self._entry.pulse():
-            raise _SupervisorEnds(
-                "this host was launched again, and that launch has taken its place"
-            )
+        if not self._rendezvous.pulse():
+            reason = "this host was launched again, and that launch has taken its place"
+            raise _SupervisorEnds(reason)
         if self._agent is not None:
             silent_s = self._agent_silence.after(self._channel.store.add(agent_key(self._host), 0))
             if silent_s >= max(_GRACE_S, self._config.recovery.hang_timeout_s):
@@ -147,9 +147,8 @@ class Supervisor:
             alone = self._host.count == self._config.layout.workers
             controls = self._channel.latest().controller == self._host.first
             if alone or (controls and ended.exit_code == BUG):  # which the next would meet too
-                self._channel.overrule(
-                    Record(exit_code=1, reason=reason, controller=self._host.first)
-                )
+                end = Record(exit_code=1, reason=reason, controller=self._host.first)
+                self._channel.overrule(end)
             raise _SupervisorEnds(reason)
         self._agent_silence.after(now)
         self._agent = Child(self._agent_main)
@@ -181,13 +180,13 @@ class Supervisor:
         self._channel.send(Preempted(f"preempted by {name}"))
         return self._config.preemption.grace_s + _GRACE_S
 
-    def _wind_down(self, slots: Sequence[WorkerProcess], record: Record, exit_code: int) -> int:
+    def _wind_down(self, workers: Sequence[WorkerProcess], record: Record, exit_code: int) -> int:
         """Workers that finished may still be running the user's exit handlers."""
         if exit_code and self._agent_main and record.controller != self._host.first:
             self._fail(record.reason)
         if self._monitor is not None and self._config.power.is_real:
             self._monitor.wait(RESTORE_S + 1)
-        finished = [s.child for s in slots if s.child and s.process in record.members]
+        finished = [s.child for s in workers if s.child and s.process in record.members]
         deadline = time.monotonic() + (0 if exit_code else self._config.recovery.patience_s)
         for child in finished:
             while self._signal is None and time.monotonic() < deadline:

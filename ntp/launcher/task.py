@@ -13,7 +13,7 @@ Environment = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Task:
-    """One process of srun or mpirun. Unlike torchrun, they give it no store: see `rollcall`."""
+    """One process of srun or mpirun. Unlike torchrun they give it no store, so tasks must meet."""
 
     launcher: str  # its name, for messages
     rank: int

@@ -19,7 +19,7 @@ from ntp.launcher.child import Child
 from ntp.launcher.spawn import Spawner
 
 _PROBE_AGAIN_S = 1.0, 30.0  # at first, and at most
-_LULL_S = 1.0  # at most, from a death to its probe: the survivors need the host first
+_PROBE_DELAY_S = 1.0  # at most, from a death to its probe: the survivors need the host first
 _LAST_WORDS_S = 1.0  # for an evicted worker to write down its stacks
 
 
@@ -31,13 +31,11 @@ class WorkerProcess:
     def __init__(
         self, assignment: Assignment, spawner: Spawner, channel: Channel, recovery: RecoveryConfig
     ) -> None:
-        self._assignment = assignment
-        self._spawner = spawner
-        self._channel = channel
-        self._recovery = recovery
+        self._assignment, self._spawner = assignment, spawner
+        self._channel, self._recovery = channel, recovery
         self.child: Child | None = None
-        self._strikes = 0  # short lives in a row
-        self._sound = True
+        self._short_lives = 0  # in a row
+        self._probe_passed = True
         self._again_s = _PROBE_AGAIN_S[0]
         self._recalled: tuple[int, int] | None = None
         self._rejoin_at = self._kill_at = 0.0
@@ -54,11 +52,11 @@ class WorkerProcess:
             self._probe_if_due(now, self._probe_at)
         elif self.child is None:
             if self._assignment.who in record.recalled and self._recalled != self._assignment.who:
-                self._recalled, self._strikes, self._rejoin_at = self._assignment.who, 0, now
+                self._recalled, self._short_lives, self._rejoin_at = self._assignment.who, 0, now
             # A probe that is stuck in the driver may not die, and others would only pile up.
             if now >= self._rejoin_at and self._last_probe.poll() is not None:
                 unfit = self._channel.store.check([unfit_key(self._assignment.worker)])
-                self._start(now, probe=unfit or not self._sound)
+                self._start(now, probe=unfit or not self._probe_passed)
         elif self._probing:
             if self.child.poll() is not None or now > self._kill_at:
                 self._conclude_probe(self.child, now)
@@ -66,11 +64,11 @@ class WorkerProcess:
             self._channel.send(Lost(*self._assignment.who, self.child.fate))
             self._channel.flush()
             lasted = now - self._started_at >= self._recovery.stable_after_s
-            self._strikes = 1 if lasted else self._strikes + 1
+            self._short_lives = 1 if lasted else self._short_lives + 1
             self._rejoin_at = now + self._wait_s()
             # With a worker that keeps failing, the controller may be waiting for the probe.
-            lull_s = min(_LULL_S, self._wait_s() / 2) if self._strikes == 1 else 0.0
-            self._probe_at = now + lull_s
+            delay_s = min(_PROBE_DELAY_S, self._wait_s() / 2) if self._short_lives == 1 else 0.0
+            self._probe_at = now + delay_s
             self._probe_if_due(now, self._probe_at)
         elif now > self._kill_at:
             self.child.kill()
@@ -85,9 +83,11 @@ class WorkerProcess:
 
     def _wait_s(self) -> float:
         first_s = self._recovery.rejoin_after_s
-        if first_s is None or self._strikes >= self._recovery.quarantine_after:
+        if first_s is None or self._short_lives >= self._recovery.quarantine_after:
             return math.inf
-        return first_s if self._strikes == 1 else max(first_s, 0.5) * 2 ** (self._strikes - 1)
+        return (
+            first_s if self._short_lives == 1 else max(first_s, 0.5) * 2 ** (self._short_lives - 1)
+        )
 
     def _start(self, now: float, probe: bool) -> None:
         if not probe:  # counted in the store, since this host may have been launched before
@@ -98,13 +98,15 @@ class WorkerProcess:
         self._kill_at = now + self._recovery.probe_timeout_s if probe else math.inf
 
     def _conclude_probe(self, probe: Child, now: float) -> None:
-        self._sound = probe.exit_code == 0
+        self._probe_passed = probe.exit_code == 0
         probe.abandon()
         self.child, self._last_probe = None, probe
-        if not self._sound:
+        if not self._probe_passed:
             self._rejoin_at = max(self._rejoin_at, now + self._again_s)
         first_s, longest_s = _PROBE_AGAIN_S
-        self._again_s = first_s if self._sound else min(longest_s, 2 * self._again_s)
+        self._again_s = first_s if self._probe_passed else min(longest_s, 2 * self._again_s)
         stay_out_s = None if self._rejoin_at == math.inf else max(0.0, self._rejoin_at - now)
-        quarantined = self._strikes >= self._recovery.quarantine_after
-        self._channel.send(Probed(*self._assignment.who, self._sound, stay_out_s, quarantined))
+        quarantined = self._short_lives >= self._recovery.quarantine_after
+        self._channel.send(
+            Probed(*self._assignment.who, self._probe_passed, stay_out_s, quarantined)
+        )

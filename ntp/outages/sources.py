@@ -123,9 +123,8 @@ def _on_nodes(trace: Trace, nodes: int, draw: random.Random) -> Iterator[tuple[i
     for first in range(0, nodes, trace.fleet):
         indices = order[first : first + trace.fleet]
         turn_s = draw.uniform(0, trace.span_s) if first else 0.0
-        for index, which in zip(
-            indices, draw.sample(range(trace.fleet), len(indices)), strict=True
-        ):
+        chosen = draw.sample(range(trace.fleet), len(indices))
+        for index, which in zip(indices, chosen, strict=True):
             for outage in by_name[names[which]] if which < len(names) else ():
                 yield from ((index, part) for part in _turned(outage, turn_s, trace.span_s))
 

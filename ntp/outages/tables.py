@@ -29,6 +29,7 @@ _UNITS = {
 _NEVER = ("", "inf", "never", "null", "none", "nan", "na", "n/a", "-")
 _REMARK = re.compile(r"#(\s|$)")  # and not a spreadsheet's #VALUE!
 _DOUBTFUL = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")  # a thousand and more, or one and a bit?
+_NUMBERED_NODES = re.compile(r"\d{1,9}(\.0+|([\s,;\u2013-]+\d{1,9})+)")
 _NUMBERS = {
     mark: re.compile(
         rf"\+?((\d+|[1-9]\d{{0,2}}([{other}'\u2019\s]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
@@ -158,16 +159,13 @@ def outages(table: Table) -> Trace:
                     f"line {line}: worker {workers[0]} was in another node before. Number workers "
                     "through the whole job, or leave out one of the two columns."
                 )
-        elif not workers and re.fullmatch(
-            r"\d{1,9}(\.0+|([\s,;\u2013-]+\d{1,9})+)", record["node"]
-        ):
+        elif not workers and _NUMBERED_NODES.fullmatch(record["node"]):
             nodes = [*map(str, _workers(line, record["node"], _MAX_NAMED - named))]
         named += len(workers) + len(nodes) - 1
         found += [Outage(start_s, duration_s, workers, node) for node in nodes]
     found.sort(key=lambda outage: outage.start_s)
-    return Trace(
-        "csv", tuple(found), max((o.start_s + (o.duration_s or 0) for o in found), default=0)
-    )
+    span_s = max((o.start_s + (o.duration_s or 0) for o in found), default=0)
+    return Trace("csv", tuple(found), span_s)
 
 
 def _workers(line: int, text: str, most: int) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import glob
 import hashlib
 import itertools
@@ -55,19 +56,19 @@ def prepare(data: DataConfig, tokenizer: Callable[[], Tokenizer], vocab: int) ->
         return [_python_manual(cache, tokenizer(), vocab)]
     paths = _expand(data.path)
     files = []
-    with _Progress(sum(path.stat().st_size for path in paths)) as progress:
+    with _progress(sum(path.stat().st_size for path in paths)) as on_read:
         for path in paths:
             stat = path.stat()
             stamp = (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             if path.suffix.lower() in (".bin", ".npy"):
                 file = TokenFile.open(path, data.token_dtype)
             else:
-                text = passages(path, data.field, progress.update)
+                text = passages(path, data.field, on_read)
                 key = (stamp, suffix(path), data.field)
                 file = _tokenized(cache, key, text, tokenizer(), str(path))
             if file.length == 0:
                 raise UsageError(f"{path} is empty. Give data.path files that have text in them.")
-            _check_ids(cache, (stamp, file.path.name), file, vocab, progress.update)
+            _check_ids(cache, (stamp, file.path.name), file, vocab, on_read)
             files.append(file)
     return files
 
@@ -161,22 +162,17 @@ def _cached(path: Path, write: Callable[[IO[bytes]], None]) -> Path:
     return path
 
 
-class _Progress(contextlib.AbstractContextManager["_Progress"]):
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], None]]:
     """A bar that appears with the first work, so that only the process doing it shows one."""
 
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._bar: Any = None
+    @functools.cache
+    def bar() -> Any:
+        tqdm.monitor_interval = 0  # no thread: this process forks the workers
+        return bars.enter_context(tqdm(desc="tokenizing", total=total, unit="B", unit_scale=True))
 
-    def update(self, count: int) -> None:
-        if self._bar is None:
-            tqdm.monitor_interval = 0  # no thread: this process forks the workers
-            self._bar = tqdm(desc="tokenizing", total=self._total, unit="B", unit_scale=True)
-        self._bar.update(count)
-
-    def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
+    with contextlib.ExitStack() as bars:
+        yield lambda count: bar().update(count)
 
 
 def _digest(*parts: object) -> str:

@@ -46,8 +46,7 @@ class Attention(nn.Module):
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
         grouped = q.shape[1] != k.shape[1]
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
-        output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
-        return output
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):
@@ -58,8 +57,7 @@ class MLP(nn.Module):
         self.down_proj = nn.Linear(shape.channels, shape.hidden, shape.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
-        return output
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Layer(nn.Module):
@@ -72,8 +70,7 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), cos, sin)
-        x = x + self.mlp(self.post_attention_layernorm(x))
-        return x
+        return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Decoder(nn.Module):
@@ -88,9 +85,8 @@ class Decoder(nn.Module):
         x: Tensor = self.embed_tokens(input_ids)
         dim = self.shape.hidden // self.shape.heads
         wide = torch.promote_types(x.dtype, torch.float32)
-        rates = self.shape.rope_base ** (
-            torch.arange(0, dim, 2, dtype=wide, device=x.device) / -dim
-        )
+        exponents = torch.arange(0, dim, 2, dtype=wide, device=x.device) / -dim
+        rates = self.shape.rope_base**exponents
         angles = torch.outer(torch.arange(x.shape[1], dtype=wide, device=x.device), rates)
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for layer in self.layers:
@@ -98,8 +94,7 @@ class Decoder(nn.Module):
                 x = checkpoint(layer, x, cos, sin, use_reentrant=False)
             else:
                 x = layer(x, cos, sin)
-        x = self.norm(x)
-        return x
+        return self.norm(x)
 
 
 class Llama(nn.Module):

@@ -3,13 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ntp.config.rules import (
-    at_least,
-    checked,
-    one_of,
-    positive,
-    require,
-)
+from ntp.config.rules import at_least, checked, one_of, positive, require
 from ntp.config.settings import Config, check_batch
 
 

@@ -43,8 +43,7 @@ class Sources:
     def _commit(self, name: str, repository: str, revision: str | None) -> str:
         if name not in self._commits:
             known = self._run_dir and hub.recorded(name, self._run_dir)
-            self._commits[name] = (
-                known or self._inherited.get(name) or hub.ask(repository, revision)
-            )
+            known = known or self._inherited.get(name)
+            self._commits[name] = known or hub.ask(repository, revision)
             os.environ[_VARIABLE] = json.dumps(self._inherited | self._commits)
         return self._commits[name]

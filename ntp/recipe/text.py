@@ -89,9 +89,8 @@ def _field(line: str, field: str, where: str) -> str:
         raise UsageError(f"{where}: nested too deeply. Keep only the text's field.") from None
     except ValueError as error:
         reason = f"{error.msg}, column {error.colno}" if hasattr(error, "msg") else error  # type: ignore[attr-defined]
-        raise UsageError(
-            f"{where}: not JSON ({reason}). Each line must be one whole object."
-        ) from None
+        remedy = "Each line must be one whole object."
+        raise UsageError(f"{where}: not JSON ({reason}). {remedy}") from None
     if not isinstance(record, dict):
         raise UsageError(f'{where}: not an object. Each line must be like {{"{field}": "..."}}.')
     if field not in record:

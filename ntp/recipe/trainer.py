@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,8 +39,7 @@ class Recipe:
 
         def loss_of(batch: dict[str, Tensor]) -> Tensor:
             with torch.autocast(job.device.type, torch.bfloat16, enabled=config.model.autocast):
-                loss: Tensor = model(**batch).loss
-            return loss
+                return model(**batch).loss
 
         for step in job.steps(
             self.training,
@@ -75,12 +75,11 @@ class Recipe:
     def _optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, LambdaLR]:
         """Weight decay on matrices alone; a linear warm-up, then a cosine."""
         optim, steps = self.config.optim, self.config.train.steps
-        groups = [
-            {
-                "params": [p for p in model.parameters() if (p.dim() > 1) == decays],
-                "weight_decay": rate,
-            }
-            for decays, rate in ((True, optim.weight_decay), (False, 0.0))
+        matrices = [p for p in model.parameters() if p.dim() > 1]
+        others = [p for p in model.parameters() if p.dim() <= 1]
+        groups: list[dict[str, Any]] = [
+            {"params": matrices, "weight_decay": optim.weight_decay},
+            {"params": others, "weight_decay": 0.0},
         ]
         optimizer: torch.optim.Optimizer
         if optim.name == "sgd":
@@ -100,13 +99,11 @@ class Recipe:
     def _verify(self, weights: dict[str, Tensor]) -> None:
         """Train again in this one process, unsharded and with no fault."""
         config, batch_size = self.config, self.config.train.global_batch
-        torch.manual_seed(config.run.seed)
+        torch.manual_seed(seed := config.run.seed)
         model = self.model.build()
         optimizer, scheduler = self._optimizer(model)
         for step in range(config.train.steps):
-            order = ntp.sample_order(
-                len(self.training), step * batch_size, batch_size, seed=config.run.seed
-            )
+            order = ntp.sample_order(len(self.training), step * batch_size, batch_size, seed=seed)
             model(**default_collate([self.training[index] for index in order])).loss.backward()
             if config.optim.clip is not None:
                 nn.utils.clip_grad_norm_(model.parameters(), config.optim.clip)

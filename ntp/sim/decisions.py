@@ -40,19 +40,17 @@ class Decisions:
 
     def pace(self, policy: str, mix: Mix) -> Throughput:
         kinds = [(self.of(policy, down), count) for down, count in mix]
-        if (
-            not kinds[0][0].degree and policy != "restart"
-        ):  # the last goes on at any degree that fits
+        # If all would be parked, the best one goes on at any degree that fits.
+        if not kinds[0][0].degree and policy != "restart":
             kinds = [(self._decided(1, mix[0][0]), 1)]
-        running = [
-            (d.boosted_cost if policy == "boost" else d.cost, n) for d, n in kinds if d.degree
-        ]
+        boosted = policy == "boost"
+        running = [(d.boosted_cost if boosted else d.cost, n) for d, n in kinds if d.degree]
         if not running:
             return STOPPED
         whole = sum(count for down, count in mix if down <= self.spares)
         extra = sum(count for _, count in mix) > self.job.config.layout.replicas
         beliefs = [running]
-        if policy == "boost":
+        if boosted:
             beliefs.append([(1.0 if cost < _LEVEL else cost, count) for cost, count in running])
         paces = (Throughput(*self._dealt(believed, running, extra), whole) for believed in beliefs)
         return max(paces, key=lambda pace: pace.samples / pace.time)

@@ -56,9 +56,8 @@ class IdealWorkers:
             return STOPPED
         layout = self.record.layout
         time = max(r.samples * self.cost(group) for r in layout.replicas for group in r.groups)
-        return Throughput(
-            layout.samples, time / self._usual, layout.degrees.count(self._config.layout.tp)
-        )
+        whole = layout.degrees.count(self._config.layout.tp)
+        return Throughput(layout.samples, time / self._usual, whole)
 
     @property
     def watching(self) -> bool:

@@ -71,16 +71,17 @@ def plan(
     for move in moves:
         received[move.target] += _params(geometry, move) * state
     asked, boosted = _boosts(planner, config, layout)
-    needed, _ = _boosts(planner, _with_any_power(config), layout)
+    any_power = replace(config.power, max_ratio=_UNBOUNDED, budget_ratio=_UNBOUNDED)
+    needed, _ = _boosts(planner, replace(config, power=any_power), layout)
 
-    def holder(worker: int, share: Share) -> dict[str, Any]:
+    def holder(worker: int, share: Share, received_bytes: int) -> dict[str, Any]:
         assert planner.memory is not None
         spaces = zip(geometry.spaces, share, strict=True)
         return {
             "worker": worker,
             "params": geometry.measure(share, [space.item_params for space in geometry.spaces]),
             "memory_bytes": geometry.measure(share, planner.memory.item_bytes),
-            "received_bytes": received.get(worker, 0),
+            "received_bytes": received_bytes,
             "holds": {space.name: space.items(units) for space, units in spaces},
         }
 
@@ -98,7 +99,9 @@ def plan(
             "peak_bytes": planner.peak_bytes(group, held),
             "power_to_hide": needed.get(group.workers, 1.0) if group.workers else None,
             "power_requested": asked.get(group.workers, 1.0) if group.workers else None,
-            "workers": [holder(w, group.share(geometry, w)) for w in group.workers],
+            "workers": [
+                holder(w, group.share(geometry, w), received.get(w, 0)) for w in group.workers
+            ],
         }
 
     usual = planner.throughput(healthy)
@@ -117,9 +120,7 @@ def plan(
         "lost": sorted(gone),
         "degrees": layout.degrees,
         "samples": [replica.samples for replica in layout.replicas],
-        "columns": [
-            holder(c, home) | {"received_bytes": 0} for c, home in enumerate(geometry.home)
-        ],
+        "columns": [holder(c, home, 0) for c, home in enumerate(geometry.home)],
         "damaged": [damaged(i) for i, degree in enumerate(layout.degrees) if degree < geometry.tp],
         "restored": restored,
         "moved_bytes": sum(received.values()),
@@ -149,12 +150,6 @@ def transfer_s(planner: Planner, gpu: GpuType, moves: Sequence[Move], param_byte
 
 def _params(geometry: Geometry, move: Move) -> int:
     return geometry.item_count(move.space, move.units) * geometry.spaces[move.space].item_params
-
-
-def _with_any_power(config: Config) -> Config:
-    return replace(
-        config, power=replace(config.power, max_ratio=_UNBOUNDED, budget_ratio=_UNBOUNDED)
-    )
 
 
 def _boosts(

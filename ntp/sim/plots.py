@@ -73,13 +73,9 @@ def _losses(axes: Axes, case: dict[str, Any], last: bool) -> None:
     for name, summary in zip(names, summaries, strict=True):
         point = summary["effective_goodput"]
         if point["low"] is not None:
-            errors = [
-                [100 * (point["high"] - point["mean"])],
-                [100 * (point["mean"] - point["low"])],
-            ]
-            axes.errorbar(
-                [100 * (1 - point["mean"])], [name], xerr=errors, color="black", capsize=4
-            )
+            mean, low, high = point["mean"], point["low"], point["high"]
+            errors = [[100 * (high - mean)], [100 * (mean - low)]]
+            axes.errorbar([100 * (1 - mean)], [name], xerr=errors, color="black", capsize=4)
     axes.invert_yaxis()
     lowest = min(s["effective_goodput"]["low"] or s["effective_goodput"]["mean"] for s in summaries)
     axes.set(xlabel="% of the time", xlim=(0, 115 * (1 - lowest) or 1))

@@ -45,6 +45,6 @@ def replay(
         if not (outage.workers and 0 <= min(outage.workers) <= max(outage.workers) < shape.workers):
             raise UsageError(f"{outage} must name workers from 0 to {shape.workers - 1}.")
     job = JobSpec(config, tuple(spaces), global_batch, costs)
-    rig = IdealWorkers(job, policy, domain or shape.workers)
-    timeline = Simulator(job, rig, policy, shape.replicas if waits else 1)
-    return timeline.run(outages, span_s, math.inf if steps is None else steps)
+    engine = IdealWorkers(job, policy, domain or shape.workers)
+    simulator = Simulator(job, engine, policy, shape.replicas if waits else 1)
+    return simulator.run(outages, span_s, math.inf if steps is None else steps)

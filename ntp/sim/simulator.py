@@ -74,10 +74,8 @@ class Simulator:
         wall_s = self._now_s if self._advance(span_s) or span_s == math.inf else span_s
         self._badput_s["repeated"] += wall_s - self._now_s  # a step that the end cut short
         productive_s, healthy_s = (sum(k[0] * k[i] for k in self._kept) for i in (1, 2))
-        rates = tuple(self._rates)
-        return Outcome(
-            wall_s, self._step, productive_s, healthy_s, self._badput_s, self._halts, rates
-        )
+        kept, rates = self._step, tuple(self._rates)
+        return Outcome(wall_s, kept, productive_s, healthy_s, self._badput_s, self._halts, rates)
 
     @property
     def _runs(self) -> bool:

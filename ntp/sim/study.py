@@ -12,7 +12,7 @@ import numpy as np
 from ntp.config.gpus import GPUS
 from ntp.errors import UsageError
 from ntp.layout.samples import derive_seed
-from ntp.outages import sources as sources
+from ntp.outages import sources
 from ntp.outages.sources import DAY_S, Outage, Trace
 from ntp.sim.census import Census
 from ntp.sim.cluster import Cluster
@@ -69,10 +69,12 @@ class Study:
             "simulated": True,
             "projection": self.cluster.stages > 1,
             **asdict(self.cluster),
-            **{"gpus": self.workers(), "replicas": self.cluster.replicas},
+            "gpus": self.workers(),
+            "replicas": self.cluster.replicas,
             **{name: getattr(self.job.costs, name) for name in ("step_s", "stall_s", "regrow_s")},
-            **{"power_w": GPUS[self.cluster.gpu].power_w},
-            **{"days": self.span_s / DAY_S, "runs": len(self._seeds)},
+            "power_w": GPUS[self.cluster.gpu].power_w,
+            "days": self.span_s / DAY_S,
+            "runs": len(self._seeds),
         }
 
     def run(
@@ -80,9 +82,9 @@ class Study:
     ) -> Outcome:
         config = self.job.config
         config = replace(config, checkpoint=replace(config.checkpoint, every=every))
-        fleet = Census(self._decisions, policy, spare_domains)
-        timeline = Simulator(replace(self.job, config=config), fleet, policy)
-        return timeline.run(outages, self.span_s, math.inf)
+        census = Census(self._decisions, policy, spare_domains)
+        simulator = Simulator(replace(self.job, config=config), census, policy)
+        return simulator.run(outages, self.span_s, math.inf)
 
     def case(self, source: Source, spare_domains: int = 0) -> dict[str, Any]:
         workers, span_s, draws = self.workers(spare_domains), self.span_s, []
@@ -103,12 +105,8 @@ class Study:
             every = self._checkpoint_every(policy, faults)
             outcomes = [self.run(policy, drawn, spare_domains, every) for drawn in draws]
             policies[policy] = {"checkpoint_every": every, **self._summary(outcomes, workers)}
-        facts = {
-            "spare_domains": spare_domains,
-            "faults": faults,
-            "down": down_s / span_s / workers,
-        }
-        return {**facts, "policies": policies}
+        case = {"spare_domains": spare_domains, "faults": faults, "down": down_s / span_s / workers}
+        return case | {"policies": policies}
 
     def _checkpoint_every(self, policy: str, faults: float) -> int:
         """A job that restarts gets Young's best interval, so that it is no straw man."""

@@ -155,7 +155,7 @@ def test_the_states_of_workers():
 
     def states():
         account.read()
-        return account.fleet.unusual()
+        return account.workers.unusual()
 
     log.layout(0, "replanned", idle=[6])
     assert states() == {6: "idle"}
@@ -164,8 +164,8 @@ def test_the_states_of_workers():
     log.boost([0, 2], 500).write("straggler", worker=4, speed=1).write("worker", worker=1)
     assert states() == {1: "joining", 6: "idle"}
     log.write("drain", worker=5).layout(0, "drained", seats=[[0, 6, 2], [3, 4, None]], idle=[1, 5])
-    assert states() == {1: "idle", 5: "drained"} and account.fleet.owners == {1: 6}
-    assert account.fleet.counts()["healthy"] == 5
+    assert states() == {1: "idle", 5: "drained"} and account.workers.owners == {1: 6}
+    assert account.workers.counts()["healthy"] == 5
 
 
 def test_a_log_with_only_the_documented_minimum():

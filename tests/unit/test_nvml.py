@@ -94,7 +94,7 @@ def test_a_blocked_call_ends_at_its_deadline_and_starts_no_more_threads(make_gpu
     first, second = nvml.open_gpus(0.5)
     blocked.set(all="block")
     errors = []
-    first.blind = lambda name, error: errors.append(str(error))
+    first.on_read_error = lambda name, error: errors.append(str(error))
     assert sample(first) == Sample()
     assert errors[0] == "no answer in 0.5 s" and set(errors[1:]) == {
         "an earlier call has not returned"

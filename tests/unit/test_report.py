@@ -14,9 +14,8 @@ from prometheus_client import generate_latest
 from ntp.cli.main import main
 from ntp.errors import UsageError
 from ntp.goodput import metrics, text
-from ntp.goodput.account import Account, report
+from ntp.goodput.account import Account, Live, report
 from ntp.goodput.events import prepare_log, take_over_log
-from ntp.goodput.live import Live
 from ntp.goodput.page import Viewer
 from ntp.goodput.reader import LONGEST_LINE
 from tests.support.launching import ROOT

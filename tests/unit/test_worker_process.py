@@ -23,23 +23,23 @@ def closes(descriptor):
 
 
 @pytest.mark.skipif(KERNEL < (5, 17), reason="an older Linux reports deaths only when they end")
-def test_a_wired_child_tells_its_fate_unreaped(monkeypatch):
+def test_a_child_with_a_death_pipe_tells_its_fate_unreaped(monkeypatch):
     reading, writing = os.pipe()
 
     def main():
-        os.close(writing)  # which the wire's thread must not keep open
-        os.fork()  # nor may a fork keep the wire
+        os.close(writing)  # which the death pipe's thread must not keep open
+        os.fork()  # nor may a fork keep the death pipe
         time.sleep(60)
 
-    child = Child(main, wired=True)
+    child = Child(main, with_death_pipe=True)
     try:
         os.close(writing)
         assert closes(reading)
         os.kill(child.pid, signal.SIGSTOP)
         os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOWAIT)
-        assert not child.dying() and child.wire is not None
+        assert not child.dying() and child.death_fd is not None
         os.kill(child.pid, signal.SIGKILL)
-        assert closes(child.wire)
+        assert closes(child.death_fd)
         with monkeypatch.context() as patch:
             patch.setattr(child, "poll", lambda: None)  # as while its memory is being freed
             assert child.dying() and child.fate == "killed by SIGKILL"
@@ -61,11 +61,11 @@ def test_the_probe_waits_for_the_process_and_for_the_survivors(rejoin_s, gone_s,
         return SimpleNamespace(poll=lambda: None) if assignment.probe else worker
 
     recovery = RecoveryConfig(rejoin_after_s=rejoin_s)
-    slot = WorkerProcess(
+    process = WorkerProcess(
         Assignment(0, None, None, None), SimpleNamespace(start=start), channel, recovery
     )
     for now in (0, 0.5, 1, 2, 3, 4):
-        slot.advance(began + now, Record())
+        process.advance(began + now, Record())
         channel.send.assert_called_once_with(Lost(0, 0, "killed"))
     assert probes == [probe_s]
 
@@ -93,11 +93,11 @@ def test_each_short_life_doubles_the_wait_until_quarantine(lives_s, probe_s, wai
         return child
 
     recovery = RecoveryConfig(rejoin_after_s=4, stable_after_s=50, quarantine_after=4)
-    slot = WorkerProcess(
+    process = WorkerProcess(
         Assignment(0, None, None, None), SimpleNamespace(start=start), channel, recovery
     )
     for now in range(300):
-        slot.advance(began + now, Record())
+        process.advance(began + now, Record())
     assert [birth - death for death, birth in zip(deaths, births[1:], strict=False)] == waits_s
     probes = [call.args[0] for call in channel.send.mock_calls if isinstance(call.args[0], Probed)]
     assert [probe.quarantined for probe in probes] == [False] * len(waits_s) + [True]
