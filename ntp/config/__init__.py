@@ -1,1 +1,1 @@
-"""Typed settings and the kinds of error."""
+"""Typed settings, and how they are loaded and checked."""

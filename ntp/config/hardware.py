@@ -2,12 +2,13 @@
 
 import itertools
 import math
+import re
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
 from ntp.config.rules import at_least, checked, one_of, positive, require, require_choice
-from ntp.config.verdicts import DEFAULTS, VERDICTS, is_reading
+from ntp.config.verdicts import DEFAULTS, VERDICTS
 from ntp.errors import UsageError
 
 
@@ -20,7 +21,7 @@ class HealthConfig:
 
     def validate(self) -> None:
         for reading, verdict in self.verdicts.items():
-            if not is_reading(reading):
+            if not (reading in DEFAULTS or re.fullmatch(r"xid_[1-9][0-9]{0,3}", reading)):
                 known = ", ".join(name for name in DEFAULTS if not name[-1].isdigit())
                 raise UsageError(
                     f"health.verdicts has no reading {reading}. Name an Xid, as in xid_79, or one "

@@ -1,4 +1,4 @@
-"""The settings of the sinks. Each is off unless it is asked for."""
+"""The settings for exporting to wandb and Prometheus. Each is off unless it is asked for."""
 
 from dataclasses import dataclass
 

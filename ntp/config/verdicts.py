@@ -1,7 +1,5 @@
 """What each reading of a GPU leads to. `health.verdicts` overrides entries."""
 
-import re
-
 IGNORE, WARN, DRAIN, EVICT = VERDICTS = ("ignore", "warn", "drain", "evict")
 
 _XIDS = {
@@ -28,10 +26,6 @@ DEFAULTS = {
     "pcie_degraded": WARN,
     "unreachable": WARN,
 }
-
-
-def is_reading(name: str) -> bool:
-    return name in DEFAULTS or re.fullmatch(r"xid_[1-9][0-9]{0,3}", name) is not None
 
 
 def verdict_for(reading: str, overrides: dict[str, str]) -> str:

@@ -48,6 +48,8 @@ class TrialRun:
 
 
 class Trial:
+    """Runs `ntp train` under one policy, and kills and restores its workers on schedule."""
+
     def __init__(self, setup: Setup, policy: str, folder: Path) -> None:
         self._setup, self._policy, self._folder = setup, policy, folder
         self._shape, self._output = setup.config.layout, folder.with_suffix(".txt")

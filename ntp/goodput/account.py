@@ -19,7 +19,7 @@ REPORT_FORMAT = 1
 
 
 class Account:
-    """`listener` gets each event, once the account has."""
+    """Reads a log and computes the run's report. It then passes each event to `listener`."""
 
     def __init__(self, log: Path, listener: Callable[[Event], None] | None = None) -> None:
         self.ledger, self.workers = Ledger(), WorkerStates()

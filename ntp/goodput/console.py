@@ -51,7 +51,7 @@ class Console:
                 yield f"error: {event['reason']}"
 
     def _power(self, event: Event) -> Iterator[str]:
-        """When a boost begins or ends, and not at each correction."""
+        """A line when a boost begins or ends, and none when it is only adjusted."""
         limits = list(zip(event["workers"], event["usual_w"], event["limit_w"], strict=True))
         note = " (simulated)" * bool(event.get("simulated"))
         raised = {w: (now, usual) for w, usual, now in limits if now > usual}

@@ -23,7 +23,7 @@ _LONGEST_LINE = 1 << 20
 
 
 def prepare_log(run_dir: Path) -> None:
-    """For a new job, whose lines follow any of an earlier one."""
+    """Create the log, or end an earlier job's last line, so that a new job can append."""
     with (run_dir / FILE_NAME).open("a+b", buffering=0) as log:
         size = log.seek(0, os.SEEK_END)
         if size and os.pread(log.fileno(), 1, size - 1) != b"\n":
@@ -104,7 +104,7 @@ class EventLog:
         self._written.set()
 
     def keep_durable(self) -> None:
-        """For a thread of its own. A host that dies takes what NFS had cached with it."""
+        """Fsync new lines every second, in a thread. A host that dies loses its NFS cache."""
         while self._written.wait():
             self._written.clear()
             with contextlib.suppress(OSError):

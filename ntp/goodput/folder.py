@@ -1,6 +1,6 @@
 """A run's folder, and the lock that keeps a second job out of it.
 
-The job's founder takes the lock alone, and then each of its hosts holds a share. So the folder
+Worker 0's host takes it exclusively, and then each of the job's hosts shares it. So the folder
 stays claimed for as long as any of them lives.
 """
 

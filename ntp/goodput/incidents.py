@@ -71,7 +71,7 @@ class NoticedFault:
 
 
 class PendingFaults:
-    """The faults that have stopped the training, and that no layout has answered yet."""
+    """The faults that have stopped the training since the last layout was made."""
 
     def __init__(self, hang_timeout_s: float = 0.0) -> None:
         self.pending: list[NoticedFault] = []

@@ -21,6 +21,8 @@ _MEASURED = tuple((cause, f"{cause}_s") for cause in ("data", "checkpoint", "eva
 
 
 class Ledger:
+    """Splits a run's wall time into productive time and each cause of badput, event by event."""
+
     def __init__(self) -> None:
         self.began: float | None = None
         self.now = 0.0  # the time is accounted for up to here

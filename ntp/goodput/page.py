@@ -19,6 +19,8 @@ _LONGEST_TEXT = 500
 
 
 class Viewer(Account):
+    """An account that also keeps the history that the page plots."""
+
     def __init__(self, log: Path) -> None:
         super().__init__(log, lambda event: self.timeline.add(event))
         self.timeline: Timeline = Timeline(self.workers)

@@ -16,7 +16,7 @@ _BINS = 200  # for each factor of e in a step's time
 
 @dataclass
 class _LaunchWork:
-    """Each may have another shape or batch. A histogram gives the median at any length of run."""
+    """The work of one launch, and a histogram of its healthy steps' times, for their median."""
 
     shape: tuple[int, int, int] = (0, 0, 0)  # replicas, degree and workers
     wall_s: float = 0.0
@@ -33,6 +33,8 @@ class _LaunchWork:
 
 
 class Rates:
+    """Computes token rates, effective goodput, MFU, GPU-hours and energy from the events."""
+
     def __init__(self, ledger: Ledger, workers: WorkerStates) -> None:
         self._ledger, self._workers = ledger, workers
         self._launches: dict[int, _LaunchWork] = defaultdict(_LaunchWork)
@@ -45,7 +47,7 @@ class Rates:
         self.joules: float | None = None
 
     def add(self, event: Event) -> None:
-        """After the ledger and the workers have had it."""
+        """Call this after the ledger and the worker states have been given the event."""
         kind, workers = event["event"], self._workers
         if kind == "step":
             seconds, launch = self._ledger.last_step_s, self._launch
@@ -90,7 +92,7 @@ class Rates:
         }
 
     def _rates(self) -> list[float]:
-        """One with no healthy step takes another's rate a worker: of its shape, if any."""
+        """Each launch's healthy rate. One with no healthy step borrows another's, per worker."""
         pairs = [(launch.shape, launch.rate()) for launch in self._launches.values()]
         each = {shape: rate / max(1, shape[0] * shape[1]) for shape, rate in pairs if rate}
         if not each:

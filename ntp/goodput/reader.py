@@ -1,4 +1,4 @@
-"""Reads a log as it grows, by name, and each byte once."""
+"""Reads an event log as it grows. The file is opened anew each time, as it may be replaced."""
 
 import math
 import os
@@ -27,7 +27,7 @@ def log_of(run: Path) -> Path:
 
 
 def number(value: float) -> float:
-    """A field that sums are made of."""
+    """Returns the value, or raises `ValueError` if it is not finite or too large to sum."""
     if not -1e100 < value < 1e100:
         raise ValueError(f"{value} is not a finite number")
     return value
@@ -38,9 +38,9 @@ def finite(value: object) -> float | None:
 
 
 class Reader:
-    """A line is corrupt if it is no event, or if `take` finds a field missing or of a wrong type.
+    """Passes each new event to `take`, and records the corrupt lines.
 
-    A launch's last line may be torn, and is then passed over in silence.
+    Those are no event, or lack a field that `take` needs. A launch's torn last line is skipped.
     """
 
     def __init__(self, path: Path, take: Callable[[Event], object]) -> None:

@@ -1,4 +1,4 @@
-"""A sink's own process. It only follows the log, so training never waits for it.
+"""The process that exports a run to wandb or Prometheus. It reads the log, so no worker waits.
 
 It is started with `FINISH` blocked, which the job sends at its end.
 """

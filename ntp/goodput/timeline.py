@@ -13,7 +13,7 @@ _MOMENTS, _MOMENT_ENTRIES = 500, 50_000
 
 
 class Levels:
-    """Values that hold until they change. Beyond `_POINTS` changes, means over equal spans."""
+    """A step function of time. After `_POINTS` changes it is averaged over equal spans."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -42,6 +42,8 @@ class Levels:
 
 
 class Timeline:
+    """The steps, degrees, power and worker states over time, downsampled as they grow."""
+
     def __init__(self, workers: WorkerStates) -> None:
         self._workers = workers
         self.latest = 0.0
@@ -66,9 +68,8 @@ class Timeline:
         elif kind == "layout":
             self.degrees.set(time, [int(degree) for degree in event["degrees"]])
         elif kind in ("start", "end"):
-            self.degrees.set(
-                self.latest or time if kind == "start" else time, [0] * workers.replicas
-            )
+            stopped_at = self.latest or time if kind == "start" else time
+            self.degrees.set(stopped_at, [0] * workers.replicas)
             for levels in (self.boost_w, self.draw_w):
                 if levels.times:
                     levels.set(self.latest if kind == "start" else time, [])

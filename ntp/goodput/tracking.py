@@ -27,6 +27,8 @@ _LINES_AT_ONCE = 1000
 
 
 class Tracker:
+    """Follows a log, and sends its steps and figures to wandb."""
+
     def __init__(self, log: Path, project: str, say: Callable[[str], None]) -> None:
         self._folder, self._project, self._say = log.parent, project, say
         self._account = Account(log, self._note)

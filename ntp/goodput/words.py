@@ -20,7 +20,7 @@ def size(amount: float) -> str:
 
 
 def request(boost: Event) -> str:
-    """A `boost` event is a request, and claims nothing."""
+    """Describes a `boost` event: what was asked for, which need not have been granted."""
     note = " (simulated)" * bool(boost.get("simulated"))
     pretend = boost.get("driver") == "log"
     if boost.get("requested_ratio", boost["requested_speed"]) == boost["requested_speed"] == 1:
@@ -48,7 +48,7 @@ def amount(value: float) -> str:
 
 
 def degrees(values: Sequence[int]) -> str:
-    """Beyond a few replicas, how many have each degree."""
+    """Lists the replicas' degrees; for more than eight, how many have each."""
     if len(values) <= 8:
         return ",".join(map(str, values))
     counts = sorted(Counter(values).items(), reverse=True)
@@ -56,5 +56,5 @@ def degrees(values: Sequence[int]) -> str:
 
 
 def printable(text: str) -> str:
-    """A log's text cannot steer the terminal."""
+    """Escapes control characters, so that a log's text cannot control the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

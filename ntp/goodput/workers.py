@@ -13,6 +13,8 @@ MOST_WORKERS = 1 << 20
 
 
 class WorkerStates:
+    """Tracks whether each worker is healthy, boosted, slow, joining, idle, drained or lost."""
+
     def __init__(self) -> None:
         self.version = 0  # grows with each event that may have changed a state
         self._begin(0, 0, 0)

@@ -28,7 +28,7 @@ def choose_kind(setting: str, local_workers: int, share: bool) -> str:
 
 
 def open_device(kind: str, local_index: int, uuid: str = "") -> torch.device:
-    """With the `uuid` of an earlier life: a lost GPU may leave CUDA's list, and shift the rest."""
+    """Select the worker's device: by `uuid` if known, since a lost GPU shifts CUDA's indices."""
     if kind == "cpu":
         return torch.device("cpu")
     device = torch.device(kind, _cuda_index(local_index, uuid) if kind == "cuda" else 0)

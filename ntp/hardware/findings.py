@@ -1,4 +1,4 @@
-"""What throttles a job on a machine without any error, and what to do about it."""
+"""The read-only checks of `ntp doctor`: what would slow a job down, and the remedies."""
 
 import itertools
 import os
@@ -70,7 +70,6 @@ def in_map(topology: Topology) -> Iterator[Finding]:
 
 
 def in_gpus(gpus: list[Gpu], root: Path) -> Iterator[Finding]:
-    """Only reads."""
     for gpu in gpus:
         yield from _in_gpu(gpu)
     pairs = itertools.combinations(gpus, 2)

@@ -21,7 +21,7 @@ GONE = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.
 
 @dataclass(frozen=True)
 class Sample:
-    """None where the GPU does not say."""
+    """One poll's readings of a GPU, with None for those that it does not give."""
 
     reachable: bool = True
     uncorrected: int | None = None
@@ -63,6 +63,8 @@ def sample(gpu: Gpu) -> Sample:
 
 
 class Health:
+    """Judges one GPU's successive samples."""
+
     def __init__(self) -> None:
         self._uncorrected: int | None = None
         self._nvlinks = 0

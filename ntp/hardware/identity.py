@@ -20,7 +20,7 @@ class Identity:
 
 
 def nvml_gpus(timeout_s: float) -> list[Gpu]:
-    """None if NVML does not work, which the host's monitor reports."""
+    """This host's GPUs. Empty if NVML does not work, which the host's monitor reports."""
     try:
         return open_gpus(timeout_s)
     except NvmlError:
@@ -45,7 +45,7 @@ def product_name(gpus: list[Gpu], local_index: int) -> str | None:
 
 
 def identify(gpus: list[Gpu], device: torch.device, local_index: int) -> Identity | None:
-    """CUDA's own word counts, since its order need not be NVML's. None if NVML cannot say."""
+    """The worker's GPU, by CUDA's UUID as NVML's order may differ. None if NVML cannot say."""
     named = visible(gpus)[local_index:]
     if gpus and device.type == "cuda":
         uuid = str(torch.cuda.get_device_properties(device).uuid).removeprefix("GPU-")

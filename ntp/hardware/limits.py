@@ -34,7 +34,7 @@ def state_dir(setting: str | None) -> Path:
 
 
 class Limits:
-    """One GPU's. With a `command`, that makes the changes in place of NVML."""
+    """Sets and restores one GPU's power limit and clock, through NVML or else `command`."""
 
     def __init__(self, gpu: Gpu, folder: Path, command: str | None, timeout_s: float) -> None:
         self._gpu, self._command, self._timeout_s = gpu, command, timeout_s

@@ -1,4 +1,4 @@
-"""What would keep a survivor's communicators from aborting, and is beyond ntp to set."""
+"""`ntp doctor`'s checks for versions and settings that keep NCCL from aborting after a fault."""
 
 import ctypes
 import os

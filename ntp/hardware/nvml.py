@@ -22,7 +22,7 @@ _XID = 0x8
 
 
 class NvmlError(Exception):
-    """With no `code`, a call has not returned."""
+    """An NVML call failed or, with no `code`, did not return in time."""
 
     def __init__(self, why: str, code: int | None = None) -> None:
         super().__init__(why)
@@ -30,7 +30,7 @@ class NvmlError(Exception):
 
 
 class TimedCaller:
-    """Makes one call at a time. While one is stuck in the driver, the rest fail at once."""
+    """Calls NVML with a deadline. While one call is stuck in the driver, the rest fail at once."""
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
@@ -56,7 +56,7 @@ def _call(name: str, *arguments: Any) -> Any:
 
 
 class Gpu:
-    """For one thread. `blind` is told of each reading that fails, and why."""
+    """One GPU's NVML handle, for one thread. `on_read_error` is told of each failed reading."""
 
     def __init__(self, handle: Any, uuid: str, index: int, timeout_s: float) -> None:
         self.handle, self.uuid, self.index = handle, uuid, index
@@ -75,7 +75,7 @@ class Gpu:
             return None
 
     def reopen(self) -> None:
-        """A reset may have given it a new handle."""
+        """Fetch the handle again, since a reset may have changed it."""
         self.handle = self._opener.call("nvmlDeviceGetHandleByUUID", self.uuid)
 
     def field(self, name: str, number: int) -> int | None:
@@ -87,19 +87,17 @@ class Gpu:
             return None
         return int(getattr(values[0].value, _FIELD_MEMBERS[values[0].valueType]))
 
-    def temperature_c(self) -> int | None:
-        try:
-            return self.call("GetTemperatureV", 0)
-        except NvmlError:
-            return self.read("Temperature", 0)
-
     def margin_c(self) -> int | None:
         """Degrees left until it slows down."""
         try:
             return self.call("GetMarginTemperature")
         except NvmlError:
-            slowdown_c, now_c = self.read("TemperatureThreshold", 1), self.temperature_c()
-            return None if slowdown_c is None or now_c is None else slowdown_c - now_c
+            slowdown_c = self.read("TemperatureThreshold", 1)
+        try:
+            now_c = self.call("GetTemperatureV", 0)
+        except NvmlError:
+            now_c = self.read("Temperature", 0)
+        return None if slowdown_c is None or now_c is None else slowdown_c - now_c
 
     def nvlinks(self) -> list[int] | None:
         """Those that are up; None if that is not known."""
@@ -159,7 +157,7 @@ def visible(gpus: list[Gpu]) -> list[Gpu]:
 
 
 class Xids:
-    """One GPU's, from now on. Raises `NvmlError` if it has none to give."""
+    """One GPU's Xid errors from now on. Raises `NvmlError` if it cannot report them."""
 
     def __init__(self, gpu: Gpu, timeout_s: float) -> None:
         self._caller = TimedCaller(timeout_s)

@@ -19,7 +19,7 @@ def unregister(memory: Tensor, device: torch.device) -> None:
 
 
 def _call(device: torch.device, name: str, *arguments: int) -> str | None:
-    """In a thread of its own: a thread's next kernel would raise its last error."""
+    """Calls the CUDA runtime in a new thread, or the caller's next kernel would raise its error."""
     if device.type == "cpu":
         return None
     module = torch.get_device_module(device)

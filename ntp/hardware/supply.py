@@ -15,7 +15,7 @@ Setting = tuple[int, int | None]  # the limit in mW, and a raised clock
 
 
 class Supply:
-    """For the GPU's own thread. `say` is told why a request is not met."""
+    """Applies boost requests to one GPU, in its thread. `say` is told why one is not met."""
 
     def __init__(self, gpu: Gpu, config: Config, say: Callable[[str], None]) -> None:
         self._gpu, self._power, self._say = gpu, config.power, say

@@ -1,4 +1,4 @@
-"""Moments on a device's own time line. Taking one never waits for the device."""
+"""Times a device's work, with CUDA events or the host's clock. A mark never blocks."""
 
 import contextlib
 import os

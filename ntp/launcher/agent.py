@@ -1,4 +1,4 @@
-"""A host's agent: its heartbeat, its end of tests between hosts, and the controller or a stand-by.
+"""A host's agent: sends heartbeats, checks links to other hosts, and may run the controller.
 
 The controller keeps a lease, a counter in the store. When that stands still for
 `recovery.host_timeout_s`, every stand-by tries to take the record over, and one succeeds.

@@ -24,6 +24,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Child:
+    """A forked process, and the process group that it leads."""
+
     _descriptors: ClassVar[set[int]] = set()  # the supervisor's own, which no child may keep
 
     def __init__(self, main: Callable[[], int], with_death_pipe: bool = False) -> None:

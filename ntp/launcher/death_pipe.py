@@ -1,4 +1,4 @@
-"""Word of a worker's death, before the kernel has freed its memory.
+"""A pipe that reports a worker's death before the kernel has freed its memory.
 
 Its sockets close and its parent is told only after that, which takes longer than all the rest of a
 recovery once the process is large. But only the last of its threads to end does the freeing. So one

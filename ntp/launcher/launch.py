@@ -56,9 +56,8 @@ def launch(settings: Callable[[], Config], main: Main) -> int:
             with contextlib.ExitStack() as held:
                 try:
                     config = settings()
-                    part = _Launch(
-                        config, launcher, Site.of(config, launcher), main, call, launched
-                    )
+                    site = Site.of(config, launcher)
+                    part = _Launch(config, launcher, site, main, call, launched)
                     code = part.run(_job_store(config, home.address), held)
                 except UsageError as error:
                     code = home.refuse(error)
@@ -115,7 +114,7 @@ class _Launch:
         config, site, channel = self.config, self.site, rendezvous.channel
         node, workers, launcher = site.node, config.layout.workers, self.launcher
         first = site.first if node is None else rendezvous.node_offset(node, site.count)
-        rendezvous.take_seat(first + site.indices[0])
+        rendezvous.claim_worker(first + site.indices[0])
         site.check_fits(first, config)
         if isinstance(spawner, UsageError):
             raise spawner
@@ -142,10 +141,11 @@ class _Launch:
             monitor = functools.partial(run_monitor, config, channel.address, watched)
         sinks, siblings = Sinks(config, folder), () if launcher is None else launcher.siblings
         supervisor = Supervisor(rendezvous, host, config, agent, monitor, sinks, siblings)
+        recovery = config.recovery
         gc.freeze()  # so that the workers' collections do not copy the pages they share
         try:
             code = supervisor.run(
-                lambda: [WorkerProcess(one, spawner, channel, config.recovery) for one in own]
+                lambda: [WorkerProcess(a, spawner, channel, recovery) for a in own]
             )
         finally:
             gc.unfreeze()

@@ -47,7 +47,7 @@ class LaunchStore:
             self._client = own.connect(3 * FAREWELL_S) if _is_up(own) else HashStore()
 
     def refuse(self, error: UsageError) -> int:
-        """One supervisor speaks. The rest wait, as a launcher may kill all once any has exited."""
+        """One supervisor prints the error. The rest wait, as any exit may get all killed."""
         key = "refusals"
         if self._launcher is not None and self._launcher.is_torchrun:  # each has its own output
             key += f"/{socket.gethostname()}/{os.getppid()}"

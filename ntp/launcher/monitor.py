@@ -96,6 +96,8 @@ class _Monitor:
 
 
 class _Watcher:
+    """The threads that poll one GPU, listen for its Xids and apply its boosts."""
+
     def __init__(self, monitor: _Monitor, worker: int, gpu: Gpu) -> None:
         self._monitor, self._worker, self._gpu = monitor, worker, gpu
         self._settings = monitor.config.health

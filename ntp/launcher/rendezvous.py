@@ -1,7 +1,7 @@
 """How a supervisor finds its job in the store, and its own place in that job.
 
-A store may outlive a job, and a job a host. So the supervisors keep a pulse. One that finds a job
-with a pulse joins it; if the job has ended or has no pulse, it begins the next.
+A store may outlive a job, and a job a host. So supervisors send heartbeats. One that finds a job
+with heartbeats joins it; if the job has ended or is silent, it begins the next.
 """
 
 import contextlib
@@ -43,21 +43,23 @@ class AlreadyRunError(Exception):
 
 
 class Rendezvous:
+    """A supervisor's connection to its job: joins or founds it, and sends heartbeats."""
+
     def __init__(self, store: Address, call: int, config: Config, speaks: bool) -> None:
         self._config, self._speaks = config, speaks
         self._refusal: str | None = None  # with which the last job ended, just now
         self._token = f"{os.getpid()} {secrets.token_hex(8)}"
-        self._patience_s = max(3.0, config.recovery.host_s)  # for a pulse
-        self._seat: int | None = None  # the first worker that this process supervises
+        self._patience_s = max(3.0, config.recovery.host_s)  # for a heartbeat
+        self._worker: int | None = None  # the first worker that this process supervises
         self._find_job(store, call)
 
-    def pulse(self) -> bool:
-        """False once a later launch of this host has taken this supervisor's place."""
+    def heartbeat(self) -> bool:
+        """Send a heartbeat. False once a later launch of this host has taken its place."""
         store = self.channel.store
-        if self._seat is not None:
-            if store.get(supervisor_key(self._seat)).decode() != self._token:
+        if self._worker is not None:
+            if store.get(supervisor_key(self._worker)).decode() != self._token:
                 return False
-            store.add(f"pulse/{self._seat}", 1)
+            store.add(f"pulse/{self._worker}", 1)
         store.add("pulse", 1)
         return True
 
@@ -71,25 +73,25 @@ class Rendezvous:
             )
         return sum(int(self._await(f"nodes/{n}", f"cluster.node={n}")) for n in range(node))
 
-    def take_seat(self, worker: int) -> None:
+    def claim_worker(self, worker: int) -> None:
         store, key = self.channel.store, supervisor_key(worker)
         holder = store.compare_set(key, "", self._token).decode()
-        if holder != self._token and not self._beats(f"pulse/{worker}", self.pulse):
+        if holder != self._token and not self._is_beating(f"pulse/{worker}", self.heartbeat):
             holder = store.compare_set(key, holder, self._token).decode()
         if holder != self._token:
             raise UsageError(
                 f"Worker {worker} is already running in the job at {self.channel.address}. Give "
                 "each node an index of its own, and each job a store of its own."
             )
-        self._seat = worker
+        self._worker = worker
 
     def open_folder(self, host: Host, held: contextlib.ExitStack) -> tuple[Path, dict[str, Any]]:
-        """The run's folder, and the founder's facts. Worker 0's supervisor is the founder."""
+        """The run's folder, and the job's id and start time, which worker 0's supervisor picks."""
         store, setting = self.channel.store, self._config.run.dir
         ours = {name: vars(getattr(self._config, name)) for name in _SHARED}
         ours["run"] = {"seed": self._config.run.seed}
-        if self._seat == 0 and not store.check(["founding"]):
-            with self._pulsing():
+        if self._worker == 0 and not store.check(["founding"]):
+            with self._heartbeats():
                 folder = held.enter_context(claim_run_dir(setting))
                 Checkpoints(folder).find()  # refuses a newer format
             facts = {"job": secrets.token_hex(8), "time": time.time(), "dir": str(folder)}
@@ -109,7 +111,7 @@ class Rendezvous:
         folder = Path(facts["dir"] if setting is None else setting).expanduser().resolve()
         if host.count < self._config.layout.workers:
             self._check_shared(folder, facts["job"])
-        if self._seat == host.first:
+        if self._worker == host.first:
             held.enter_context(share_claim(folder))
         return folder, facts
 
@@ -117,9 +119,9 @@ class Rendezvous:
         """Tell a job that would otherwise wait for this host."""
         with contextlib.suppress(DistError):
             self.channel.store.set("refused", str(time.time()))
-            if self._seat == 0 and not self.channel.store.check(["founding"]):
+            if self._worker == 0 and not self.channel.store.check(["founding"]):
                 self.channel.overrule(Record(exit_code=2, reason=str(error)))
-            elif self._seat is not None and self.channel.latest().exit_code is None:
+            elif self._worker is not None and self.channel.latest().exit_code is None:
                 self.channel.send(Refused(f"On {socket.gethostname()}: {error}"))
                 self.channel.flush()
 
@@ -139,7 +141,7 @@ class Rendezvous:
             def unchanged(job: str = job) -> bool:
                 return self.channel.latest().exit_code is None and root.get("job").decode() == job
 
-            if job.endswith(ours) or self._beats("pulse", unchanged):
+            if job.endswith(ours) or self._is_beating("pulse", unchanged):
                 break
             job = root.compare_set("job", job, f"{number + 1} {ours}").decode()
             if job.endswith(ours):  # the last job's hosts may still be reading its keys
@@ -156,14 +158,14 @@ class Rendezvous:
                 self._refusal = record.reason
 
     @contextlib.contextmanager
-    def _pulsing(self) -> Iterator[None]:
-        """Around work that a file system may hold up."""
+    def _heartbeats(self) -> Iterator[None]:
+        """Send heartbeats from a thread, around work that a file system may hold up."""
         done = threading.Event()
 
         def keep() -> None:
             with contextlib.suppress(DistError):
                 while not done.wait(_POLL_S):
-                    self.pulse()
+                    self.heartbeat()
 
         thread = threading.Thread(target=keep, daemon=True)
         thread.start()
@@ -173,7 +175,7 @@ class Rendezvous:
             done.set()
             thread.join()
 
-    def _beats(self, key: str, worth_waiting: Callable[[], bool]) -> bool:
+    def _is_beating(self, key: str, worth_waiting: Callable[[], bool]) -> bool:
         store = self.channel.store
         first = store.add(key, 0)
         for _ in range(round(self._patience_s / _POLL_S)):
@@ -188,7 +190,7 @@ class Rendezvous:
         timeout_s = self._config.recovery.start_timeout_s
         began, silent = time.monotonic(), self._speaks
         while not self.channel.store.check([key]):
-            self.pulse()
+            self.heartbeat()
             if (record := self.channel.latest()).exit_code is not None:
                 raise UsageError(record.reason)
             if self._refusal is not None and time.monotonic() - began > 3 * self._patience_s:
@@ -210,7 +212,7 @@ class Rendezvous:
                 os.listdir(folder)  # which makes NFS forget that the file was missing
                 if json.loads((folder / ADDRESS_FILE).read_bytes())["job"] == job:
                     return
-            self.pulse()
+            self.heartbeat()
             time.sleep(_POLL_S)
         raise UsageError(
             f"run.dir must be shared storage, but this host does not see in {folder} what the "

@@ -1,4 +1,4 @@
-"""Keeps the sinks' processes, on the host of the controller."""
+"""Starts and restarts the wandb and Prometheus processes, on the host of the controller."""
 
 import json
 import os

@@ -9,7 +9,7 @@ from ntp.errors import UsageError
 
 @dataclass(frozen=True)
 class Launcher:
-    """What the launcher told this process: torchrun outright, and the others by a roll call."""
+    """What the launcher told this process: from torchrun's variables, or `task_rendezvous`."""
 
     name: str
     rank: int  # counted through the nodes in order

@@ -96,7 +96,7 @@ class Supervisor:
         return 1
 
     def _watch(self, workers: Sequence[WorkerProcess]) -> int:
-        give_up_at, announced, next_pulse = math.inf, None, 0.0
+        give_up_at, announced, next_heartbeat = math.inf, None, 0.0
         calm_s = max(_POLL_S, min(_CALM_POLL_S, self._config.recovery.host_beat_s))
         while True:
             watch = select.poll()
@@ -114,9 +114,9 @@ class Supervisor:
                 self._note(signal.SIGTERM)  # as torchrun would
             if agent_ended:
                 self._keep_agent()
-            if now >= next_pulse:
-                next_pulse = now + self._config.recovery.host_beat_s
-                self._pulse()
+            if now >= next_heartbeat:
+                next_heartbeat = now + self._config.recovery.host_beat_s
+                self._heartbeat()
                 self._keep_monitor()
             controls = self._agent is not None and record.controller == self._host.first
             self._sinks.keep(controls, lambda warning: self._channel.send(Remark(warning)))
@@ -128,8 +128,8 @@ class Supervisor:
             for worker in workers:
                 worker.advance(now, record)
 
-    def _pulse(self) -> None:
-        if not self._rendezvous.pulse():
+    def _heartbeat(self) -> None:
+        if not self._rendezvous.heartbeat():
             reason = "this host was launched again, and that launch has taken its place"
             raise _SupervisorEnds(reason)
         if self._agent is not None:

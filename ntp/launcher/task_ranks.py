@@ -11,7 +11,7 @@ SEPARATE_JOBS = "For a job in each task, put `torchrun --standalone --nproc-per-
 
 @dataclass(frozen=True)
 class TaskReport:
-    """What a task says at the roll call."""
+    """What each task tells task 0 about its host, settings and GPUs."""
 
     host: str  # the same for tasks that see each other's processes
     pid: int

@@ -56,11 +56,11 @@ def meet(task: Task, settings: Callable[[], Config]) -> Launcher | None:
             config = error
         if isinstance(config, Config) and config.cluster.workers is not None:
             return None  # a node that needs no word from its launcher
-        _places[task] = _RollCall(task, config).run()
+        _places[task] = _TaskRendezvous(task, config).run()
     return _places[task]
 
 
-class _RollCall:
+class _TaskRendezvous:
     def __init__(self, task: Task, config: Config | UsageError) -> None:
         self._task, self._config = task, config
         address, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")

@@ -28,6 +28,8 @@ def life_key(worker: int) -> str:
 
 
 class WorkerProcess:
+    """Starts one worker and, when it dies, probes its device and starts it again."""
+
     def __init__(
         self, assignment: Assignment, spawner: Spawner, channel: Channel, recovery: RecoveryConfig
     ) -> None:
@@ -85,9 +87,8 @@ class WorkerProcess:
         first_s = self._recovery.rejoin_after_s
         if first_s is None or self._short_lives >= self._recovery.quarantine_after:
             return math.inf
-        return (
-            first_s if self._short_lives == 1 else max(first_s, 0.5) * 2 ** (self._short_lives - 1)
-        )
+        doublings = self._short_lives - 1
+        return max(first_s, 0.5) * 2**doublings if doublings else first_s
 
     def _start(self, now: float, probe: bool) -> None:
         if not probe:  # counted in the store, since this host may have been launched before
@@ -98,15 +99,13 @@ class WorkerProcess:
         self._kill_at = now + self._recovery.probe_timeout_s if probe else math.inf
 
     def _conclude_probe(self, probe: Child, now: float) -> None:
-        self._probe_passed = probe.exit_code == 0
+        passed = self._probe_passed = probe.exit_code == 0
         probe.abandon()
         self.child, self._last_probe = None, probe
-        if not self._probe_passed:
+        if not passed:
             self._rejoin_at = max(self._rejoin_at, now + self._again_s)
         first_s, longest_s = _PROBE_AGAIN_S
-        self._again_s = first_s if self._probe_passed else min(longest_s, 2 * self._again_s)
+        self._again_s = first_s if passed else min(longest_s, 2 * self._again_s)
         stay_out_s = None if self._rejoin_at == math.inf else max(0.0, self._rejoin_at - now)
         quarantined = self._short_lives >= self._recovery.quarantine_after
-        self._channel.send(
-            Probed(*self._assignment.who, self._probe_passed, stay_out_s, quarantined)
-        )
+        self._channel.send(Probed(*self._assignment.who, passed, stay_out_s, quarantined))

@@ -16,6 +16,8 @@ from ntp.recipe.sources import Sources
 
 
 class BuiltIn:
+    """The built-in Llama, at the sizes in the settings."""
+
     def __init__(self, config: TrainConfig, sources: Sources) -> None:
         self._settings = config.model
         name = config.data.tokenizer
@@ -47,7 +49,7 @@ class BuiltIn:
 
 
 class HuggingFace:
-    """Building this fetches and imports all that the workers will need, once."""
+    """A transformers model. Its constructor fetches and imports all that the workers need."""
 
     def __init__(self, config: TrainConfig, sources: Sources) -> None:
         self._settings, self._sources = config.model, sources

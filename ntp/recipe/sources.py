@@ -12,7 +12,7 @@ _VARIABLE = "NTP_HUB_COMMITS"  # for workers that run the command again: these a
 
 
 class Sources:
-    """The run's own commit comes first, then the parent process's, and only then the hub's."""
+    """Picks each hub name's commit: the run's own, else the parent process's, else the hub's."""
 
     def __init__(self, run_dir: str | None) -> None:
         self._run_dir = None if run_dir is None else Path(run_dir).expanduser()

@@ -1,4 +1,4 @@
-"""`ntp train`."""
+"""The training loop of `ntp train`, written against ntp's public API."""
 
 import math
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ VERIFY_TOLERANCE = 1e-5
 
 
 class Recipe:
+    """The built-in trainer: `configure` runs before the workers start, and `train` in each."""
+
     def configure(self, overrides: Sequence[str]) -> TrainConfig:
         """Everything that can be checked or prepared before the workers start."""
         self.config = config = load(TrainConfig, overrides, "train")

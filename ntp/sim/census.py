@@ -1,4 +1,4 @@
-"""A large cluster, as a census of its domains by how many GPUs each has lost."""
+"""The simulator's engine for large clusters: it counts domains by how many GPUs each has lost."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection

@@ -25,7 +25,7 @@ class Decision:
 
 
 class Decisions:
-    """Runs with other faults or another policy share these."""
+    """A cache of the controller's decisions by GPUs down, which all runs and policies share."""
 
     def __init__(self, job: JobSpec) -> None:
         self.job = job

@@ -1,4 +1,4 @@
-"""A job's time, from one outage to the next.
+"""Simulates a job's steps from one outage to the next, and accounts for its time.
 
 A loss throws away the step under way. Workers that return wait for the end of a step; under the
 `restart` policy they wait for the next restart.
@@ -49,6 +49,8 @@ def _events(outages: Iterable[Outage], join_s: float) -> Iterator[tuple[float, b
 
 
 class Simulator:
+    """Runs one policy on a list of outages, and asks `engine` for the layouts."""
+
     def __init__(self, job: JobSpec, engine: Engine, policy: str, needs: int = 1) -> None:
         """A job that restarts waits until it has `needs` whole replicas."""
         self._job, self._costs, self._engine = job, job.costs, engine

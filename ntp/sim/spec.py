@@ -33,7 +33,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class JobSpec:
-    """Of `config`, the layout, batch policy, power, pace curve and saving intervals count."""
+    """The simulated job. Of `config`, only layout, batch, power, pace and save intervals count."""
 
     config: Config
     spaces: tuple[Space, ...]  # of one stage

@@ -55,6 +55,8 @@ def traced(trace: Trace, node_size: int) -> Source:
 
 
 class Study:
+    """Simulates every policy on one cluster, once for each seed."""
+
     def __init__(self, cluster: Cluster, span_s: float, runs: int, seed: int = 0) -> None:
         self.cluster, self.job, self.span_s = cluster, cluster.job(), span_s
         self._seeds = [derive_seed(seed, run) for run in range(runs)]
