@@ -1,4 +1,4 @@
-"""A sink's own process. It only follows the log, so training never waits for it.
+"""The process that exports a run to wandb or Prometheus. It reads the log, so no worker waits.
 
 It is started with `FINISH` blocked, which the job sends at its end.
 """
@@ -41,8 +41,7 @@ def _wandb(log: Path, project: str) -> None:
 
 
 def _prometheus(log: Path, host: str, port: str) -> None:
-    from ntp.goodput.account import Account
-    from ntp.goodput.live import Live
+    from ntp.goodput.account import Account, Live
     from ntp.goodput.server import Server, metrics_routes
 
     live, scrapes = Live(Account, log), [0.0]

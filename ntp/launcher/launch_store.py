@@ -47,7 +47,7 @@ class LaunchStore:
             self._client = own.connect(3 * FAREWELL_S) if _is_up(own) else HashStore()
 
     def refuse(self, error: UsageError) -> int:
-        """One supervisor speaks. The rest wait, as a launcher may kill all once any has exited."""
+        """One supervisor prints the error. The rest wait, as any exit may get all killed."""
         key = "refusals"
         if self._launcher is not None and self._launcher.is_torchrun:  # each has its own output
             key += f"/{socket.gethostname()}/{os.getppid()}"
@@ -100,9 +100,8 @@ def _is_up(address: Address) -> bool:
 def _lasting_store(launcher: Launcher) -> int:
     """It serves all of the script's jobs, as other ranks may connect for the next at any moment."""
     # A host's own name often stands for loopback there, and for its real address elsewhere.
-    named = (
-        launcher.host == socket.gethostname() and launcher.local_world_size < launcher.world_size
-    )
+    several_hosts = launcher.local_world_size < launcher.world_size
+    named = several_hosts and launcher.host == socket.gethostname()
     return start_store("" if named else launcher.host, launcher.port)[1]
 
 

@@ -12,7 +12,7 @@ _VARIABLE = "NTP_HUB_COMMITS"  # for workers that run the command again: these a
 
 
 class Sources:
-    """The run's own commit comes first, then the parent process's, and only then the hub's."""
+    """Picks each hub name's commit: the run's own, else the parent process's, else the hub's."""
 
     def __init__(self, run_dir: str | None) -> None:
         self._run_dir = None if run_dir is None else Path(run_dir).expanduser()
@@ -43,8 +43,7 @@ class Sources:
     def _commit(self, name: str, repository: str, revision: str | None) -> str:
         if name not in self._commits:
             known = self._run_dir and hub.recorded(name, self._run_dir)
-            self._commits[name] = (
-                known or self._inherited.get(name) or hub.ask(repository, revision)
-            )
+            known = known or self._inherited.get(name)
+            self._commits[name] = known or hub.ask(repository, revision)
             os.environ[_VARIABLE] = json.dumps(self._inherited | self._commits)
         return self._commits[name]

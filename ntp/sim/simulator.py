@@ -1,4 +1,4 @@
-"""A job's time, from one outage to the next.
+"""Simulates a job's steps from one outage to the next, and accounts for its time.
 
 A loss throws away the step under way. Workers that return wait for the end of a step; under the
 `restart` policy they wait for the next restart.
@@ -49,6 +49,8 @@ def _events(outages: Iterable[Outage], join_s: float) -> Iterator[tuple[float, b
 
 
 class Simulator:
+    """Runs one policy on a list of outages, and asks `engine` for the layouts."""
+
     def __init__(self, job: JobSpec, engine: Engine, policy: str, needs: int = 1) -> None:
         """A job that restarts waits until it has `needs` whole replicas."""
         self._job, self._costs, self._engine = job, job.costs, engine
@@ -74,10 +76,8 @@ class Simulator:
         wall_s = self._now_s if self._advance(span_s) or span_s == math.inf else span_s
         self._badput_s["repeated"] += wall_s - self._now_s  # a step that the end cut short
         productive_s, healthy_s = (sum(k[0] * k[i] for k in self._kept) for i in (1, 2))
-        rates = tuple(self._rates)
-        return Outcome(
-            wall_s, self._step, productive_s, healthy_s, self._badput_s, self._halts, rates
-        )
+        kept, rates = self._step, tuple(self._rates)
+        return Outcome(wall_s, kept, productive_s, healthy_s, self._badput_s, self._halts, rates)
 
     @property
     def _runs(self) -> bool:
