@@ -96,7 +96,7 @@ def plan(
             "parked": None if group.workers else why,
             "samples": replica.samples,
             "cost": planner.cost(replica),
-            "peak_bytes": planner.peak_bytes(group, held),
+            "peak_bytes": planner.peak_bytes(group, held) if group.workers else 0,
             "power_to_hide": needed.get(group.workers, 1.0) if group.workers else None,
             "power_requested": asked.get(group.workers, 1.0) if group.workers else None,
             "workers": [

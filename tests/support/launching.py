@@ -169,7 +169,7 @@ def kill_family(pid, last_words=lambda: None):
 
 
 def ask_for_stacks(pid):
-    for member in descendants(pid):
+    for member in (*descendants(pid), pid):
         with contextlib.suppress(ProcessLookupError):
             os.kill(member, signal.SIGUSR2)
         time.sleep(0.2)

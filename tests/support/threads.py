@@ -18,6 +18,7 @@ import sys
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -33,12 +34,12 @@ _turn = threading.Lock()
 
 
 class ThreadChild(Child):
-    def __init__(self, main, wired=False):
-        self.pid, self.exit_code, self.wire, self._coming_code = os.getpid(), None, None, None
+    def __init__(self, main, with_death_pipe=False):
+        self.pid, self.exit_code, self.death_fd, self._coming_code = os.getpid(), None, None, None
         self.pidfd, self._ended = os.pipe()
         self.transports, self._random_states = [], None
-        self.thread = threading.Thread(target=self._run, args=(main, wired), daemon=True)
-        self.thread.child, self.thread.takes_turns = self, wired
+        self.thread = threading.Thread(target=self._run, args=(main, with_death_pipe), daemon=True)
+        self.thread.child, self.thread.takes_turns = self, with_death_pipe
         self.thread.start()
 
     def poll(self):
@@ -104,7 +105,7 @@ def _stop_if_killed():
 
 
 def _waiting(wait, *arguments, **options):
-    if getattr(threading.current_thread(), "starting", False):
+    if getattr(threading.current_thread(), "uninterrupted", False):
         return wait(*arguments, **options)
     if not _takes_turns():
         result = wait(*arguments, **options)
@@ -133,10 +134,17 @@ def _send(send, *arguments):
 def _start(start, thread):
     if not hasattr(thread, "child"):
         thread.child = _own_child()
+    _uninterrupted(start, thread)
+
+
+def _uninterrupted(call, *arguments):
+    """For what waits briefly under a lock that all workers share."""
     own = threading.current_thread()
-    own.starting = True  # perhaps under a lock that all workers share, so it must not pause
-    start(thread)
-    own.starting = False
+    before, own.uninterrupted = getattr(own, "uninterrupted", False), True
+    try:
+        return call(*arguments)
+    finally:
+        own.uninterrupted = before
 
 
 def _make_transport(make, transport, *arguments):
@@ -166,5 +174,6 @@ def install():
     _wrap(gloo.GlooTransport, "__init__", _make_transport)
     _wrap(Channel, "send", _send)
     _wrap(threading.Thread, "start", _start)
+    _wrap(ThreadPoolExecutor, "submit", _uninterrupted)
     _wrap(os, "kill", _kill)
     _wrap(os, "_exit", lambda leave, code: _exit(code) if _own_child() else leave(code))
