@@ -111,7 +111,7 @@ def test_a_garbled_snapshot_does_not_spread_to_sound_workers():
         return next(event["pid"] for event in started if event["worker"] == worker)
 
     settings = [*shape(3, 1), "audit.every=2", inject(fault("bitflip", 0, 1))]
-    run = Case(steps=3).check(*settings, faults=1, setup=garble_worker_0)
+    run = Case(steps=3, processes=True).check(*settings, faults=1, setup=garble_worker_0)
     assert findings(run) == [(2, "copies", [0])]
 
 

@@ -3,13 +3,13 @@
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import pytest
 
 import ntp
 from ntp.cli import operate
+from tests.support import clock
 from tests.support.launching import (
     LOOP,
     alive,
@@ -24,8 +24,6 @@ from tests.support.launching import (
     wait_until,
 )
 from tests.support.parity import Case, adamw, llama, tokens
-
-QUICK = "recovery.hang_timeout_s=3"
 
 
 def losses(run):
@@ -44,11 +42,12 @@ def test_a_frozen_worker_is_evicted_and_does_nothing_when_it_wakes(phase):
         from ntp.launcher import worker_process
 
         worker_process._LAST_WORDS_S = 999
+        clock.install()
 
-    case = Case(steps=5, after_step=wake_it)
+    case = Case(steps=5, after_step=wake_it, processes=True)
     frozen = inject(fault("freeze", 2, 2, phase=phase))
-    run = case.check(*shape(2, 2), QUICK, frozen, faults=1, setup=never_kill)
-    assert losses(run) == [(2, "silent for 3 s")]
+    run = case.check(*shape(2, 2), *clock.SETTINGS, frozen, faults=1, setup=never_kill)
+    assert losses(run) == [(2, "silent for 120 s")]
     assert (run.dir / "stacks-2.0.txt").exists(), "it never woke"
     assert not (run.dir / "state-3-2").exists()
 
@@ -56,17 +55,18 @@ def test_a_frozen_worker_is_evicted_and_does_nothing_when_it_wakes(phase):
 @pytest.mark.parametrize("phase", ["forward", "backward", "optimizer"])
 def test_a_stuck_worker_is_blamed_and_not_those_who_wait(phase):
     stuck = inject(fault("hang", 4, 2, phase=phase))
-    run = Case(steps=5).check(*shape(2, 3), QUICK, stuck, "sync.bucket_bytes=1", faults=1)
-    assert losses(run) == [(4, "stuck for 3 s")]
+    settings = [*shape(2, 3), *clock.SETTINGS, stuck, "sync.bucket_bytes=1"]
+    run = Case(steps=4, micro_batch=3).check(*settings, faults=1, setup=clock.install)
+    assert losses(run) == [(4, "stuck for 120 s")]
     assert "in _fire" in (run.dir / "stacks-4.0.txt").read_text()
 
 
 def test_slow_first_steps_and_long_pauses_evict_nobody():
     def dawdle(job, step):
         if job.is_leader and step.committed and step.index == 1:
-            time.sleep(4)
+            clock.sleep(2 * clock.TIMEOUT_S, job.worker)
 
-    slow = {"delay_s": 4}
+    slow = {"delay_s": 2 * clock.TIMEOUT_S}
     faults = [
         fault("slow", 1, 0, **slow),
         (3, 3, "forward"),
@@ -74,7 +74,7 @@ def test_slow_first_steps_and_long_pauses_evict_nobody():
     ]
     faults.append(fault("slow", 2, 3, phase="commit", **slow))  # the first step after a reshard
     case = Case(steps=5, after_step=dawdle)
-    run = case.check(*shape(2, 2), "recovery.hang_timeout_s=2", inject(*faults), faults=4)
+    run = case.check(*shape(2, 2), *clock.SETTINGS, inject(*faults), faults=4, setup=clock.install)
     assert losses(run) == [(3, "killed by SIGKILL")] and len(run.degrees) == 2
 
 
@@ -85,15 +85,19 @@ def test_calls_that_do_not_match_end_the_job_with_advice():
             with step:
                 for batch in step.batches if job.worker == 0 or step.index == 0 else ():
                     step.backward(model(**batch).loss)
+                if job.worker == 1 and step.index:
+                    clock.advance(2 * clock.TIMEOUT_S)
 
-    run = launch(train, *shape(1, 2), "recovery.hang_timeout_s=1", "recovery.max_attempts=2")
+    run = launch(
+        train, *shape(1, 2), *clock.SETTINGS, "recovery.max_attempts=2", setup=clock.install
+    )
     assert run.code == 1 and "the tensor group of workers 0, 1" in run.output
     assert "same calls?" in run.output and losses(run) == []
 
 
 def test_a_flapping_worker_waits_longer_each_time_and_is_then_quarantined():
     flap = inject({"kind": "kill", "worker": 3, "rate": 1})
-    settings = [flap, "recovery.rejoin_after_s=1", "recovery.quarantine_after=3"]
+    settings = [flap, "recovery.rejoin_after_s=0.2", "recovery.quarantine_after=3"]
     process = start(LOOP, "--forever", "run.dir=run", *shape(2, 2), *settings)
     try:
         wait_until(lambda: len(read_events("run", "probe")) == 3, "three losses")
@@ -102,7 +106,7 @@ def test_a_flapping_worker_waits_longer_each_time_and_is_then_quarantined():
         assert len(read_events("run", "fault")) == 3 and len(read_events("run", "worker")) == 6
         # A death may be logged late, but a start is logged before that worker trains.
         first, second, third = (e["time"] for e in read_events("run", "worker") if e["worker"] == 3)
-        assert second - first >= 1 and third - second >= 2
+        assert second - first >= 0.2 and third - second >= 1
         operate.request(Path("run"), 3, drain=False)
         wait_until(lambda: len(read_events("run", "lost")) > 3, "its return, and its next failure")
     finally:

@@ -1,5 +1,6 @@
-"""Real processes, real SIGKILLs, at every point of the protocol."""
+"""Kills at every point of the protocol. For each phase, at least one is a real SIGKILL."""
 
+import contextlib
 import multiprocessing
 import os
 import random
@@ -10,14 +11,14 @@ import pytest
 import torch
 
 from tests.support.launching import alive, inject, launch, read_events, shape, wait_until
-from tests.support.parity import Case, adamw, llama, tokens
+from tests.support.parity import Case, adamw, llama, own, tokens
 
 
 def test_a_kill_in_each_phase():
     """Each victim returns before the next falls. Worker 0, the leader, is among them."""
     phases = ["forward", "backward", "sync", "commit", "vote", "optimizer"]
     faults = [(worker, 3 * worker, phase) for worker, phase in enumerate(phases)]
-    case = Case(steps=19, regrown_by=tuple(range(3, 19, 3)))
+    case = Case(steps=19, micro_batch=3, regrown_by=tuple(range(3, 19, 3)), processes=True)
     run = case.check(*shape(2, 3), inject(*faults), faults=6)
     assert run.degrees[1::2] == [(2, 3)] * 3 + [(3, 2)] * 3
     assert set(run.degrees[::2]) == {(3, 3)}
@@ -25,7 +26,8 @@ def test_a_kill_in_each_phase():
 
 @pytest.mark.parametrize("phase", ["forward", "sync", "vote", "optimizer", "gather"])
 def test_the_leader_is_killed_in_the_last_step(phase):
-    run = Case(steps=2).check(*shape(2, 2), inject((0, 1, phase)), faults=1)
+    case = Case(steps=2, processes=phase == "gather")
+    run = case.check(*shape(2, 2), inject((0, 1, phase)), faults=1)
     assert run.degrees == [(2, 2), (1, 2)]
 
 
@@ -64,7 +66,7 @@ def test_a_kill_inside_the_vote_rolls_everyone_forward():
     ("victim", "phase"), [(5, "groups"), (6, "transfer"), (2, "transfer"), (7, "commit")]
 )
 def test_a_second_kill_during_recovery(victim, phase, mode):
-    case = Case(steps=5, regrown_by=(4,))
+    case = Case(llama(layers=1), steps=5, regrown_by=(4,), processes=victim in (5, 6))
     faults = inject((4, 2, "forward"), (victim, 2, phase))
     # Worker 2 takes no part in that transfer unless it is the source, so give it a part.
     if victim == 2:
@@ -87,7 +89,7 @@ def test_a_finished_transfer_counts_though_its_step_never_committed():
 
         def note(self):
             filled(self)
-            open(f"filled-{os.getpid()}", "w").close()
+            open(f"filled-{id(self)}", "w").close()
 
         def reach_late(self, phase):
             if phase == "commit" and self._step() == 1 and self._faults:
@@ -111,12 +113,11 @@ def test_a_kill_while_growing_back(victim):
 
 
 def test_a_kill_in_a_call_between_the_yield_and_the_block():
-    class Peeking(Case):
-        def train(self, job):
-            self.before_step = lambda model, index: index == 1 and job.full_state_dict()
-            super().train(job)
+    def peek(model, index):
+        if index == 1 and hasattr(own, "job"):  # the reference has none
+            own.job.full_state_dict()
 
-    run = Peeking(steps=3).check(*shape(2, 2), inject((3, 1, "gather")), faults=1)
+    run = Case(steps=3, before_step=peek).check(*shape(2, 2), inject((3, 1, "gather")), faults=1)
     assert [sum(event["degrees"]) for event in run.events("step")] == [4, 3, 3]
 
 
@@ -143,20 +144,20 @@ def test_a_replica_that_no_longer_fits_is_parked():
 
 
 def test_a_worker_that_dies_before_the_first_step():
-    class Stillborn(Case):
+    class DiesEarly(Case):
         def train(self, job):
             if job.worker == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
             super().train(job)
 
-    assert Stillborn(steps=2).check(*shape(2, 2), faults=0).degrees == [(1, 2)]
+    assert DiesEarly(steps=2, processes=True).check(*shape(2, 2), faults=0).degrees == [(1, 2)]
 
 
-def test_the_last_copy_ends_the_job_at_once():
+def test_the_last_copy_ends_the_job_at_once(timed):
     run = Case().run(*shape(1, 3), inject((1, 2)), "snapshot.every=0")
     assert run.code == 1
     assert "worker 1 lost" in run.output and "last copy" in run.output
-    assert run.events("end")[0]["time"] - run.events("fault")[0]["time"] < 30
+    assert not timed or run.events("end")[0]["time"] - run.events("fault")[0]["time"] < 3
     assert len(run.events("step")) == 2
 
 
@@ -168,7 +169,7 @@ def failing(error, who):
                 for batch in step.batches:
                     loss = model(**batch).loss
                     if step.index == 2 and who(job):
-                        raise error
+                        raise type(error)(*error.args)
                     step.backward(loss)
 
     return train
@@ -183,7 +184,7 @@ def failing(error, who):
 def test_an_exception_ends_the_job_once_with_its_traceback(error, who):
     run = launch(failing(error, who), *shape(2, 2))
     assert run.code == 1
-    assert run.output.count("Traceback") == 1 and "raise error" in run.output
+    assert run.output.count("Traceback") == 1 and "raise type(error)" in run.output
     assert str(error) in run.output and "at step 2" in run.output
     assert run.events("lost") == []
 
@@ -269,7 +270,8 @@ def test_kills_at_random_moments(seed):
             spared = rng.choice(whole)
             victims = [pid for worker, pid in pids.items() if worker // 3 != spared and alive(pid)]
             for pid in rng.sample(victims, min(len(victims), rng.randint(1, 3))):
-                os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
                 time.sleep(rng.uniform(0, 0.05))
             struck = time.time()
             while not over.wait(0.05) and read_events("run", "step")[-1]["time"] < struck + 0.2:
@@ -279,7 +281,7 @@ def test_kills_at_random_moments(seed):
         if step.committed and step.index % 3 == 0:
             job.full_state_dict()
 
-    case = Case(steps=50, global_batch=7, after_step=gather_often)
+    case = Case(steps=50, global_batch=7, after_step=gather_often, processes=True)
     striker = multiprocessing.get_context("fork").Process(target=strike)
     striker.start()
     try:
@@ -289,4 +291,4 @@ def test_kills_at_random_moments(seed):
     finally:
         over.set()
         striker.join()
-    assert len(run.events("lost")) >= 5
+    assert striker.exitcode == 0 and len(run.events("lost")) >= 5

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 import ntp
 from ntp.state.storage import export as exporting
-from tests.support import families, nccl_rules
+from tests.support import clock, families, nccl_rules
 from tests.support.families import with_lora
 from tests.support.launching import (
     LOOP,
@@ -56,7 +56,7 @@ def test_a_single_replica_goes_from_8_to_7_and_back():
 @pytest.mark.parametrize("phase", ["forward", "sync", "vote", "optimizer"])
 def test_a_single_replica_loses_at_most_one_step(phase):
     """The second kill comes just after the step that regrew, and the third in the last step."""
-    case = Case(steps=8, micro_batch=3, regrown_by=(3, 7), shuffle=True, optimize=scheduled)
+    case = Case(steps=8, micro_batch=6, regrown_by=(3, 7), shuffle=True, optimize=scheduled)
     faults = inject((0, 1, phase), (1, 4, phase), (2, 7, phase))
     run = case.check(*shape(1, 3), faults, faults=3)
     undone = [event["lost_steps"] for event in run.events("layout")]
@@ -64,8 +64,8 @@ def test_a_single_replica_loses_at_most_one_step(phase):
 
 
 def test_every_holder_of_a_unit_is_lost():
-    faults = inject((1, 5, "forward"), (4, 5, "groups"))
-    run = Case(steps=7).check(*shape(2, 3), faults, "snapshot.every=3", faults=2)
+    faults, case = inject((1, 5, "forward"), (4, 5, "groups")), Case(steps=7, processes=True)
+    run = case.check(*shape(2, 3), faults, "snapshot.every=3", faults=2)
     assert restores(run) == [("snapshot", 3)] and run.events("layout")[-1]["lost_steps"] == 2
     assert "restored from a snapshot, with 2 steps undone" in run.output
     assert "7 steps and" in run.output
@@ -105,7 +105,7 @@ def test_a_restore_while_some_workers_close_the_loop_and_others_do_not():
             time.sleep(0.5)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    settings = ["snapshot.every=0", "checkpoint.every=2", "recovery.hang_timeout_s=3"]
+    settings = ["snapshot.every=0", "checkpoint.every=2"]
     run = Case(steps=3, after_step=linger).check(*shape(1, 3), *settings, faults=0)
     assert restores(run) == [("checkpoint", 2)] and "all waited" not in run.output
 
@@ -160,9 +160,9 @@ def test_a_failed_snapshot_does_not_cost_the_older_one():
 
 
 def test_a_slow_disk_evicts_nobody():
-    slow = inject({"kind": "slow", "worker": 1, "step": 2, "phase": "save", "delay_s": 4})
-    settings = [*shape(1, 2), "checkpoint.every=2", "recovery.hang_timeout_s=2", slow]
-    assert Case(steps=6).check(*settings, faults=1).events("lost") == []
+    slow = inject({"kind": "slow", "worker": 1, "step": 2, "phase": "save", "delay_s": 300})
+    settings = [*shape(1, 2), "checkpoint.every=2", *clock.SETTINGS, slow]
+    assert Case(steps=6).check(*settings, faults=1, setup=clock.install).events("lost") == []
 
 
 def test_resuming_takes_the_checkpoints_parameter_groups():
@@ -283,7 +283,7 @@ def test_a_kill_in_a_save_leaves_the_old_checkpoint_and_saves_again():
             wait_until(lambda: read_events(job.run_dir, "lost"), "the kill")
 
     settings = [*shape(2, 2), "checkpoint.every=2", "checkpoint.keep=1", inject((1, 4, "save"))]
-    run = Case(steps=7, after_step=once_lost).check(*settings, faults=1)
+    run = Case(steps=7, after_step=once_lost, processes=True).check(*settings, faults=1)
     assert [event["step"] for event in run.events("checkpoint")][:2] in ([2, 4], [2, 5])
     assert run.events("checkpoint")[1]["time"] > run.events("lost")[0]["time"]
     assert saved_steps() == ["step-00000007"]

@@ -24,12 +24,14 @@ def throttled(steps, sample_s, *throttles):
     """Each is a worker, a step, and its speed from then on."""
     faults = [{"kind": "throttle", "worker": w, "step": at, "speed": x} for w, at, x in throttles]
     case = Case(llama(12, 3, layers=1, channels=48), steps=steps, global_batch=2)
+    case.processes = True
     settings = [*shape(1, 3), f"pace.sample_s={sample_s}", "stragglers.steps=3", inject(*faults)]
     run = case.check(*settings, faults=len(faults))
     assert all(event["moved_bytes"] for event in run.events("layout")[1:])
     return run
 
 
+@pytest.mark.soak
 def test_a_slow_worker_is_relieved_and_gets_its_units_back():
     """The pace must dwarf the host's own time, which does not shrink with a worker's share."""
     run = throttled(13, 0.6, (1, 0, 0.5), (1, 7, 1))

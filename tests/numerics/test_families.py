@@ -12,7 +12,7 @@ import ntp
 from tests.support import families
 from tests.support.families import with_lora
 from tests.support.launching import inject, launch, shape
-from tests.support.parity import Case, tokens
+from tests.support.parity import Case, own, tokens
 
 
 def padded():
@@ -124,18 +124,16 @@ def test_lora_trains_and_peft_loads_the_adapter(family):
 
     class Saving(Case):
         def train(self, job):
-            self.build = lambda: models.append(with_lora(base())) or models[0]
             super().train(job)
             with pytest.raises(ntp.UsageError, match="full_state_dict"):
-                models[0].save_pretrained("shards")
+                own.model.save_pretrained("shards")
             with pytest.raises(ntp.UsageError, match="full_state_dict"):
-                models[0].get_base_model().save_pretrained("shards")
+                own.model.get_base_model().save_pretrained("shards")
             weights = job.full_state_dict(trainable_only=True)
             if job.is_leader:
                 assert all("lora_" in name for name in weights)
-                models[0].save_pretrained("adapter", state_dict=weights)
+                own.model.save_pretrained("adapter", state_dict=weights)
 
-    models = []
     case = Saving(lambda: with_lora(base()), steps=4, micro_batch=3, regrown_by=(3,))
     run = case.check(*shape(2, 4), inject((2, 1)), faults=1)
     torch.manual_seed(0)
@@ -166,9 +164,7 @@ def test_a_frozen_input_to_a_block_in_which_a_worker_has_no_unit(family):
         return model
 
     base = families.builder(family, **({"num_local_experts": 2} if family == "mixtral" else {}))
-    Case(build, steps=3, micro_batch=3).check(
-        *shape(2, 4), inject((5, 1)), "recovery.hang_timeout_s=20", faults=1
-    )
+    Case(build, steps=3, micro_batch=3).check(*shape(2, 4), inject((5, 1)), faults=1)
 
 
 def test_dropout_masks():

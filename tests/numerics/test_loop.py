@@ -18,7 +18,7 @@ import ntp
 from ntp.state import codec
 from ntp.state.live.optimizer import MASTER
 from tests.support.launching import inject, launch, shape
-from tests.support.parity import Case, adamw, await_returns, hold_returns, llama, tokens
+from tests.support.parity import Case, adamw, await_gate, await_returns, llama, own, tokens
 from tests.support.tiny import Tally
 
 
@@ -117,8 +117,8 @@ def test_evaluation_through_a_fault(fault):
 
     def evaluate(job, step):
         if step.committed and step.index in (1, 2):
-            loss = job.evaluate(lambda b: models[0](**b).loss, held_out, micro_batch=3)
-            assert models[0].training
+            loss = job.evaluate(lambda b: own.model(**b).loss, held_out, micro_batch=3)
+            assert own.model.training
             mean_id = job.evaluate(
                 lambda b: b["input_ids"].double().mean(), held_out, micro_batch=4
             )
@@ -127,10 +127,11 @@ def test_evaluation_through_a_fault(fault):
 
     models = []
     case = Case(optimize=optimize, after_step=evaluate, steps=3)
+    case.processes = fault[2] == "evaluate"  # this phase's real SIGKILL
     run = case.check(*shape(2, 3), inject(fault), faults=1)
-    expected = models[0](**default_collate(held_out)).loss.item()
+    expected = models[-1](**default_collate(held_out)).loss.item()
     losses = [float(path.read_text()) for path in run.dir.glob("loss-2-*")]
-    assert losses == pytest.approx([expected] * 5, abs=1e-9)
+    assert losses == pytest.approx([expected] * 5, rel=1e-12)
     assert len({path.read_text() for path in run.dir.glob("loss-1-*")}) == 1
 
 
@@ -158,6 +159,7 @@ def test_state_is_carried_to_a_joiner_and_rewound_with_a_failed_try():
     def train(job):
         model, tally = job.parallelize(llama()()), Tally()
         options = {"count": 5, "global_batch": 4, "micro_batch": 2, "state": {"tally": tally}}
+        await_gate(job, (3,))
         for step in job.steps(tokens(), adamw(model)[0], **options):
             with step:
                 tally.seen[step.index] += 1
@@ -169,7 +171,7 @@ def test_state_is_carried_to_a_joiner_and_rewound_with_a_failed_try():
         assert tally.seen == {**dict.fromkeys(range(5), 1), "tokens": 50}
 
     settings = [*shape(2, 2), inject((0, 1, "sync")), "recovery.rejoin_after_s=0"]
-    run = launch(train, *settings, setup=hold_returns(Case(regrown_by=(3,)), None)).succeeded(1)
+    run = launch(train, *settings).succeeded(1)
     assert run.degrees[-1] == (2, 2)
 
 
@@ -200,7 +202,8 @@ def test_a_dataset_that_draws_random_numbers():
         steps = zip(*replicas, strict=True)
         return [row for step in steps for batches in step for rows, _ in batches for row in rows]
 
-    run = launch(train, *shape(2, 3), inject((3, 2)), "recovery.rejoin_after_s=null").succeeded(1)
+    settings = [*shape(2, 3), inject((3, 2)), "recovery.rejoin_after_s=null"]
+    run = launch(train, *settings, processes=True).succeeded(1)  # with loaders of their own
     assert seen(run, 0) == seen(run, 1) == seen(run, 2) and seen(run, 4) == seen(run, 5)
     alone = launch(train, *shape(1, 1), "loader.prefetch=0", name="alone").succeeded()
     assert draws(seen(run, 0), seen(run, 4)) == draws(seen(alone, 0))
@@ -220,7 +223,9 @@ def test_batches_are_loaded_ahead():
             wait_until(lambda: os.path.exists("loaded-17"), "two steps' samples", timeout_s=30)
             assert not os.path.exists("loaded-18")
 
-    Case(data=Watched(tokens()), before_step=wait_for_the_next).run(*shape(1, 2)).succeeded()
+    Case(data=Watched(tokens()), before_step=wait_for_the_next, processes=True).run(
+        *shape(1, 2)
+    ).succeeded()
 
 
 @pytest.mark.parametrize("own_collate", [False, True])

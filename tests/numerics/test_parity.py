@@ -10,12 +10,13 @@ from torch.optim import lr_scheduler
 
 import ntp
 from tests.support.launching import inject, launch, shape
-from tests.support.parity import Case, llama, tokens
+from tests.support.parity import Case, llama, own, tokens
 
 
 def test_eight_to_seven_to_eight():
     """Clipping with norms, row biases, shared KV heads and tied embeddings; small chunks."""
     case = Case(llama(heads=32, kv_heads=8, head_dim=2, channels=100), steps=7, regrown_by=(5,))
+    case.micro_batch = 3
     run = case.check(
         *shape(2, 8),
         inject((11, 2, "backward")),
@@ -48,7 +49,7 @@ def test_heads_that_the_degree_does_not_divide(heads, kv_heads, tp):
 
 def test_no_replica_is_whole():
     """Ends with a different column missing from each, after passing through a parked replica."""
-    case = Case(steps=7, global_batch=7, regrown_by=(6,))
+    case = Case(steps=7, global_batch=7, micro_batch=3, regrown_by=(6,))
     faults = inject((1, 1, "sync"), (6, 2, "forward"), (8, 3, "backward"), (11, 4, "commit"))
     run = case.check(*shape(3, 4), faults, "sync.bucket_bytes=500", faults=4)
     assert run.degrees == [(4, 4, 4), (3, 4, 4), (3, 3, 4), (3, 3, 3), (3, 3, 2), (4, 4, 4)]
@@ -207,20 +208,13 @@ def test_other_optimizers(make):
 
 @pytest.mark.parametrize("name", ["model.layers.0.mlp.up_proj.weight", "model.norm.weight"])
 def test_an_infinity_in_one_worker_makes_all_skip(name):
-    worker, hooks = [None], []
-
     def poison(model, index):
-        while hooks:
-            hooks.pop().remove()
-        if index in (1, 3) and worker[0] in (None, 4):  # None is the reference
-            hooks.append(model.get_parameter(name).register_hook(lambda g: g + torch.inf))
+        if hook := vars(model).pop("poison", None):
+            hook.remove()
+        if index in (1, 3) and getattr(own, "worker", 4) == 4:  # the reference has no worker
+            model.poison = model.get_parameter(name).register_hook(lambda g: g + torch.inf)
 
-    class Poisoned(Case):
-        def train(self, job):
-            worker[0] = job.worker
-            super().train(job)
-
-    run = Poisoned(before_step=poison, steps=5).check(*shape(2, 3), inject((5, 2)), faults=1)
+    run = Case(before_step=poison, steps=5).check(*shape(2, 3), inject((5, 2)), faults=1)
     assert [event["skipped"] for event in run.events("step")] == [False, True, False, True, False]
     assert "step 1 made no update" in run.output
 

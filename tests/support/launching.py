@@ -94,14 +94,14 @@ class Launched:
 
 
 def launch(train, *overrides, setup=None, name="run", processes=False):
-    """Workers are threads, unless the test needs `processes`."""
+    """Workers are threads, unless the test needs `processes`, as a stand-in for a device does."""
+    processes = processes or any(key.startswith("run.device=") for key in overrides)
     return begin(train, *overrides, setup=setup, name=name, processes=processes).wait()
 
 
 def begin(train, *overrides, setup=None, name="run", processes=True):
     """`setup` runs in the launching process first."""
     folder, log = Path(name).resolve(), Path(f"{name}.log")
-    settings = f"run.dir={folder}", "run.device=cpu"
 
     def main():
         os.setsid()  # Linux shares the cores by session, so another test's job cannot starve this
@@ -111,14 +111,8 @@ def begin(train, *overrides, setup=None, name="run", processes=True):
         forking.leave_pytest()
         if setup is not None:
             setup()
-        if processes:
-            return ntp.run(train, [*settings, *overrides])
-        threads.install()
-        try:
-            ntp.run(train, [*settings, *threads.SETTINGS, *overrides])
-        except SystemExit as request:
-            os._exit(request.code)
-        os._exit(0)
+        run = ntp.run if processes else threads.run
+        run(train, [f"run.dir={folder}", "run.device=cpu", *overrides])
 
     forking.merge_pages()
     process = multiprocessing.get_context("fork").Process(target=main)

@@ -2,9 +2,9 @@
 
 The launcher, the store, the controller and gloo are the real ones. Only `Child` is replaced.
 
-One worker computes at a time. It gives up its turn wherever it waits, and takes its random streams
-with it, so it draws what it would in a process of its own. A kill closes the worker's sockets, and
-stops each of its threads before that next says or waits for anything.
+One worker computes at a time. It gives up its turn wherever it waits, and takes torch's random
+stream with it, so it draws what it would in a process of its own. A kill closes the worker's
+sockets, and stops each of its threads before that next says or waits for anything.
 
 Workers share all other globals and closures. A test that needs them apart, or a signal other than a
 worker's SIGKILL of itself, needs processes.
@@ -12,24 +12,25 @@ worker's SIGKILL of itself, needs processes.
 
 import contextlib
 import os
-import random
 import signal
-import sys
 import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import torch
+import yaml
 
 from ntp.comm import gloo
+from ntp.comm.group import Group
+from ntp.config.settings import Config, Fault
 from ntp.control.service.channel import Channel
+from ntp.job.main import run_with
 from ntp.launcher import spawn, supervisor
 from ntp.launcher.child import Child
 
 # A loader is a forked process, and a wait for a turn would pass for a slow device.
-SETTINGS = ["run.start=fork", "loader.prefetch=0", "stragglers.steps=0"]
+_SETTINGS = ["run.start=fork", "loader.prefetch=0", "stragglers.steps=0"]
 _turn = threading.Lock()
 
 
@@ -37,7 +38,7 @@ class ThreadChild(Child):
     def __init__(self, main, with_death_pipe=False):
         self.pid, self.exit_code, self.death_fd, self._coming_code = os.getpid(), None, None, None
         self.pidfd, self._ended = os.pipe()
-        self.transports, self._random_states = [], None
+        self.transports, self._random_state = [], None
         self.thread = threading.Thread(target=self._run, args=(main, with_death_pipe), daemon=True)
         self.thread.child, self.thread.takes_turns = self, with_death_pipe
         self.thread.start()
@@ -59,12 +60,11 @@ class ThreadChild(Child):
         if self.exit_code is not None:
             _turn.release()
             _stop()
-        if self._random_states is not None:
-            for restore, state in zip(_SETTERS, self._random_states, strict=True):
-                restore(state)
+        if self._random_state is not None:
+            torch.set_rng_state(self._random_state)
 
     def end_turn(self):
-        self._random_states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+        self._random_state = torch.get_rng_state()
         _turn.release()
 
     def _run(self, main, is_worker):
@@ -78,7 +78,6 @@ class ThreadChild(Child):
         _exit(code)
 
 
-_SETTERS = torch.set_rng_state, random.setstate, np.random.set_state
 _never = threading.Lock()
 _never.acquire()
 _stop = _never.acquire
@@ -119,11 +118,12 @@ def _waiting(wait, *arguments, **options):
         child.take_turn()
 
 
-def _wait_slice(wait, collective):
+def _await_collective(wait, group, collective):
+    """Out of turn as a whole, so that its slices do not each wait for one."""
     with contextlib.suppress(RuntimeError):
         if collective.has_ended():
-            return True
-    return _waiting(wait, collective)
+            return None
+    return _waiting(wait, group, collective)
 
 
 def _send(send, *arguments):
@@ -164,13 +164,41 @@ def _wrap(owner, name, wrapper):
     setattr(owner, name, lambda *arguments, **options: wrapper(original, *arguments, **options))
 
 
-def install():
-    """In the launching process, which must be a fork and end with `os._exit`."""
+def _settings(overrides):
+    """Hydra would take longer over them than a small job takes to train."""
+    config = Config()
+    for override in (*_SETTINGS, *overrides):
+        key, text = override.split("=", 1)
+        group, name = key.split(".")
+        value = yaml.safe_load(text)
+        assert hasattr(getattr(config, group), name), key
+        value = [Fault(**fault) for fault in value] if key == "faults.inject" else value
+        setattr(getattr(config, group), name, value)
+    config.validate()
+    return config
+
+
+def run(train, overrides):
+    """In place of `ntp.run`, in a fork, which it ends."""
+    _install()
+    try:
+        run_with(train, lambda: _settings(overrides))
+    except SystemExit as request:
+        os._exit(request.code)
+    os._exit(0)
+
+
+def _install():
+    # On one core, and with no preemption at a wake-up, the GIL changes hands far less often.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(
+        0, [cores[int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % len(cores)]]
+    )
     spawn.Child = supervisor.Child = ThreadChild
-    sys.setswitchinterval(0.001)
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _wrap(time, "sleep", _waiting)
     _wrap(threading.Condition, "wait", _waiting)
-    _wrap(gloo._GlooCollective, "wait_slice", _wait_slice)
+    _wrap(Group, "wait", _await_collective)
     _wrap(gloo.GlooTransport, "__init__", _make_transport)
     _wrap(Channel, "send", _send)
     _wrap(threading.Thread, "start", _start)
