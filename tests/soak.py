@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 import ntp
 from tests.support.launching import Run, inject, shape
-from tests.support.parity import TOLERANCE, llama, tokens
+from tests.support.parity import LONG_TOLERANCE, llama, tokens
 
 STEPS, BATCH, SPARED = 1500, 7, 0
 RATES = {
@@ -33,7 +33,7 @@ RATES = {
     ("freeze", "sync"): 0.004,
     ("slow", "commit"): 0.01,
 }
-DATA, build = tokens(), llama(6, 2)
+DATA, build = tokens(), llama(6, 2, layers=2)
 
 
 def optimizer_for(model):
@@ -111,7 +111,7 @@ def main(seed):
         early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
         print(f"{name}: {early:g} in the second quarter, {late:g} in the last")
         grown += [name] * (late > 1.1 * early + 4)
-    assert len(fired) >= 200 and gap <= TOLERANCE and not grown, grown
+    assert len(fired) >= 200 and gap <= LONG_TOLERANCE and not grown, grown
 
 
 if __name__ == "__main__":

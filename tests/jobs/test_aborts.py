@@ -262,7 +262,7 @@ def random_kills(seed):
 
             Mesh.halt = late
 
-    case = Case(llama(3, 1, layers=1), steps=4, global_batch=4, after_step=arm)
+    case = Case(llama(3, 1), steps=4, global_batch=4, after_step=arm)
     settings = [f"run.device={strict_device.NAME}", "sync.bucket_bytes=700", "layout.min_tp=1"]
     run = case.check(*shape(2, 3), *settings, "reshard.chunk_bytes=1500", faults=0, setup=setup)
     lost = [(event["worker"], event["reason"]) for event in run.events("lost")]

@@ -48,7 +48,7 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
         Mesh.halt = late
 
     case = Case(
-        llama(6, 2, layers=1),
+        llama(6, 2),
         steps=7,
         global_batch=7,
         regrown_by=(5,),

@@ -37,7 +37,7 @@ def test_xid_79_shrinks_and_boosts_and_the_return_undoes_both(make_gpus, monkeyp
             wait_until(lambda: len(read_events(job.run_dir, "power")) == 2, "the withdrawal")
             wait_until(lambda: joules(job.run_dir), "the energy")
 
-    case = Case(llama(layers=1), steps=6, regrown_by=(4,), after_step=hardware)
+    case = Case(steps=6, regrown_by=(4,), after_step=hardware)
     run = case.check(*shape(2, 2), *WATCHED, "power.driver=nvml", faults=0)
     assert run.degrees == [(2, 2), (2, 1), (2, 2)]
     assert run.events("layout")[1]["reason"] == "worker 3 lost (Xid 79)"
@@ -75,7 +75,7 @@ def test_blindness_evicts_nobody_and_an_ailing_gpu_is_drained_and_only_logs_a_bo
             gpus[3].set(remap_failed=1)
             wait_until(lambda: job._runtime.client.record.state == "pause", "the drain")
 
-    case = Case(llama(layers=1), steps=4, after_step=hardware)
+    case = Case(steps=4, after_step=hardware)
     settings = ["health.monitor=true", "health.call_timeout_s=2", "power.driver=log"]
     run = case.check(*shape(2, 2), *WATCHED, *settings, faults=0)
     assert run.degrees == [(2, 2), (2, 1)] and not run.events("lost", "power")
@@ -89,7 +89,7 @@ def test_blindness_evicts_nobody_and_an_ailing_gpu_is_drained_and_only_logs_a_bo
 def test_sigkill_during_a_boost_brings_the_old_limits_back(make_gpus):
     gpus = make_gpus(2)
     case = Case(
-        llama(layers=1),
+        llama(),
         steps=10**6,
         before_dump=lambda job, step: step.index == 2 and signal.pause(),
     )
@@ -103,6 +103,6 @@ def test_sigkill_during_a_boost_brings_the_old_limits_back(make_gpus):
 
 def test_without_a_driver_it_says_so_once(make_gpus, monkeypatch):
     monkeypatch.delenv("FAKE_NVML")
-    run = Case(llama(layers=1), steps=2).check(*shape(1, 2), "power.driver=nvml", faults=0)
+    run = Case(steps=2).check(*shape(1, 2), "power.driver=nvml", faults=0)
     (warning,) = read_warnings(run.dir)
     assert "cannot watch or boost its GPUs" in warning

@@ -56,7 +56,7 @@ def test_a_frozen_worker_is_evicted_and_does_nothing_when_it_wakes(phase):
 def test_a_stuck_worker_is_blamed_and_not_those_who_wait(phase):
     stuck = inject(fault("hang", 4, 2, phase=phase))
     settings = [*shape(2, 3), *clock.SETTINGS, stuck, "sync.bucket_bytes=1"]
-    run = Case(steps=4, micro_batch=3).check(*settings, faults=1, setup=clock.install)
+    run = Case(steps=4).check(*settings, faults=1, setup=clock.install)
     assert losses(run) == [(4, "stuck for 120 s")]
     assert "in _fire" in (run.dir / "stacks-4.0.txt").read_text()
 
@@ -173,7 +173,7 @@ def test_faults_by_time_and_by_seeded_rate():
     ]
 
     def fired(name, seed):
-        case = Case(llama(layers=1), steps=12, micro_batch=3)
+        case = Case(steps=12)
         run = case.run(*shape(2, 2), inject(*faults), f"run.seed={seed}", name=name)
         events = run.succeeded().events("fault")
         assert [e["step"] for e in events if e["kind"] == "slow"] == [0, 1]

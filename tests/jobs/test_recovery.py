@@ -18,7 +18,7 @@ def test_a_kill_in_each_phase():
     """Each victim returns before the next falls. Worker 0, the leader, is among them."""
     phases = ["forward", "backward", "sync", "commit", "vote", "optimizer"]
     faults = [(worker, 3 * worker, phase) for worker, phase in enumerate(phases)]
-    case = Case(steps=19, micro_batch=3, regrown_by=tuple(range(3, 19, 3)), processes=True)
+    case = Case(steps=19, regrown_by=tuple(range(3, 19, 3)), processes=True)
     run = case.check(*shape(2, 3), inject(*faults), faults=6)
     assert run.degrees[1::2] == [(2, 3)] * 3 + [(3, 2)] * 3
     assert set(run.degrees[::2]) == {(3, 3)}
@@ -66,7 +66,7 @@ def test_a_kill_inside_the_vote_rolls_everyone_forward():
     ("victim", "phase"), [(5, "groups"), (6, "transfer"), (2, "transfer"), (7, "commit")]
 )
 def test_a_second_kill_during_recovery(victim, phase, mode):
-    case = Case(llama(layers=1), steps=5, regrown_by=(4,), processes=victim in (5, 6))
+    case = Case(steps=5, regrown_by=(4,), processes=victim in (5, 6))
     faults = inject((4, 2, "forward"), (victim, 2, phase))
     # Worker 2 takes no part in that transfer unless it is the source, so give it a part.
     if victim == 2:

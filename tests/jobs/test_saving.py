@@ -207,7 +207,7 @@ def test_resuming_at_any_shape(later):
 
 
 def test_each_unit_is_written_once_and_old_checkpoints_go():
-    case = Case(llama(6, 2), steps=7, micro_batch=3)
+    case = Case(llama(6, 2), steps=7)
     run = case.check(*shape(2, 4), "checkpoint.every=2", "checkpoint.keep=3", faults=0)
     assert [event["step"] for event in run.events("checkpoint")] == [2, 4, 6, 7]
     assert saved_steps() == ["step-00000004", "step-00000006", "step-00000007"]
@@ -331,7 +331,7 @@ def test_training_and_a_reshard_go_on_during_a_save():
     ("changes", "words"),
     [
         ({"build": llama(channels=24)}, "mlp.gate_proj.weight is ['float64', [22, 16]] there"),
-        ({"build": llama(layers=1)}, "layers.1.input_layernorm.weight"),
+        ({"build": llama(layers=2)}, "layers.1.input_layernorm.weight"),
         ({"optimize": lambda m: (torch.optim.SGD(m.parameters()), None)}, "optimizer is AdamW"),
     ],
     ids=["shape", "layers", "optimizer"],
@@ -382,7 +382,7 @@ def test_the_grace_period_is_kept_when_a_worker_is_stuck():
 @pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "mixtral", "glm4_moe"])
 def test_from_pretrained_loads_an_export(family, monkeypatch):
     # In float32, to which from_pretrained rounds GLM's router whatever was saved.
-    case = Case(families.builder(family, torch.float32), steps=2, micro_batch=3)
+    case = Case(families.builder(family, torch.float32), steps=2)
     case.run(*shape(2, 3), inject((1, 1))).succeeded(1)
     monkeypatch.setattr(exporting, "FILE_BYTES", 10_000)
     assert len(exporting.export(Path("run"), Path("out"), pytest.fail)["files"]) > 3

@@ -116,7 +116,7 @@ def test_memory_that_cannot_be_registered_is_slow_and_right():
 
 def test_a_buffer_that_changes_under_the_copy_is_saved_as_it_was():
     def train(job):
-        model = llama(layers=1)()
+        model = llama()()
         model.register_buffer("passes", torch.zeros(1))
         model = job.parallelize(model)
         optimizer = torch.optim.SGD(model.parameters())

@@ -11,7 +11,7 @@ from tests.support.parity import Case, llama
 @pytest.mark.soak
 def test_unequal_workers_train_alike_through_a_kill_under_nccl_rules():
     """Worker 1 keeps part of its home, worker 4 none of its heads, and both still sum them."""
-    case = Case(llama(6, 2), steps=5, micro_batch=3, regrown_by=(4,))
+    case = Case(llama(6, 2), steps=5, regrown_by=(4,))
     speeds = "layout.speeds=[2,1,2,2,0.2,2]"
     settings = [*shape(2, 3), *STRICT, speeds, "audit.every=1", inject((2, 2, "backward"))]
     run = case.check(*settings, faults=1, setup=nccl_rules.install)
@@ -23,7 +23,7 @@ def test_unequal_workers_train_alike_through_a_kill_under_nccl_rules():
 def throttled(steps, sample_s, *throttles):
     """Each is a worker, a step, and its speed from then on."""
     faults = [{"kind": "throttle", "worker": w, "step": at, "speed": x} for w, at, x in throttles]
-    case = Case(llama(12, 3, layers=1, channels=48), steps=steps, global_batch=2)
+    case = Case(llama(12, 3, channels=48), steps=steps, global_batch=2)
     case.processes = True
     settings = [*shape(1, 3), f"pace.sample_s={sample_s}", "stragglers.steps=3", inject(*faults)]
     run = case.check(*settings, faults=len(faults))

@@ -209,6 +209,6 @@ def test_through_a_shrink_and_a_grow(family, implementation, tp):
     options = {"output_router_logits": True, "router_aux_loss_coef": 0.5, **SIZES}
     build = families.builder(family, dtype, experts_implementation=implementation, **options)
     case = families.SameMicroBatches(build, steps=3, micro_batch=1, global_batch=4, regrown_by=(2,))
-    case.tolerance = 1e-5 if dtype == torch.float64 else 1e-4
+    case.tolerance = None if dtype == torch.float64 else 1e-4
     result = case.check(*shape(2, tp), inject((tp + 1, 1)), faults=1)
     assert result.degrees == [(tp, tp), (tp, tp - 1), (tp, tp)]

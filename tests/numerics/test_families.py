@@ -28,7 +28,7 @@ def padded():
 
 @pytest.mark.parametrize("family", families.OPTIONS)
 def test_through_a_shrink_and_a_grow(family):
-    case = Case(families.builder(family), padded(), steps=4, micro_batch=3, regrown_by=(3,))
+    case = Case(families.builder(family), padded(), steps=4, regrown_by=(3,))
     run = case.check(*shape(2, 4), inject((5, 1, "backward")), "sync.bucket_bytes=1000", faults=1)
     assert run.degrees == [(4, 4), (4, 3), (4, 4)]
 
@@ -42,7 +42,7 @@ def test_outputs_and_gradients_at_uneven_degrees(family, attention):
 
 
 def test_per_head_norms_after_twenty_steps():
-    case = Case(families.builder("qwen3", num_attention_heads=6), steps=23, micro_batch=3)
+    case = Case(families.builder("qwen3", num_attention_heads=6), steps=23)
     case.check(*shape(2, 3), inject((0, 20), (4, 21)), faults=2)
 
 
@@ -164,7 +164,7 @@ def test_a_frozen_input_to_a_block_in_which_a_worker_has_no_unit(family):
         return model
 
     base = families.builder(family, **({"num_local_experts": 2} if family == "mixtral" else {}))
-    Case(build, steps=3, micro_batch=3).check(*shape(2, 4), inject((5, 1)), faults=1)
+    Case(build, steps=3).check(*shape(2, 4), inject((5, 1)), faults=1)
 
 
 def test_dropout_masks():
@@ -223,7 +223,7 @@ def test_fused_weights_and_moments_return_bit_for_bit():
             parameter.requires_grad_(index == 0 or parameter.dim() == 1)
 
     base = families.builder("phi3")
-    case = Case(build, steps=4, micro_batch=3, regrown_by=(3,), before_step=freeze_after_first)
+    case = Case(build, steps=4, regrown_by=(3,), before_step=freeze_after_first)
     run = case.check(*shape(2, 4), inject((5, 1)), faults=1)
     for worker in range(8):
         first, last = (pickle.loads((run.dir / f"state-{s}-{worker}").read_bytes()) for s in (0, 3))

@@ -18,7 +18,7 @@ from tests.support.parity import Case, llama, model_loss
 
 def test_a_trace_names_the_phases_and_shows_weight_gradients_under_the_all_reduce():
     settings = ["profile.steps=[1,2]", "profile.workers=[1]", "audit.every=1", inject((3, 2))]
-    run = Case(llama(layers=1), steps=3, micro_batch=3).check(*shape(2, 2), *settings, faults=1)
+    run = Case(steps=3).check(*shape(2, 2), *settings, faults=1)
     traces = {path.name: json.loads(path.read_text()) for path in run.dir.glob("trace-*")}
     assert traces.keys() == {"trace-step1-worker1.json", "trace-step2-worker1.json"}
     events = [e for e in traces["trace-step1-worker1.json"]["traceEvents"] if e["ph"] == "X"]
@@ -71,7 +71,7 @@ def test_selective_checkpointing_and_a_checkpoint_inside_a_block():
     keep = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 
     def build():
-        model = llama()()
+        model = llama(layers=2)()
         first, mlp = model.model.layers[0], model.model.layers[1].mlp
         first.forward = functools.partial(
             checkpoint, first.forward, use_reentrant=False, context_fn=keep
@@ -91,7 +91,7 @@ def test_selective_checkpointing_and_a_checkpoint_inside_a_block():
 
 def test_weight_gradients_in_the_bucket_beside_hooks_keywords_and_a_frozen_input():
     def build():
-        model = llama()()
+        model = llama(layers=2)()
         first, mlp = model.model.layers[0], model.model.layers[1].mlp
         for frozen in (model.model.embed_tokens, first.input_layernorm):
             frozen.requires_grad_(False)  # so no sum follows the first block's projections

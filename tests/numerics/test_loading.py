@@ -109,7 +109,7 @@ def test_init_gives_the_same_values_under_any_layout(build, init):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda w: w.pop("model.layers.1.mlp.up_proj.weight"), "no tensor model.layers.1.mlp.up_"),
+        (lambda w: w.pop("model.layers.0.mlp.up_proj.weight"), "no tensor model.layers.0.mlp.up_"),
         (lambda w: w.update({"model.norm.weight": torch.ones(3)}), r"norm.weight has shape \[3\]"),
     ],
     ids=["missing", "misshapen"],

@@ -34,11 +34,11 @@ def test_bf16_autocast_over_fp32_weights():
             with torch.autocast("cpu", torch.bfloat16):
                 super().train(job)
 
-    case = Autocast(llama(dtype=torch.float32), data=tokens(6), steps=12, regrown_by=(6,))
-    run = case.run(*shape(2, 3), inject((4, 3)), "sync.bucket_bytes=1").succeeded(1)
-    exact = Case(case.build, case.data, steps=12).run(*shape(1, 1), name="exact").succeeded()
+    case = Autocast(llama(dtype=torch.float32), data=tokens(6), steps=10, regrown_by=(5,))
+    run = case.run(*shape(2, 2), inject((3, 3)), "sync.bucket_bytes=1").succeeded(1)
+    exact = Case(case.build, case.data, steps=10).run(*shape(1, 1), name="exact").succeeded()
     losses = [[event["loss"] for event in r.events("step")] for r in (run, exact)]
-    assert losses[1][-1] < losses[1][0] - 0.5
+    assert losses[1][-1] < losses[1][0] - 0.3
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], abs=0.02)
     assert {w.dtype for w in torch.load(run.dir / "weights.pt").values()} == {torch.float32}
 
@@ -98,7 +98,7 @@ def test_gradients_accumulate_in_fp32():
         model[0].down.bias.requires_grad_()
         job.parallelize(model, [ntp.MLP("0", inputs="up", output="down")])
         data, optimizer = torch.ones(1, 1).bfloat16(), torch.optim.SGD([model[0].down.bias], 0)
-        for step in job.steps(data, optimizer, count=1, global_batch=601, micro_batch=1):
+        for step in job.steps(data, optimizer, count=1, global_batch=521, micro_batch=1):
             with step:
                 for batch in step.batches:
                     step.backward(model(batch).sum())
@@ -159,7 +159,7 @@ def test_state_is_carried_to_a_joiner_and_rewound_with_a_failed_try():
     def train(job):
         model, tally = job.parallelize(llama()()), Tally()
         options = {"count": 5, "global_batch": 4, "micro_batch": 2, "state": {"tally": tally}}
-        await_gate(job, (3,))
+        await_gate(job)
         for step in job.steps(tokens(), adamw(model)[0], **options):
             with step:
                 tally.seen[step.index] += 1

@@ -15,22 +15,21 @@ from tests.support.parity import Case, llama, own, tokens
 
 def test_eight_to_seven_to_eight():
     """Clipping with norms, row biases, shared KV heads and tied embeddings; small chunks."""
-    case = Case(llama(heads=32, kv_heads=8, head_dim=2, channels=100), steps=7, regrown_by=(5,))
-    case.micro_batch = 3
+    case = Case(llama(32, 8, layers=2, head_dim=2, channels=100), steps=4, regrown_by=(3,))
     run = case.check(
         *shape(2, 8),
-        inject((11, 2, "backward")),
+        inject((11, 1, "backward")),
         "sync.bucket_bytes=2000",
         "reshard.chunk_bytes=4000",
         faults=1,
     )
     steps = run.events("step")
-    assert [tuple(e["degrees"]) for e in steps] == [(8, 8)] * 2 + [(8, 7)] * 3 + [(8, 8)] * 2
+    assert [tuple(e["degrees"]) for e in steps] == [(8, 8), (8, 7), (8, 7), (8, 8)]
     assert all(event["grad_norm"] > case.clip for event in steps), "clipping never acted"
     assert [e["worker"] for e in run.events("worker")].count(11) == 2
     assert len(run.events("worker")) == 17, "a survivor was restarted"
     planned = [event["moved_bytes"] for event in run.events("layout")]
-    assert planned == [0, steps[2]["received_bytes"], steps[5]["received_bytes"]]
+    assert planned == [0, steps[1]["received_bytes"], steps[3]["received_bytes"]]
     request, withdrawal = run.events("boost")
     assert request["workers"] == withdrawal["workers"] == [8, 9, 10, 12, 13, 14, 15]
     assert request["speed"] > 1 == withdrawal["speed"]
@@ -42,22 +41,22 @@ def test_eight_to_seven_to_eight():
     ids=str,
 )
 def test_heads_that_the_degree_does_not_divide(heads, kv_heads, tp):
-    case = Case(llama(heads, kv_heads, head_dim=2), steps=4, micro_batch=3, regrown_by=(3,))
+    case = Case(llama(heads, kv_heads, head_dim=2), steps=4, regrown_by=(3,))
     run = case.check(*shape(2, tp), inject((tp + 1, 1, "forward")), faults=1)
     assert run.degrees == [(tp, tp), (tp, tp - 1), (tp, tp)]
 
 
 def test_no_replica_is_whole():
     """Ends with a different column missing from each, after passing through a parked replica."""
-    case = Case(steps=7, global_batch=7, micro_batch=3, regrown_by=(6,))
+    case = Case(steps=6, global_batch=7, regrown_by=(5,))
     faults = inject((1, 1, "sync"), (6, 2, "forward"), (8, 3, "backward"), (11, 4, "commit"))
     run = case.check(*shape(3, 4), faults, "sync.bucket_bytes=500", faults=4)
     assert run.degrees == [(4, 4, 4), (3, 4, 4), (3, 3, 4), (3, 3, 3), (3, 3, 2), (4, 4, 4)]
 
 
 def test_a_column_with_no_member_gets_an_appointed_proxy():
-    case = Case(llama(6, 1), steps=6, regrown_by=(5,))
-    run = case.check(*shape(2, 3), inject((0, 1, "forward"), (3, 3, "forward")), faults=2)
+    case = Case(llama(6, 1), steps=5, regrown_by=(4,))
+    run = case.check(*shape(2, 3), inject((0, 1, "forward"), (3, 2, "forward")), faults=2)
     assert run.degrees == [(3, 3), (2, 3), (2, 2), (3, 3)]
 
 
@@ -115,7 +114,7 @@ def test_a_vocabulary_of_50257_with_targets_on_every_edge():
     from ntp.layout.grid import Grid
     from ntp.parallel.model import ShardedModel
 
-    build = llama(2, 1, vocab=50_257, layers=1, head_dim=2)
+    build = llama(2, 1, vocab=50_257, head_dim=2)
     geometry = ShardedModel(build(), None, Grid(2, 7), torch.device("cpu")).geometry
     survivors = [0, 1, 3, 4, 5, 6]
     shares = geometry.home + balance(geometry, survivors, [geometry.home[w] for w in survivors])
@@ -150,7 +149,7 @@ def test_each_sample_is_used_once_an_epoch_through_resizes():
 
 
 def test_the_shrink_policy_leaves_samples_for_later_steps():
-    case = Case(global_batch=8, regrown_by=(4,))
+    case = Case(steps=5, global_batch=8, regrown_by=(4,))
     run = case.check(*shape(2, 3), inject((4, 1)), "batch.policy=shrink", faults=1)
     samples = [event["samples"] for event in run.events("step")]
     assert samples[0] == samples[4] == 8 > samples[1] > 4
@@ -169,8 +168,8 @@ def test_a_return_during_warm_up_with_two_parameter_groups(mode):
         ]
         return optimizer, lr_scheduler.SequentialLR(optimizer, phases, [5])
 
-    case = Case(optimize=optimize, steps=9, micro_batch=3, regrown_by=(3,))
-    case.check(*shape(2, 3), inject((0, 1)), f"reshard.mode={mode}", faults=1)
+    case = Case(optimize=optimize, steps=9, regrown_by=(3,))
+    case.check(*shape(2, 2), inject((0, 1)), f"reshard.mode={mode}", faults=1)
 
 
 class Lion(torch.optim.Optimizer):
@@ -221,7 +220,7 @@ def test_an_infinity_in_one_worker_makes_all_skip(name):
 
 def test_frozen_late_and_unused_parameters():
     def build():
-        model = llama()()
+        model = llama(layers=2)()
         model.late = nn.Parameter(torch.ones(3, dtype=torch.float64))
         model.never = nn.Parameter(torch.ones(3, dtype=torch.float64))
         model.model.layers[1].mlp.down_proj.weight.requires_grad_(False)
@@ -236,7 +235,7 @@ def test_frozen_late_and_unused_parameters():
         return model(**batch).loss * (model.late.square().mean() if step >= 6 else 1)
 
     case = Case(build, loss=loss, steps=9, before_step=thaw, regrown_by=(5, 8))
-    run = case.check(*shape(2, 3), inject((1, 2), (5, 7)), faults=2)
+    run = case.check(*shape(2, 2), inject((1, 2), (3, 7)), faults=2)
     assert torch.load(run.dir / "weights.pt")["never"].tolist() == [1, 1, 1]
 
 
@@ -295,7 +294,7 @@ def test_the_users_own_mean_over_nothing_adds_nothing():
 
     data = tokens()
     data[0]["labels"][:] = data[1]["labels"][:] = -100
-    case = Case(data=data, loss=loss, parallelize={"gather_logits": True}, steps=2)
+    case = Case(data=data, loss=loss, parallelize={"gather_logits": True}, steps=2, micro_batch=2)
     case.weight = lambda batch: (batch["labels"][:, 1:] >= 0).sum()
     case.check(*shape(2, 2), faults=0)
 
@@ -307,7 +306,7 @@ def test_a_model_called_twice_for_one_loss_under_checkpointing():
             baseline = model(ids, ids).loss * 0
         return model(ids, ids).loss + 0.5 * model(ids.flip(1), ids).loss + baseline
 
-    case = Case(llama(checkpointing=True), loss=loss, steps=4, regrown_by=(3,))
+    case = Case(llama(layers=2, checkpointing=True), loss=loss, steps=3, regrown_by=(2,))
     case.check(*shape(2, 3), inject((2, 1, "backward")), "sync.bucket_bytes=1", faults=1)
 
 

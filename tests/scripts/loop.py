@@ -9,7 +9,7 @@ import torch
 import ntp
 from ntp.recipe.llama import Llama, Shape
 from tests.support import nccl_rules
-from tests.support.parity import await_returns
+from tests.support.parity import await_gate, await_returns
 
 flags = {argument for argument in sys.argv[1:] if argument.startswith("--")}
 
@@ -23,6 +23,8 @@ def train(job):
         loader = iter(torch.utils.data.DataLoader(data, num_workers=1))
         next(loader)
     count = 10**6 if "--forever" in flags else 6
+    if "--regrow" in flags:
+        await_gate(job)
     for step in job.steps(data, optimizer, count=count, global_batch=4, micro_batch=2):
         with step:
             for batch in step.batches:

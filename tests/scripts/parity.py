@@ -12,12 +12,10 @@ from tests.support.parity import Case, hold_returns, llama
 
 SMALL = {"global_batch": 4, "micro_batch": 4}  # few collectives, as they are slow on a shared card
 CASES = {
-    "return": Case(llama(6, 2, layers=1), steps=5, regrown_by=(4,), **SMALL),
-    "no return": Case(llama(6, 2, layers=1), steps=3, **SMALL),
-    "wide": Case(llama(6, 2, layers=1, channels=1000), steps=4, **SMALL),
-    "bf16": Case(
-        llama(6, 2, layers=1, head_dim=16, dtype=torch.bfloat16), steps=5, regrown_by=(4,), **SMALL
-    ),
+    "return": Case(llama(6, 2), steps=5, regrown_by=(4,), **SMALL),
+    "no return": Case(llama(6, 2), steps=3, **SMALL),
+    "wide": Case(llama(6, 2, channels=1000), steps=4, **SMALL),
+    "bf16": Case(llama(6, 2, head_dim=16, dtype=torch.bfloat16), steps=5, regrown_by=(4,), **SMALL),
 }
 
 if __name__ == "__main__":

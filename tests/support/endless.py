@@ -1,5 +1,6 @@
 """Watches and checks a job of tests/scripts/endless.py, whose run.dir is `run`."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils.data import default_collate
 import ntp
 from ntp.state.storage.export import export
 from tests.support.launching import read_events, wait_until
-from tests.support.parity import TOLERANCE, adamw, llama, tokens
+from tests.support.parity import LONG_TOLERANCE, adamw, assert_close, llama, tokens
 
 
 def trains_at(*degrees):
@@ -30,7 +31,7 @@ def compare():
     events = read_events("run", "step")
     assert {event["step"] for event in events} >= set(range(count)), "a step is not in the log"
     torch.manual_seed(0)
-    model, data, losses = llama(layers=1)(), tokens(), []
+    model, data, losses = llama()(), tokens(), []
     optimizer = adamw(model)[0]
     for step in range(count):
         order = ntp.sample_order(len(data), 6 * step, 6, seed=0)
@@ -40,6 +41,6 @@ def compare():
         optimizer.step()
         optimizer.zero_grad()
     for event in (event for event in events if event["step"] < count):
-        assert abs(event["loss"] - losses[event["step"]].item()) <= TOLERANCE
+        assert math.isclose(event["loss"], losses[event["step"]].item(), rel_tol=LONG_TOLERANCE)
     for name, value in load_file("weights/model.safetensors").items():
-        torch.testing.assert_close(value, model.state_dict()[name], rtol=0, atol=TOLERANCE)
+        assert_close(value, model.state_dict()[name].detach(), LONG_TOLERANCE, name)

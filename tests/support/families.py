@@ -11,7 +11,7 @@ _COMMON = {
     "vocab_size": 67,
     "hidden_size": 20,
     "intermediate_size": 22,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 10,
     "num_key_value_heads": 2,
     "head_dim": 4,
@@ -26,6 +26,7 @@ OPTIONS = {
     "qwen2": {},
     "qwen3": {"num_attention_heads": 2},
     "gemma3_text": {
+        "num_hidden_layers": 2,
         "sliding_window": 3,
         "layer_types": ["sliding_attention", "full_attention"],
         "final_logit_softcapping": 2.0,
@@ -35,6 +36,7 @@ OPTIONS = {
     | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
     "mixtral": {"num_local_experts": 5, **_EXPERTS},
     "glm4_moe": {
+        "num_hidden_layers": 2,  # a dense one, and one with experts
         "n_routed_experts": 7,
         "moe_intermediate_size": 6,
         "first_k_dense_replace": 1,

@@ -16,7 +16,7 @@ from tests.support import forking, threads
 
 ROOT = Path(__file__).resolve().parents[2]
 LOOP = ROOT / "tests/scripts/loop.py"
-TIMEOUT_S = float(os.environ.get("NTP_TEST_TIMEOUT_S", 240))  # for a job that hangs
+TIMEOUT_S = int(os.environ.get("NTP_TEST_TIMEOUT_S", 240))  # for a job that hangs
 # Autograd gives the stand-in device a thread only in a process where it has never run.
 _STAND_IN = {"--strict", "tests.scripts.parity"}
 _commands = []

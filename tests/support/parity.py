@@ -3,25 +3,28 @@
 The reference is plain PyTorch: one whole model, one batch a step, torch's own clipping.
 """
 
-import os
 import pickle
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
+from pathlib import Path
 
 import torch
 from torch.utils.data import default_collate
 
 import ntp
-from ntp.control.protocol.messages import RUN, Ready
+from ntp.control.protocol.messages import HALT, RUN, Prepared, Ready
 from ntp.layout import ranges
+from ntp.parallel.plans.families import from_transformers
 from ntp.recipe.llama import Llama, Shape
 from tests.support.launching import launch, read_events, wait_until
 
 # Of a tensor's largest value. Sums in another order differ by some 1e-16, which Adam magnifies.
-TOLERANCE = 1e-10
+TOLERANCE = 1e-11
+LONG_TOLERANCE = 1e-9  # after hundreds of steps
+STOCK_TOLERANCE = 1e-5  # transformers computes norms and losses in float32, whatever the weights
 own = threading.local()  # `job`, `worker` and `model`, in a worker that trains a case
 
 
@@ -33,7 +36,7 @@ def randomized(model, dtype=torch.float64):
     return model.to(dtype)
 
 
-def llama(heads=4, kv_heads=2, vocab=67, layers=2, head_dim=4, channels=22, **options):
+def llama(heads=4, kv_heads=2, vocab=67, layers=1, head_dim=4, channels=22, **options):
     dtype = options.pop("dtype", torch.float64)
     sizes = Shape(vocab, heads * head_dim, layers, heads, kv_heads, channels, True, True)
     return lambda: randomized(Llama(sizes, **options), dtype)
@@ -51,7 +54,7 @@ def tokens(count=40, length=8, vocab=67):
 
 
 def adamw(model):
-    return torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-6), None
+    return torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4, foreach=True), None
 
 
 def model_loss(model, batch, step):
@@ -66,7 +69,7 @@ class Case:
     loss: Callable = model_loss
     steps: int = 6
     global_batch: int = 6
-    micro_batch: int = 2
+    micro_batch: int = 3  # so a replica has one while healthy, and may have two while not
     clip: float | None = 0.5
     shuffle: bool = False
     collate: Callable | None = None
@@ -78,14 +81,15 @@ class Case:
     weight: Callable = lambda batch: None
     reference_build: Callable | None = None
     processes: bool = False  # for workers, in place of threads
-    tolerance: float = TOLERANCE
+    tolerance: float | None = None
     usual = ()  # settings
 
     def train(self, job):
         model = job.parallelize(self.build(), **self.parallelize)
         own.job, own.worker, own.model = job, job.worker, model
         optimizer, scheduler = self.optimize(model)
-        await_gate(job, self.regrown_by)
+        if self.regrown_by:
+            await_gate(job)
         for step in job.steps(
             self.data,
             optimizer,
@@ -144,7 +148,8 @@ class Case:
         torch.manual_seed(0)
         model = (self.reference_build or self.build)()
         optimizer, scheduler = self.optimize(model)
-        cursor = 0
+        stock = any(from_transformers(module) for module in model.modules())
+        cursor, tolerance = 0, self.tolerance or (STOCK_TOLERANCE if stock else TOLERANCE)
         for index, event in enumerate(events):
             seed = 0 if self.shuffle else None
             order = ntp.sample_order(len(self.data), cursor, event["samples"], seed=seed)
@@ -157,57 +162,52 @@ class Case:
             if norm.isfinite():
                 for name, want in (("loss", loss), ("grad_norm", norm)):
                     got = torch.tensor(event[name], dtype=torch.float64)
-                    assert_close(got, want.detach(), self.tolerance, f"{name} at step {index}")
+                    assert_close(got, want.detach(), tolerance, f"{name} at step {index}")
                 optimizer.step()
                 if scheduler is not None:
                     scheduler.step()
             optimizer.zero_grad()
             _check_all_are_there(dumps[index], event, run)
-            _compare_step(dumps[index], event, model, optimizer, self.tolerance)
+            _compare_step(dumps[index], event, model, optimizer, tolerance)
         weights = torch.load(run.dir / "weights.pt")
         assert weights.keys() == model.state_dict().keys()
         for name, want in model.state_dict().items():
-            assert_close(weights[name], want, self.tolerance, f"the final {name}")
+            assert_close(weights[name], want, tolerance, f"the final {name}")
 
     def reference_loss(self, model, samples, index, run):
         return self.loss(model, default_collate(samples), index)
 
 
 def await_returns(job):
-    """Let the replacements join, and hold this step until the pause for all of them is asked."""
+    """Let the replacements in, and hold this step until the controller asks for their pause."""
     runtime = job._runtime
-    if sum(job.degrees) == job.config.layout.workers:
-        return
-    gate = job.run_dir / f"gate-{runtime.member.progress.step + 1}"
-    gate.touch()
-
-    wait_until(lambda: runtime.client.record.state != RUN, "a lost worker")
-    # Any that comes late for the proposal is still admitted, if it is ready before the reports.
-    members = {worker for worker, _ in runtime.member.record.members}
-    others = [w for w in range(job.config.layout.workers) if w not in members]
-    ready = lambda: all((job.run_dir / f"{gate.name}-{w}").exists() for w in others)  # noqa: E731
-    wait_until(lambda: runtime.mesh.halted or ready(), "the other lost workers")
+    if sum(job.degrees) < job.config.layout.workers:
+        (job.run_dir / f"gate-{runtime.member.record.generation}").touch()
+        wait_until(lambda: runtime.client.record.state != RUN, "the lost workers")
 
 
-def await_gate(job, steps):
-    """In a replacement: join only while the others hold the step before one of those."""
-
-    def is_open(step):
-        passed = any(job.run_dir.glob(f"state-{step - 1}-*"))
-        return (job.run_dir / f"gate-{step}").exists() and not passed
-
+def await_gate(job):
+    """Before `job.steps`: makes a replacement join at `await_returns`, and with all the others."""
     client = job._runtime.client
-    if steps and client.who[1]:
-        step = wait_until(lambda: next(filter(is_open, steps), None), "its turn to return")
-        send = client.send
 
-        def send_and_tell(message):
-            send(message)
-            if isinstance(message, Ready):
-                client.channel.flush()
-                (job.run_dir / f"gate-{step}-{job.worker}").touch()
+    def is_open():
+        record = client.record
+        replaced = record.state != HALT and job.worker not in dict(record.members)
+        return replaced and (job.run_dir / f"gate-{record.generation}").exists() and record
 
-        client.send = send_and_tell
+    def send_in_turn(message):
+        if isinstance(message, Prepared):  # which would bring the pause
+            wait_until(lambda: all(map(Path.exists, ready.values())), "the other replacements")
+        send(message)
+        if isinstance(message, Ready):
+            client.channel.flush()
+            ready[job.worker].touch()
+
+    if client.who[1]:
+        record = wait_until(is_open, "its turn to return")
+        absent = set(range(job.config.layout.workers)) - dict(record.members).keys()
+        ready = {worker: job.run_dir / f"ready-{record.generation}-{worker}" for worker in absent}
+        send, client.send = client.send, send_in_turn
 
 
 def _dump(job, step, optimizer, generation):
@@ -251,11 +251,7 @@ def assert_close(got, want, tolerance, what, scale=None):
     """Relative to `scale`, or else to the largest value."""
     assert got.shape == want.shape, what
     gap, scale = _largest(got.double() - want.double()), _largest(want) if scale is None else scale
-    if gap and scale and gap / scale > 1e-13:
-        open("/tmp/gaps.txt", "a").write(
-            f"{gap / scale} {tolerance} {os.environ['PYTEST_CURRENT_TEST'].replace(' ', '_')} {what}\n"
-        )
-    assert gap <= 1e-4 * scale, f"{what} is off by {gap:.2g}, in values up to {scale:.2g}"
+    assert gap <= tolerance * scale, f"{what} is off by {gap:.2g}, in values up to {scale:.2g}"
 
 
 def _check_all_are_there(dumps, step, run):
