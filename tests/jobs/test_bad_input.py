@@ -190,7 +190,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize("words", MISTAKES)
 def test_mistakes_in_the_users_loop(words):
-    launch(MISTAKES[words], *shape(2, 2)).refused(words)
+    launch(MISTAKES[words], *shape(2, 2), processes="loader" in words).refused(words)
 
 
 def test_all_may_break_out_of_the_loop_together():

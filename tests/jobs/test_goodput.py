@@ -44,7 +44,8 @@ def test_each_delay_lands_under_its_own_cause(monkeypatch, timed):
     slow_save = {"kind": "slow", "worker": 1, "step": 8, "phase": "save", "delay_s": stall_s}
     timeouts = [f"recovery.hang_timeout_s={HANG_S}", "recovery.heartbeat_s=0.1"]
     quiet = ["recovery.rejoin_after_s=null", "loader.prefetch=0", "snapshot.every=0"]
-    run = launch(train, *shape(2, 2), inject(slow_save), *timeouts, *quiet).succeeded(1)
+    settings = [*shape(2, 2), inject(slow_save), *timeouts, *quiet]
+    run = launch(train, *settings, processes=True).succeeded(1)
     found = report(run.dir)
     known = {"data": stall_s, "checkpoint": stall_s, "detection": HANG_S}
     for cause, seconds in (known | {"loop": stall_s / 2, "evaluation": stall_s / 2}).items():

@@ -8,7 +8,7 @@ import torch
 
 import ntp
 from tests.support import nccl_rules, strict_device
-from tests.support.parity import Case, hold_returns, llama
+from tests.support.parity import Case, llama
 
 SMALL = {"global_batch": 4, "micro_batch": 4}  # few collectives, as they are slow on a shared card
 CASES = {
@@ -23,6 +23,5 @@ if __name__ == "__main__":
     case, overrides = CASES[sys.argv[1]], sys.argv[2:]
     if f"run.device={strict_device.NAME}" in overrides:
         nccl_rules.install(threads=True)
-    hold_returns(case, None)()
     rejoin = f"recovery.rejoin_after_s={0 if case.regrown_by else 'null'}"
     ntp.run(case.train, [rejoin, *overrides])
