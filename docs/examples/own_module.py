@@ -51,6 +51,7 @@ def set_heads(module, heads, kv_heads):
 
 PLAN = [
     ntp.Vocabulary("embedding", head="head"),
+    ntp.Layers("layers.*"),
     ntp.Attention(
         "layers.*.attention",
         inputs="qkv",

@@ -12,7 +12,7 @@ STORE_PREFIX = "groups"  # then comes the generation that the keys are for
 
 
 class Builder:
-    """All workers take their groups in one order, so none waits in a circle.
+    """Builds a list of groups. All workers take theirs in one order, so none waits in a circle.
 
     NCCL builds a communicator in threads of its own, so all are begun before any is waited for.
     That launches nothing, and may go on beside training. A warm-up does launch, so it may not: it

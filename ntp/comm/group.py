@@ -54,6 +54,8 @@ class Pending:
 
 
 class Group:
+    """One communicator, whose collectives raise `Interrupted` once it is aborted."""
+
     def __init__(
         self, key: GroupKey, name: str, worker: int, transport: Transport, halt: Halt
     ) -> None:

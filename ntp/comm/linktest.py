@@ -13,7 +13,7 @@ _MIXER = -0x61C8864680B583EB  # odd, so that all 64 bits of a word vary
 
 
 class LinkTest:
-    """Every member of each group makes one, at the same place in the job's order."""
+    """One round of them. All members start it at the same place in the job's order."""
 
     def __init__(self, groups: Iterable[Group], device: torch.device, seed: int) -> None:
         self._sources: list[int | None] = []  # of each result; None for a sum

@@ -26,8 +26,11 @@ _POLL_S = 0.02
 
 
 class Mesh:
-    """`prepare` and `drop_prepared` belong to the thread that hears the controller, `halt` and
-    `pulse` to any, and the rest to the training thread."""
+    """One worker's groups, by key.
+
+    `prepare` and `drop_prepared` belong to the thread that hears the controller, `halt` and `pulse`
+    to any, and the rest to the training thread.
+    """
 
     def __init__(
         self,

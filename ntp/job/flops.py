@@ -8,7 +8,7 @@ from ntp.parallel.model import ShardedModel
 
 
 def count_flops(model: ShardedModel) -> tuple[float, ...]:
-    """For a token, and for each position of its sequence; nothing if they cannot be counted.
+    """FLOPs for a token, and more for each position in its sequence. Empty if unknown.
 
     A weight takes 2 forward and 2 for the input's gradient, and 2 more if it trains.
     """

@@ -11,7 +11,7 @@ from ntp.state.transfer.reshard import transfer_group
 
 
 class Membership:
-    """Each group is None unless the worker is in it. A parked one may be among the movers."""
+    """One worker's groups. Each is None unless it is a member; a parked one may move state."""
 
     def __init__(
         self, geometry: Geometry, layout: Layout, moves: Sequence[Move], worker: int

@@ -50,6 +50,8 @@ class _Then:
 
 
 class Meter(WatchedGroup):
+    """Wraps the TP group, and tells a worker's own work from its waits for that group."""
+
     def __init__(self, group: Reducer, timer: Timer) -> None:
         super().__init__(group)
         self._timer, self._samples = timer, 0  # of the micro-batch, once it has ended

@@ -48,7 +48,7 @@ class WeightedSum:
 
 
 def begin_batch(device: torch.device, *place: object) -> None:
-    """Seed by its place, so that draws are alike within a replica and when a step is repeated."""
+    """Seed a micro-batch by its place, so draws are alike in a replica and in a repeated step."""
     seed = derive_seed(*place)
     seed_host(seed)
     generator(device).manual_seed(seed)
@@ -70,7 +70,7 @@ class PassObserver(Observer):
 
 
 class Passes(Observer):
-    """At each edge it advances the transfer, and in the last backward pass the gradient sync."""
+    """Observes the edges: each advances the transfer, and in the last backward pass the sync."""
 
     def __init__(
         self,

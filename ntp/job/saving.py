@@ -42,6 +42,8 @@ from ntp.state.storage.parts import (
 
 
 class Saver:
+    """Copies the state out under a step, and writes checkpoints once a vote has confirmed them."""
+
     def __init__(
         self,
         config: Config,
@@ -86,12 +88,12 @@ class Saver:
             self._planned.append(lambda: self._checkpoint(checkpoint, share, text, writers))
 
     def start(self) -> None:
-        """Once this worker holds all of its share."""
+        """Begin the planned copies. This worker must hold all of its share by now."""
         while self._planned:
             self._planned.pop(0)()
 
     def wait(self, durable: bool = False) -> None:
-        """Until the live tensors may change; with `durable`, until the files are written too."""
+        """Wait until the live tensors may change; with `durable`, until the files are written."""
         while self._copying:
             self._await(self._copying.pop())
         if durable:
@@ -147,7 +149,7 @@ class Saver:
         return {**about, **({"job": self._job} if described else {})}
 
     def _copy(self, job: Callable[[], None]) -> None:
-        """In the copier's thread and stream, after the update."""
+        """Runs in the copier's thread and stream, after the last update."""
         self._stream.wait_stream(self._module.current_stream(self._device))
 
         def run() -> None:

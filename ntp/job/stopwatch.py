@@ -18,6 +18,8 @@ _POWER = 32
 
 
 class Stopwatch:
+    """Charges this worker's time to one cause after another."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         """`clock` times the hold-ups, and may stand still while this worker waits for a core."""
         self._clock, self.cause = clock, LOOP
@@ -48,7 +50,7 @@ class Stopwatch:
         return [weight, *(weight * seconds for seconds in own)]
 
     def hear(self, sums: Sequence[float]) -> None:
-        """The sums of all ballots."""
+        """Take the sums of all workers' ballots."""
         if sums[0] > 0 and all(0 <= value < math.inf for value in sums):
             self._longest = [value / sums[0] for value in sums[1:]]
 

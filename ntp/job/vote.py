@@ -20,7 +20,7 @@ _NUMBERS: dict[str, Any] = {x.name: x.type for x in fields(Totals) if x.type is 
 
 
 class Vote:
-    """Making one casts this worker's ballot."""
+    """One vote, in one worker. The constructor enters it, and `result` finishes it."""
 
     def __init__(
         self, own: Totals, own_s: float, stopwatch: Stopwatch, group: Group, firsts: Group | None

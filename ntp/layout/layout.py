@@ -58,6 +58,8 @@ class Replica:
 
 @dataclass(frozen=True)
 class Layout:
+    """Which workers compute which units, and how many samples each replica takes."""
+
     replicas: tuple[Replica, ...] = ()
 
     @cached_property
@@ -74,7 +76,7 @@ class Layout:
 
     @cached_property
     def seats(self) -> dict[int, Seat]:
-        """Of each worker that trains, in the order of replica, stage and TP rank."""
+        """The seat of each worker that trains, in the order of replica, stage and TP rank."""
         seats: dict[int, Seat] = {}
         for index, stage, group in self.placed_groups():
             places = seats_of_group(index, stage, len(group.workers))
@@ -88,7 +90,7 @@ class Layout:
         return tuple(self.seats)
 
     def placed_groups(self) -> Iterator[tuple[int, int, StageGroup]]:
-        """Each group, after its replica and its stage."""
+        """(replica, stage, group) for each group."""
         for index, replica in enumerate(self.replicas):
             for stage, group in enumerate(replica.groups):
                 yield index, stage, group

@@ -65,7 +65,7 @@ class Planner:
         return self.dealt([running.get(index, PARKED) for index in range(grid.replicas)])
 
     def dealt(self, replicas: Sequence[Replica]) -> Layout:
-        """Those replicas, with the global batch dealt among them."""
+        """A layout of those replicas, with the global batch shared out among them."""
         samples = deal(self.global_batch, [self.cost(r) for r in replicas], self.policy)
         return Layout(tuple(Replica(r.groups, n) for r, n in zip(replicas, samples, strict=True)))
 
@@ -113,7 +113,7 @@ class Planner:
         return sum(x.item_params * n for x, n in zip(self.geometry.spaces, largest, strict=True))
 
     def _group(self, seated: Mapping[int, int], held: Mapping[int, Holding]) -> StageGroup:
-        """From each worker's column. Shares follow speeds, if that is faster and fits in memory."""
+        """A group of workers in those columns. Shares follow speeds, if that pays and fits."""
         geometry, workers, columns = self.geometry, tuple(seated), tuple(seated.values())
         even = StageGroup(workers, None if columns == self._all_columns else columns)
         if len(workers) == geometry.tp and self.speeds.keys().isdisjoint(workers):
@@ -132,7 +132,7 @@ class Planner:
         return tuple(range(self.geometry.tp))
 
     def peak_bytes(self, group: StageGroup, held: Mapping[int, Holding]) -> int:
-        """Of its fullest worker. Old copies stay until the new layout commits, so both count."""
+        """The memory of the fullest worker. Old copies stay until a commit, so both count."""
         if self.memory is None:
             return 0
         geometry, peak = self.geometry, 0

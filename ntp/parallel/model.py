@@ -32,7 +32,7 @@ class Sharded(Protocol):
 
 
 class ShardedModel:
-    """Building one checks the plan and changes nothing. `shard` then cuts the model down."""
+    """The user's model under a plan. The constructor checks the plan, and `shard` applies it."""
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ class Output:
     logits: Tensor
 
 
-class Attention(nn.Module):
+class LlamaAttention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_dim = shape.hidden // shape.heads
@@ -49,7 +49,7 @@ class Attention(nn.Module):
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
-class MLP(nn.Module):
+class LlamaMLP(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(shape.hidden, shape.channels, shape.bias)
@@ -60,13 +60,13 @@ class MLP(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Layer(nn.Module):
+class LlamaLayer(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(shape.hidden, eps=1e-6)
-        self.self_attn = Attention(shape)
+        self.self_attn = LlamaAttention(shape)
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden, eps=1e-6)
-        self.mlp = MLP(shape)
+        self.mlp = LlamaMLP(shape)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), cos, sin)
@@ -78,7 +78,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.shape, self.checkpointing = shape, checkpointing
         self.embed_tokens = nn.Embedding(shape.vocab, shape.hidden)
-        self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
+        self.layers = nn.ModuleList(LlamaLayer(shape) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.hidden, eps=1e-6)
 
     def forward(self, input_ids: Tensor) -> Tensor:

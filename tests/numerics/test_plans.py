@@ -12,13 +12,15 @@ from safetensors.torch import load_file
 from torch import nn
 
 import ntp
+from ntp.layout.grid import Grid
+from ntp.parallel.model import ShardedModel
 from tests.support import families
 from tests.support.launching import ROOT, command, inject, shape
 from tests.support.parity import tokens
 
 EXAMPLES = ROOT / "docs/examples"
 example = runpy.run_path(str(EXAMPLES / "own_module.py"))
-Model, (VOCABULARY, ATTENTION, MLP) = example["Model"], example["PLAN"]
+Model, (VOCABULARY, LAYERS, ATTENTION, MLP) = example["Model"], example["PLAN"]
 IDS = torch.arange(12).view(2, 6)
 
 
@@ -47,6 +49,11 @@ def test_the_check_leaves_the_model_alone():
         ([replace(MLP, module="blocks.*.mlp")], "matches no module"),
         ([replace(MLP, inputs="1")], "is a GELU"),
         ([MLP, MLP], "overlap"),
+        ([MLP, LAYERS, LAYERS], "layer layers.0 twice"),
+        ([MLP, ntp.Layers("layers.*.mlp.0")], r"lies inside layers\.0\.mlp"),
+        ([MLP, LAYERS, ntp.Layers("layers.*.norms")], r"lies inside layers\.0\."),
+        ([MLP, ntp.Layers("blocks.*")], "matches no module"),
+        ([LAYERS], "at least one"),
         ([ntp.Experts("layers.0.mlp")], "stacked"),
         ([], "at least one"),
         ({"layers.*.mlp": "colwise"}, "A plan is a list"),
@@ -56,6 +63,24 @@ def test_the_check_leaves_the_model_alone():
 def test_a_bad_plan_is_named(plan, words):
     with pytest.raises(ntp.UsageError, match=words):
         ntp.check_plan(Model(), plan, IDS)
+
+
+def layers_of(model, plan=None):
+    sharded = ShardedModel(model, plan, Grid(1, 2), torch.device("cpu"), False)
+    return {layer.name: layer.regions for layer in sharded.layers}
+
+
+def test_a_layer_knows_its_regions_and_a_plan_needs_none():
+    expected = {"layers.0": (1, 2), "layers.1": (3, 4)}
+    assert layers_of(Model(), [MLP, LAYERS, ATTENTION, VOCABULARY]) == expected
+    assert layers_of(Model(), [MLP, ATTENTION, VOCABULARY]) == {}
+
+
+@pytest.mark.parametrize("family", families.OPTIONS)
+def test_a_familys_layers_hold_all_regions_but_the_vocabularys(family):
+    model = families.builder(family, num_hidden_layers=2)()
+    first, second = layers_of(model).values()
+    assert first + second == tuple(range(1, 1 + len(first + second))) and len(first) == 2
 
 
 class Residual(nn.Sequential):

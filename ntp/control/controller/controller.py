@@ -41,6 +41,8 @@ PREEMPTED = 75  # the exit code: EX_TEMPFAIL, try again
 
 
 class Controller:
+    """Decides who trains in which layout, and publishes that as `record`."""
+
     def __init__(
         self,
         config: Config,
@@ -139,7 +141,7 @@ class Controller:
         self._begin(planner, record, self._first.item_bytes)
 
     def _next_generation(self, planner: Planner, count: int) -> None:
-        """All have reported. It may return with no change, to wait for probes or replacements."""
+        """Once all have reported: decide the next record, or wait for probes or replacements."""
         reports, diagnosis, roster = self._reports, self._diagnosis, self._roster
         verdict = next_generation.verdict(self.record, reports.values())
         last_steps = (report.last_step for report in reports.values())
@@ -187,7 +189,7 @@ class Controller:
         self._consider_pause()
 
     def _finish(self, count: int) -> None:
-        """All who train have returned from `train`."""
+        """End the job, now that all who train have returned from `train`."""
         last = (done.last_step for done in self._roster.finished.values())
         steps = [step for step in last if step and step.generation == self.record.generation]
         reached = max((result.step + 1 for result in steps), default=0)
@@ -372,7 +374,7 @@ class Controller:
             self._evict(worker, ailing.detail)
 
     def _drain(self, worker: int, why: str) -> str:
-        """Returns why not, if it is refused."""
+        """Take the worker out at the next pause. Returns the reason if that is refused."""
         record, roster = self.record, self._roster
         if record.generation < 0 or record.final_votes is not None or not self.planner:
             return "The job is starting or ending. Try again when it trains."
@@ -414,7 +416,7 @@ class Controller:
             self._halt()
 
     def _sources(self) -> set[int]:
-        """Those who send units, until a step has confirmed their arrival."""
+        """The workers that send units in a transfer which no step has confirmed yet."""
         unsettled = self._commits.next <= self.record.progress.step
         return {move.source for move in self.record.moves} if unsettled else set()
 

@@ -28,7 +28,7 @@ class Corruption:
 
     @property
     def taints(self) -> bool:
-        """One bad message of a transfer was never used. Anything else may have been."""
+        """Whether the live state may be wrong. A transfer's bad message was never used."""
         return self.kind != TRANSFER or bool(self.culprits)
 
 

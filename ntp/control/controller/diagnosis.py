@@ -23,6 +23,8 @@ from ntp.errors import StateLostError
 
 
 class Diagnosis:
+    """Collects a generation's losses and errors, and decides whom they are due to."""
+
     def __init__(
         self, config: Config, roster: Roster, restore_points: RestorePoints, link_check: int
     ) -> None:
@@ -70,7 +72,7 @@ class Diagnosis:
         logged_steps: int,
         actions: list[Action],
     ) -> bool:
-        """Once every member has reported. False while there is more to wait for."""
+        """Judge the members' reports. Returns False while probes or link tests are due."""
         step = max(verdict.step, logged_steps)  # with no survivor, only the log knows
         if not self._concluded:
             errors = any(report.error and not report.unreadable for report in reports.values())
@@ -94,7 +96,7 @@ class Diagnosis:
         return not (self._failed and self._attempts.unprobed())
 
     def reason(self, record: m.Record, reports: Collection[m.Report], tuning: str) -> str:
-        """For the change to `record`. `tuning` is what measured times ask for, if anything."""
+        """The `reason` of the `layout` event. `tuning` is the tuner's, if it has one."""
         if record.generation == 0:
             return explain.change_reason(self.losses) or "start"
         before, after = self._roster.active, set(record.layout.workers)

@@ -91,7 +91,7 @@ def disagreement(first: Ready, other: Ready) -> str:
 
 
 def crossings(layout: Layout, links: Links) -> str:
-    """Of replicas that span a slower link than their workers have. Empty if none does."""
+    """A warning of replicas that span a slower link than they need to; empty if none does."""
     best = NVLINK if any(links.nvlinks.values()) else PCIE
     slowest = [(index, links.slowest(group.workers)) for index, _, group in layout.placed_groups()]
     slow = [(index, link) for index, link in slowest if link.bytes_per_s < best.bytes_per_s]

@@ -11,6 +11,8 @@ from ntp.control.protocol.messages import Beat, HostBeat
 
 
 class Liveness:
+    """When each worker and host was last heard from, and last made progress."""
+
     def __init__(self, recovery: RecoveryConfig) -> None:
         self._recovery = recovery
         self._heard: dict[int, float] = {}
@@ -31,7 +33,7 @@ class Liveness:
         self._host_heard = dict.fromkeys(workers, now - self._recovery.host_s / 2)
 
     def stranded(self, workers: Collection[int], now: float) -> list[int]:
-        """Those whose host has gone silent."""
+        """Those of the workers whose host has gone silent."""
         host_s = self._recovery.host_s
         return [w for w in workers if now - self._host_heard.get(w, now) >= host_s]
 
@@ -62,7 +64,7 @@ class Liveness:
         return found | dict.fromkeys(silent, f"silent for {hang_s:g} s")
 
     def silent_s(self, worker: int, now: float) -> float:
-        """For how long one that is stranded or hung has been so."""
+        """The time since the last sign of life of a worker that is stranded or hung."""
         host_s, own_s = (now - heard.get(worker, now) for heard in (self._host_heard, self._heard))
         if host_s >= self._recovery.host_s:
             return host_s
@@ -70,7 +72,7 @@ class Liveness:
         return own_s + (self._idle_s(worker) if stuck else 0.0)
 
     def deadlock(self, active: Collection[int]) -> str | None:
-        """All wait and nothing moves: a link is down, or their calls do not match."""
+        """Describes it if all wait and nothing moves: a link is down, or calls do not match."""
         beats = [self._beats.get(worker) for worker in sorted(active)]
         hang_s = self._recovery.hang_timeout_s
         if not all(x and x.waiting_for and self._idle_s(x.worker) >= hang_s for x in beats):

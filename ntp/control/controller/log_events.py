@@ -37,7 +37,7 @@ def layout_line(
     reports: Collection[m.Report],
     item_bytes: tuple[int, ...],
 ) -> Log:
-    """`reports` are from those who trained in the layout before."""
+    """The `layout` event. `reports` are from those who trained in the layout before."""
     moves = record.moves if item_bytes and not record.regroup else ()
     progress = record.progress
     fields = {

@@ -19,7 +19,7 @@ from ntp.layout.units import Holding, combined, without
 def first_record(
     planner: Planner, record: Record, roster: Roster, resume: Archive | None
 ) -> Record:
-    """Workers keep the weights that they built. If these differ, each unit's first holder wins."""
+    """The first generation's. If workers built different weights, a unit's first holder wins."""
     ready = roster.waiting
     members = tuple((worker, ready[worker].incarnation) for worker in sorted(ready))
     record = replace(record, generation=0, members=members).noting(homes=roster.place())
@@ -49,7 +49,7 @@ def first_record(
 
 
 def verdict(record: Record, reports: Collection[Report]) -> Progress:
-    """If any survivor finished a vote, all entered it with complete gradients, so it stands."""
+    """The progress that stands: a vote that any survivor finished counts for all."""
     known = [record.progress, *map(attrgetter("progress"), reports)]
     return replace(
         max(known, key=attrgetter("votes")), yields=max(map(attrgetter("yields"), known))
@@ -57,7 +57,7 @@ def verdict(record: Record, reports: Collection[Report]) -> Progress:
 
 
 def at_boundary(record: Record, reports: Collection[Report]) -> bool:
-    """Joiners and parked workers wait inside `job.steps`, and can only meet the others there."""
+    """Whether all are between steps, the only place where they can meet a joiner."""
     return all(r.at_boundary for r in reports if r.worker in record.layout.seats)
 
 
@@ -105,7 +105,7 @@ def next_record(
     fallback: Archive | None,
     tainted: bool = False,
 ) -> Record:
-    """With no live copy of a unit, or with all of them `tainted`, `fallback` is used.
+    """Plan the layout and its moves. If a unit has no sound live copy, restore `fallback`.
 
     Raises `StateLostError` if training cannot go on.
     """

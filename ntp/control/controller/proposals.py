@@ -16,7 +16,7 @@ from ntp.layout.planner import Planner
 
 
 class Proposals:
-    """Each method that takes a record returns it, changed or not."""
+    """Proposes a better layout, and pauses once its groups are built. Methods return the record."""
 
     def __init__(self, roster: Roster, tuner: Tuner, timeout_s: float, now: float) -> None:
         self._roster, self._tuner, self._timeout_s = roster, tuner, timeout_s
@@ -28,7 +28,7 @@ class Proposals:
             self._prepared[prepared.worker] = prepared
 
     def consider(self, record: m.Record, planner: Planner | None, now: float) -> m.Record:
-        """Something has changed that may be worth a pause."""
+        """Propose a layout, if the latest change is worth a pause."""
         if not _may_pause(record):
             return record
         if record.notes.preempted:  # no step is to follow, so no groups are needed

@@ -12,6 +12,8 @@ from ntp.layout.seats import Domain, Seating, Seats, first_order
 
 
 class Roster:
+    """Which workers train, wait, are lost or are barred, and on which hosts and seats."""
+
     def __init__(self, shape: LayoutConfig, record: m.Record) -> None:
         self.grid, self.size = Grid(shape.replicas, shape.tp), shape.workers
         self.members: dict[int, int] = {}  # the record's, less those lost since
@@ -41,7 +43,7 @@ class Roster:
         }
 
     def bar(self, workers: Iterable[int], why: str) -> None:
-        """Only a quarantine replaces an earlier reason."""
+        """Keep those workers from training. Only a quarantine replaces an earlier reason."""
         for worker in workers:
             if why == m.QUARANTINED or worker not in self._barred:
                 self._barred[worker] = why
@@ -66,11 +68,11 @@ class Roster:
         return {worker for worker, why in self.barred.items() if why == m.CUT_OFF}
 
     def untrusted(self) -> set[int]:
-        """Nothing may be fetched from these."""
+        """The workers from which no state may be fetched."""
         return {worker for worker, why in self.barred.items() if why != m.DRAINED}
 
     def is_void(self, message: m.FromWorker) -> bool:
-        """What a lost or replaced process says does not count."""
+        """Whether the message is from a process that has been lost or replaced."""
         worker, life = message.worker, message.incarnation
         return life <= self.dead.get(worker, -1) or life < self.lives.get(worker, 0)
 
@@ -99,7 +101,7 @@ class Roster:
             self.hosts[worker], self.nvlinks[worker], self._domains = *place, {}
 
     def places(self) -> tuple[tuple[int, int, str], ...]:
-        """What a new controller would not be told, and needs to know the domains."""
+        """Lost workers' hosts and NVLinks, which no live process would tell a new controller."""
         return tuple(
             (w, self.hosts[w], self.nvlinks[w]) for w in self.absent() if self.nvlinks.get(w)
         )
@@ -135,7 +137,7 @@ class Roster:
         return present - self.finished.keys() - self.barred.keys()
 
     def absent(self) -> set[int]:
-        """Lost, with no replacement ready."""
+        """The lost workers that have no replacement ready."""
         return {w for w in self.dead if w not in self.members and w not in self.waiting}
 
     def awaited(self) -> set[int]:

@@ -103,7 +103,7 @@ class Tuner:
     def _deal_again(
         self, planner: Planner, layout: Layout, workers: tuple[int, ...], cost: float, doubt: float
     ) -> None:
-        """The cost is kept for any next layout, and judged together with the other replicas'."""
+        """Keep a replica's measured cost, and ask for a new deal of samples if that pays."""
         paces = self._boosts.paces
         paces[workers] = cost
         if cost == planner.paces.get(workers):

@@ -16,6 +16,8 @@ def witnesses(layout: Layout) -> set[int]:
 
 
 class Commits:
+    """Holds the reported steps back until they are confirmed, and returns them in order."""
+
     def __init__(self, next_step: int) -> None:
         self.next = next_step  # the step to log next; a restore sets it back
         self._pending: dict[int, tuple[int, StepResult]] = {}

@@ -16,7 +16,7 @@ class DueWork:
     audit: bool = False
 
     def done(self, progress: Progress, totals: Totals) -> Progress:
-        """Once their vote has passed."""
+        """The progress after the vote that confirms this work."""
         if self.snapshot and not totals.unsaved:  # else the older one is still the only whole one
             progress = replace(progress, snapshot=self.snapshot)
         if self.checkpoint:
@@ -27,7 +27,7 @@ class DueWork:
 
 
 def due_work(config: Config, record: Record, progress: Progress, final: bool) -> DueWork:
-    """At the start of a step, or with `final` at the end of the loop."""
+    """What is due at the start of a step, or with `final` at the end of the loop."""
     step, snapshot, checkpoint = progress.step, None, None
     every, last = config.snapshot_every, progress.snapshot
     if every and (last is None or step - last.step >= (1 if final else every)):

@@ -116,7 +116,7 @@ class Member(Generic[G]):
         self._begin_due_work(final=False)
 
     def audit_next_vote(self) -> None:
-        """In a call that hands the state out, unless it has not changed since the last audit."""
+        """Have the next vote audit the state, unless that is unchanged since the last audit."""
         changed = self.progress.audited_step != self.progress.step
         self.due = DueWork(audit=changed and self._config.audit.every > 0)
 
@@ -154,7 +154,7 @@ class Member(Generic[G]):
         return self._pass(record.progress.totals) if passed else None
 
     def committed(self, result: m.StepResult) -> None:
-        """The step's update is done."""
+        """Count the step, now that its update is done."""
         self._last_step, self.stepping = result, False
         step, cursor = result.step + 1, self.progress.cursor + result.samples
         self.progress = replace(self.progress, step=step, cursor=cursor)

@@ -47,6 +47,8 @@ class Archive:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far the job has come. It changes only when a vote passes, or a step is handed out."""
+
     votes: int = 0  # passed so far: one a step, and one for each other call that all workers make
     step: int = 0  # the next to train
     cursor: int = 0  # samples used
@@ -118,6 +120,8 @@ class Started(FromWorker):
 
 @dataclass(frozen=True)
 class Beat(FromWorker):
+    """A worker's heartbeat."""
+
     progress: int  # changes whenever its training thread gets anywhere
     waiting_for: str | None = None  # a group, or the controller
     steady: bool = False  # inside a step, and not the first of its generation
@@ -164,6 +168,8 @@ class Prepared(FromWorker):
 
 @dataclass(frozen=True)
 class Committed(FromWorker):
+    """From a witness: it has applied that step."""
+
     result: StepResult
     snapshot: Archive | None = None
 
@@ -206,6 +212,8 @@ class Finished(FromWorker):
 
 @dataclass(frozen=True)
 class Lost(FromWorker):
+    """From its supervisor: the worker's process has ended."""
+
     reason: str
     traceback: str = ""
     silent_s: float = 0.0  # since its last sign of life, if that is how it was found

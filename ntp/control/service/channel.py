@@ -60,7 +60,7 @@ class Channel:
             return None  # nothing came in time
 
     def leftovers(self, term: int) -> list[Message]:
-        """What that controller did not live to read."""
+        """The messages that an earlier controller left unread."""
         found = []
         for _ in range(self.store.queue_len(f"inbox/{term}")):
             try:
@@ -91,7 +91,7 @@ class Channel:
         self._announce_record()
 
     def check_term(self) -> None:
-        """Before a controller changes anything but the record."""
+        """Raise `DeposedError` if another controller has taken over."""
         if self.store.get("record") != self._published:
             raise DeposedError
 

@@ -38,6 +38,8 @@ class CheckpointStore(Protocol):
 
 
 class Driver:
+    """The controller's event loop: it alone gives it messages and the time."""
+
     def __init__(
         self, config: Config, channel: Channel, checkpoints: CheckpointStore, job_start: JobStart
     ) -> None:
@@ -50,7 +52,7 @@ class Driver:
         self.handled = 0  # messages so far
 
     def run(self, record: m.Record, silent_s: float = 0.0) -> None:
-        """From the record with which the channel seized the job, to its end or a `DeposedError`.
+        """Control the job from that record on, until it ends or this controller is deposed.
 
         The controller before had been silent for `silent_s`.
         """

@@ -1,4 +1,4 @@
-"""One bucket of gradients on one worker: where they accumulate, and the stages of their sum.
+"""One bucket of gradients on one worker: where they accumulate, and the rounds of their sum.
 
     send     all-to-all: strays go to their proxies (see `ntp.layout.routes`)
     reduce   proxies add them in; the column all-reduces what it owns
@@ -9,7 +9,7 @@
     and after                | shard a         | shard b          |
 
 Each element is summed once and the result copied, so all of its holders get the same bits. What a
-stage needs only until the next lies in scratch buffers, which all buckets share.
+round needs only until the next lies in scratch buffers, which all buckets share.
 """
 
 from collections.abc import Sequence
@@ -55,6 +55,8 @@ class _Leg:
 
 
 class Bucket:
+    """The gradients of whole blocks, in one flat buffer. Guests are other workers' strays."""
+
     def __init__(
         self,
         entries: Sequence[Entry],
@@ -98,7 +100,7 @@ class Bucket:
                 gradient.total = gradient.pieces[0][0]
 
     def scratch_bytes(self) -> list[int]:
-        """For guests, until reduce; for appointed sums, until answer; for answers, to finish."""
+        """The sizes of three buffers: for guests, for appointed sums, and for answers."""
         return [sum(sizes) * self.flat.itemsize for sizes in self._scratch_sizes()]
 
     def bind(self, scratch: Sequence[Tensor]) -> None:
@@ -123,7 +125,7 @@ class Bucket:
         ]
 
     def seal(self, first_in_replica: bool) -> None:
-        """The backward pass has nothing more for this bucket."""
+        """Zero what must not count, once the backward pass has nothing more for this bucket."""
         self._counted: list[Tensor] = []
         pieces = [(g, piece) for g in self.gradients for piece, _ in g.pieces]
         if unused := [piece for g, piece in pieces if not g.touched]:
@@ -163,7 +165,7 @@ class Bucket:
         ]
 
     def finish(self) -> None:
-        """Be done with the scratch buffers."""
+        """Put the sums in order, which frees the scratch buffers."""
         if self._replies or self.reordered:
             self._wait()
         if self.reordered:
@@ -172,7 +174,7 @@ class Bucket:
                 gradient.assemble(runs)
 
     def counted(self) -> list[Tensor]:
-        """Wait for all stages. Returns what only this worker counts in the norm: sums, or norms."""
+        """Wait for all rounds. Returns what only this worker counts in the norm: sums, or norms."""
         self._wait()
         counted = self._counted if self.reordered else [*self._counted, self._stripe()]
         return [sums for sums in counted if sums.numel()]

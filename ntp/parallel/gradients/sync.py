@@ -1,10 +1,10 @@
 """Gradient sync for one generation: buckets, launched at region edges of the last backward pass.
 
-All workers of the job issue the buckets' stages in one sequence, and a replica's workers do so at
+All workers of the job issue the buckets' rounds in one sequence, and a replica's workers do so at
 the same edges, so the collectives of all groups share one order. A bucket with strays takes four
-turns of that sequence, one for each stage, so that a stage rarely has to wait for the one before.
+turns of that sequence, one for each round, so that a round rarely has to wait for the one before.
 
-The stages run on a side stream, which the compute stream waits for once, in `squared_norm`.
+The rounds run on a side stream, which the compute stream waits for once, in `squared_norm`.
 """
 
 import math
@@ -42,6 +42,8 @@ def sync_groups(
 
 
 class GradientSync:
+    """Takes each gradient into its bucket, and issues the buckets' rounds."""
+
     def __init__(
         self,
         model: ShardedModel,
@@ -149,9 +151,9 @@ class GradientSync:
         with self._stream.entered():
             if not self._bound:  # this late, since a transfer's buffers are gone by now
                 self._bind_scratch()
-            for age, stage in ((3, Bucket.finish), (2, Bucket.answer), (1, Bucket.reduce)):
+            for age, issue in ((3, Bucket.finish), (2, Bucket.answer), (1, Bucket.reduce)):
                 if 0 <= turn - age < count and self._routed[turn - age]:
-                    stage(self._buckets[turn - age])
+                    issue(self._buckets[turn - age])
             if turn < count:
                 self._buckets[turn].seal(self._first)
                 (Bucket.send if self._routed[turn] else Bucket.reduce)(self._buckets[turn])
@@ -166,8 +168,8 @@ class GradientSync:
     def _partition(self, trainable: Sequence[Entry]) -> list[list[Entry]]:
         """In the order of the backward pass, and alike in every worker whatever its share.
 
-        A stage runs under the backward pass of the next bucket. So buckets end only at edges, and
-        hold at least the largest block's bytes: an MLP's stage would not hide under an attention.
+        A round runs under the backward pass of the next bucket. So buckets end only at edges, and
+        hold at least the largest block's bytes: an MLP's round would not hide under an attention.
         """
         blocks: dict[int, list[Entry]] = {}
         for entry in trainable:

@@ -22,7 +22,7 @@ from ntp.parallel.plans.registry import Registry, submodule
 Forward = Callable[..., Any]
 
 
-class _Sandwich:
+class _ColumnRowBlock:
     """Input projections split by output, then an output projection split by input."""
 
     def __init__(
@@ -95,7 +95,7 @@ class _Sandwich:
             projection.refresh()
 
 
-class ShardedMLP(_Sandwich):
+class ShardedMLP(_ColumnRowBlock):
     def __init__(self, registry: Registry, name: str, module: nn.Module, spec: plan.MLP) -> None:
         super().__init__(registry, name, module, spec)
         size = self.row.inputs
@@ -112,7 +112,7 @@ class ShardedMLP(_Sandwich):
         self._resized(ranges.count(share[self._space]))
 
 
-class ShardedAttention(_Sandwich):
+class ShardedAttention(_ColumnRowBlock):
     def __init__(
         self, registry: Registry, name: str, module: nn.Module, spec: plan.Attention
     ) -> None:

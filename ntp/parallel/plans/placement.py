@@ -28,6 +28,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where each space's units lie in one tensor."""
+
     shape: tuple[int, ...]  # of the whole tensor
     dim: int = 0
     segments: tuple[Segment, ...] = ()  # none if the tensor is replicated
@@ -85,7 +87,7 @@ class Placement:
 
 
 def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """To the first of each pair from the second, in one call."""
+    """Copy the second tensor of each pair to the first, all in one call."""
     if pairs:
         private.foreach_copy_([to for to, _ in pairs], [source for _, source in pairs])
 

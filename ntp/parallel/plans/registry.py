@@ -44,6 +44,8 @@ class _Claim:
 
 
 class Registry:
+    """What the plan's blocks claim of a model. `finish` checks that nothing is left over."""
+
     def __init__(self, model: nn.Module, tp: int) -> None:
         self.tp = tp
         self.regions: list[tuple[str, nn.Module]] = []

@@ -30,7 +30,7 @@ _AT_ONCE = 1 << 22  # elements, which the sum widens to 64 bits
 
 
 class Fingerprints:
-    """For one worker, in one layout."""
+    """Computes one worker's fingerprints under one layout."""
 
     def __init__(self, holdings: Holdings, layout: Layout, worker: int) -> None:
         geometry, seat, group = (

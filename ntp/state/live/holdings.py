@@ -39,6 +39,9 @@ class StateTensor:
 
 
 class Holdings:
+    """A worker's weights and optimizer state, by unit: what it stores, and what of that is
+    valid."""
+
     def __init__(self, optimizer: ShardedOptimizer) -> None:
         self.optimizer, self.model = optimizer, optimizer.model
         self.held = self.stored = Holding.of(self.model.share)
@@ -87,7 +90,7 @@ class Holdings:
         self.model.resized(wanted.weights)
 
     def filled(self) -> None:
-        """The transfer has arrived whole."""
+        """Count all stored units as held, now that the transfer has arrived whole."""
         self.held |= self.stored
 
     def settle(self) -> None:

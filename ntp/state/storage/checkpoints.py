@@ -17,6 +17,8 @@ _RETIRED = ".ntp-is-deleting-this"
 
 
 class Checkpoints:
+    """Lists, seals and deletes a run's checkpoints."""
+
     def __init__(self, run_dir: Path) -> None:
         self.root = run_dir / "checkpoints"
         self._deleting: threading.Thread | None = None

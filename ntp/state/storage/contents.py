@@ -36,7 +36,7 @@ def duty(geometry: Geometry, layout: Layout, worker: int) -> Holding:
 
 
 def pieces(holdings: Holdings, wanted: Holding, description: bytes | None) -> Iterator[StoredPiece]:
-    """Of the live tensors, which must not change until they are copied.
+    """What to save of those units: views of live tensors, which must stay until copied.
 
     A forward pass may change a buffer, so those are cloned.
     """

@@ -36,7 +36,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Mapping:
-    """For one thread at a time. It leaves the file as it is until `resize`."""
+    """One such file, mapped and registered. It is for one thread at a time."""
 
     def __init__(self, fd: int, device: torch.device) -> None:
         self.fd, self._device = fd, device

@@ -93,7 +93,7 @@ def map_part(mapping: Mapping, pieces: Sequence[StoredPiece], about: dict[str, A
 
 
 def aligned(pieces: Iterable[StoredPiece]) -> list[StoredPiece]:
-    """In an order in which each, end to end, starts at a multiple of its element's size."""
+    """The tensors in an order in which each starts at a multiple of its element's size."""
     return sorted(pieces, key=lambda piece: -piece.values.element_size())
 
 
@@ -136,7 +136,7 @@ def _write(fd: int, data: bytes | memoryview, position: int) -> int:
 
 
 class Part(Protocol):
-    """Both methods raise `UnreadableError`."""
+    """One worker's file of an archive. Both methods raise `UnreadableError`."""
 
     @property
     def name(self) -> str: ...
@@ -180,7 +180,7 @@ class LocalPart:
 
 
 class Parts:
-    """Those of `parts`, and if need be of `more`, that have the `identity`.
+    """Reads units from an archive's parts with that `identity`, and from `more` if need be.
 
     Holds one piece in memory at a time.
     """

@@ -23,7 +23,7 @@ _ADVICE = "Give it more (docker run --shm-size), or set snapshot.every=0."
 
 @contextlib.contextmanager
 def buffers(store: Store, worker: int) -> Iterator[tuple[str, ...]]:
-    """One worker's two, by slot."""
+    """A worker's two buffers, by slot."""
     with contextlib.ExitStack() as stack:
         try:
             files = [stack.enter_context(tempfile.TemporaryFile(dir=SHARED_MEMORY)) for _ in "ab"]
@@ -37,7 +37,7 @@ def buffers(store: Store, worker: int) -> Iterator[tuple[str, ...]]:
 
 
 def paths(store: Store, workers: Iterable[int], slot: int) -> list[Path]:
-    """Of the buffers of those workers, who are on this host."""
+    """The paths of the buffers of those workers, who are on this host."""
     keys = [key for key in map(_key, workers) if store.check([key])]
     return [Path(store.get(key).decode().split()[slot]) for key in keys]
 

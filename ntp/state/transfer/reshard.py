@@ -35,6 +35,8 @@ def transfer_group(moves: Sequence[Move]) -> GroupKey:
 
 
 class Transfer:
+    """One worker's part in a generation's moves. All movers make the same calls on theirs."""
+
     def __init__(
         self,
         holdings: Holdings,
@@ -95,7 +97,7 @@ class Transfer:
                 self._issue(region)
 
     def pace(self, fraction: float) -> None:
-        """Have issued that part of the bytes."""
+        """Issue chunks until that fraction of all the bytes is under way."""
         if self._issued_bytes < (due := self._total_bytes * min(fraction, 1)):
             with self._stream.entered():
                 self._issue(2 * self._regions, due)
@@ -127,7 +129,7 @@ class Transfer:
             self._issued_bytes += sum(piece.size for piece in chunk)
 
     def _next_section(self) -> tuple[int, list[Piece]]:
-        """One of a few bytes would cost a collective's latency, so it takes in the next."""
+        """Its pieces. A small section would cost a collective's latency, so the next joins it."""
         first, pieces, size = self._sections[0][0], list[Piece](), 0
         last = next(
             end for end in (REPLICATED_SECTION, self._regions - 1, math.inf) if first <= end
