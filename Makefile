@@ -6,11 +6,15 @@ OLDEST_TORCH := torch==2.11.0
 OLDEST_TRANSFORMERS := transformers==5.17.0
 PYTEST := -m pytest --numprocesses=2 --dist=worksteal -m "not soak"
 
-.PHONY: demo test lint pytest pytest-experts test-oldest simulate soak bench finetune
+.PHONY: demo quick test lint pytest pytest-experts test-oldest simulate soak bench finetune
 .PHONY: gpu-demo gpu-test gpu-bench wheels
 
 demo: .venv/.runtime
 	@PYTHON=$(BIN)/python launch/demo.sh
+
+quick: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/python $(PYTEST) --quiet @tests/quick.txt
 
 test: lint pytest pytest-experts
 

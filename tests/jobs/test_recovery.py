@@ -139,7 +139,7 @@ def test_a_parked_worker_hands_over_the_last_copy():
 def test_a_replica_that_no_longer_fits_is_parked():
     # A third of the model takes 114 kB, and a half 160 kB.
     budget = [f"layout.memory_gib={135_000 / 2**30}", "reshard.chunk_bytes=64"]
-    run = Case(llama(6, 6), steps=3).run(*shape(2, 3), inject((4, 1)), *budget)
+    run = Case(llama(6, 6, layers=2), steps=3).run(*shape(2, 3), inject((4, 1)), *budget)
     assert run.succeeded(1).degrees == [(3, 3), (3, 0)]
 
 

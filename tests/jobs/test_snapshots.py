@@ -97,7 +97,7 @@ def test_copies_that_the_device_garbles_are_never_used():
         if step.index == 1:
             Path("garble").touch()
 
-    settings = [*shape(1, 2), *STRICT, "checkpoint.every=1", inject((1, 2, "optimizer"))]
+    settings = [*shape(1, 2), *STRICT, "checkpoint.every=1", inject((1, 2, "commit"))]
     run = Case(steps=3, after_step=garble_from_step_2).check(*settings, faults=1, setup=garble)
     assert restores(run) == [("snapshot", 2), ("snapshot", 1)]
     assert "garbled on its way from the device" in run.output
@@ -109,7 +109,7 @@ def test_memory_that_cannot_be_registered_is_slow_and_right():
         small_extents()
         torch.strict.runtime.cudaHostRegister = lambda *arguments: 2
 
-    settings = [*shape(1, 2), *STRICT, inject((1, 0, "optimizer"))]
+    settings = [*shape(1, 2), *STRICT, inject((1, 0, "commit"))]
     run = Case(steps=1).check(*settings, faults=1, setup=refuse)
     assert restores(run) == [("snapshot", 0)] and "cannot register its memory" in run.output
 

@@ -178,7 +178,7 @@ def test_dropout_masks():
         if checkpointing:
             model.gradient_checkpointing_enable()
         seen = {"residual": [], "attention": []}
-        block = model.transformer.h[1]
+        block = model.transformer.h[0]
         block.register_forward_hook(lambda _m, _i, out: seen["residual"].append(out.detach()))
         block.attn.register_forward_hook(lambda _m, _i, out: seen["attention"].append(out[1] == 0))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)

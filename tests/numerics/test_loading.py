@@ -94,7 +94,11 @@ def test_lora_on_the_meta_device_starts_as_the_base_model():
 
 @pytest.mark.parametrize(
     ("build", "init"),
-    [(llama(), Llama.init_weights), (stock("mixtral"), True), (stock("gpt2"), True)],
+    [
+        (llama(), Llama.init_weights),
+        (stock("mixtral"), True),
+        (stock("gpt2", num_hidden_layers=2), True),
+    ],
     ids=["built-in", "mixtral", "gpt2"],
 )
 def test_init_gives_the_same_values_under_any_layout(build, init):

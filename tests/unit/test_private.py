@@ -55,9 +55,10 @@ def test_whether_a_profiler_runs():
 
 def test_backward_is_told_from_grad():
     x, seen = torch.ones((), requires_grad=True), []
-    x.register_hook(lambda _: seen.append(private.accumulates_gradients()))
-    (2 * x).backward()
-    torch.autograd.grad(2 * x, x)
+    y = 2 * x
+    y.register_hook(lambda _: seen.append(private.accumulates_gradients()))
+    y.backward(retain_graph=True)
+    torch.autograd.grad(y, x)
     assert seen == [True, False]
 
 
