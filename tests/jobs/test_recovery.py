@@ -243,13 +243,14 @@ def test_a_corrupted_transfer_is_never_used():
         def flipping(self, output, input, *sizes):
             if input.dtype == torch.uint8 and len(input) and not os.path.exists("flipped"):
                 open("flipped", "w").close()
-                input[0] ^= 1
+                input[6] ^= 16  # in an exponent, where rounding cannot hide it
             return all_to_all(self, output, input, *sizes)
 
         Group.all_to_all = flipping
 
     run = Case(steps=3).check(*shape(2, 2), inject((3, 1)), faults=1, setup=corrupt_once)
     assert "checksum" in run.events("layout")[2]["reason"]
+    assert [event["kind"] for event in run.events("corruption")] == ["transfer"], "it was used"
 
 
 @pytest.mark.soak
