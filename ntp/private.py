@@ -5,7 +5,8 @@ tests/unit/test_private.py pins each, so a release that changes one fails there 
 
 import atexit
 import importlib
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -25,6 +26,38 @@ accumulates_gradients = torch.autograd._is_checkpoint_valid  # False under `auto
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _python_dispatch._disable_current_modes
 clear_exit_handlers, run_exit_handlers = atexit._clear, atexit._run_exitfuncs
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile and checkpoint_wrapper
+
+
+def plain_name(name: str) -> str:
+    """A module's or a tensor's name, as it is without torch's wrappers."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inner = next((child for name, child in module.named_children() if name in _WRAPPED), None)
+    return module if inner is None else unwrapped(inner)
+
+
+def before_loading(callback: Callable[[nn.Module, Mapping[str, Any], str], None]) -> None:
+    """From now on, `load_state_dict` calls it for each module, with the state and the prefix."""
+    original = nn.Module._load_from_state_dict
+
+    def load(module: nn.Module, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        callback(module, state, prefix)
+        original(module, state, prefix, *args, **kwargs)
+
+    nn.Module._load_from_state_dict = load  # type: ignore[method-assign, assignment]
+
+
+def was_read_from_json(lora_config: Any) -> bool:
+    """peft keeps no other sign of that: a literal in a script is interned, and JSON's is not."""
+    return lora_config.bias is not sys.intern("".join(list(lora_config.bias)))
+
+
+def count_changes(tensor: Tensor) -> int:
+    """In place, and not through `.data`."""
+    return tensor._version
 
 
 def count_gradient_hooks(tensor: Tensor) -> int:
@@ -68,6 +101,17 @@ def set_timeout(options: Any, timeout: timedelta) -> None:
 def weights_initializer(model: nn.Module) -> Callable[[nn.Module], object] | None:
     """The function with which a transformers model fills one of its modules."""
     return getattr(model, "_init_weights", None)
+
+
+def keys_to_ignore(model: nn.Module) -> list[str]:
+    """Patterns for the stored tensors that a transformers model is known not to need."""
+    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def as_saved(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names and in the shapes that a transformers model's `save_pretrained` writes."""
+    loading = importlib.import_module("transformers.core_model_loading")
+    return dict(loading.revert_weight_conversion(model, tensors))
 
 
 def experts_implementation(experts: Any) -> str | None:

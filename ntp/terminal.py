@@ -1,12 +1,14 @@
 """Messages and tables for the terminal."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 
 
 def say(line: str) -> None:
     """On stderr, in one write, since several processes share it."""
-    print(f"ntp: {line}\n", end="", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):
+        print(f"ntp: {line}\n", end="", file=sys.stderr, flush=True)
 
 
 def table(rows: Sequence[Sequence[str]], text_column: int = 0, indent: str = "  ") -> list[str]:

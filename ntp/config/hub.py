@@ -16,6 +16,11 @@ from ntp.decoding import decode, require_text
 from ntp.errors import UsageError
 
 FILE_NAME = "hub-commits.txt"
+TOKENIZER_FOLDER = "tokenizer"  # in a run's folder, for `ntp export`
+_OF_A_TOKENIZER = re.compile(
+    r"(tokenizer.*|special_tokens_map|added_tokens|vocab|merges|chat_template|spiece)"
+    r"\.(json|model|txt|jinja)"
+)
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LIKELY_FILES = (
@@ -52,6 +57,20 @@ def recorded(name: str, run_dir: Path) -> str | None:
             if key == name and _COMMIT.fullmatch(commit):
                 return commit
     return None
+
+
+def local_folder(name: str) -> Path | None:
+    """The folder of that name, or the cache's with a config.json of that model."""
+    if (parts := split(name)) is None:
+        return Path(name).absolute() if name and Path(name).is_dir() else None
+    cached = None
+    with contextlib.suppress(UsageError), library(name) as hub:
+        cached = hub.try_to_load_from_cache(parts[0], "config.json", revision=parts[1])
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if _OF_A_TOKENIZER.fullmatch(path.name))
 
 
 def ask(repository: str, revision: str | None) -> str:

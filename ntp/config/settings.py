@@ -171,6 +171,11 @@ class CheckpointConfig:
 
 
 @dataclass
+class ResumeConfig:
+    settings: str = one_of("checkpoint", "script", default="checkpoint")
+
+
+@dataclass
 class AuditConfig:
     every: int = at_least(0, 10)
 
@@ -246,6 +251,7 @@ class Config:
     prometheus: PrometheusConfig = field(default_factory=PrometheusConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     faults: FaultsConfig = field(default_factory=FaultsConfig)
+    resume: ResumeConfig = field(default_factory=ResumeConfig)
 
     @property
     def snapshot_every(self) -> int:

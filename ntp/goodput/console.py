@@ -30,6 +30,8 @@ class Console:
             )
         elif kind == "layout" and event["restored"] and event["generation"] == 0:
             yield f"resuming at step {event['step']}"
+        elif kind == "resume":
+            yield from _resumed(event)
         elif kind == "probe" and event["quarantined"]:
             yield f"worker {event['worker']} keeps failing, and stays out until `ntp restore`"
         elif kind == "controller":
@@ -63,6 +65,21 @@ class Console:
         if ended:
             yield f"{words.count(len(ended), 'worker')} back at the usual power limit{note}"
         self._boosted = (self._boosted - ended) | raised.keys()
+
+
+def _resumed(event: Event) -> Iterator[str]:
+    for one in event["differences"]:
+        yield (
+            f"warning: {one['name']} is {one['checkpoint']} in the checkpoint, and {one['script']} "
+            f"in the script; the {one['used']}'s is used"
+        )
+    if any(one["used"] == "checkpoint" for one in event["differences"]):
+        yield "resume.settings=script would take the script's rates and schedule"
+    if event["count"] < event["step"]:
+        yield (
+            f"warning: count={event['count']} is below the checkpoint's step, so nothing is "
+            f"trained, and the weights are those after {event['step']} steps"
+        )
 
 
 def _incident(incident: Incident) -> str:

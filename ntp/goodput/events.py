@@ -7,8 +7,6 @@ import math
 import os
 import re
 import shutil
-import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -76,6 +74,16 @@ def last_event(run_dir: Path) -> Event:
     return {}
 
 
+def last_step(run_dir: Path) -> int:
+    """The index of the latest step that stands; -1 if there is none, or no log."""
+    index = -1
+    with contextlib.suppress(OSError, LookupError, TypeError, ValueError, RecursionError):
+        for event in read_log(run_dir, last_steps=1):
+            if event["event"] in ("step", "layout"):
+                index = int(event["step"]) - (event["event"] == "layout")
+    return index
+
+
 def check_log(run_dir: Path) -> None:
     """Refuse a log that a job must not add to."""
     path = run_dir / FILE_NAME
@@ -84,9 +92,9 @@ def check_log(run_dir: Path) -> None:
     with path.open("rb") as log:
         start = log.read(_LONGEST_LINE)
     found = re.search(rb'"event": *"start".*?"format": *(\d+)', start)
-    if found is None:
+    if found is None and not re.search(rb'{"event": "\w+", "time": \d', start):  # as if rotated
         raise UsageError(f"{path} is not ntp's, and ntp will not add to it. Name another run.dir.")
-    if int(found[1]) > FORMAT:
+    if found and int(found[1]) > FORMAT:
         raise UsageError(
             f"{path} has event format {int(found[1])}, and this ntp writes {FORMAT}. Upgrade ntp."
         )
@@ -96,20 +104,31 @@ class EventLog:
     """The log's one writer. Each line is written whole, as soon as it is known."""
 
     def __init__(self, run_dir: Path) -> None:
-        self._file = (run_dir / FILE_NAME).open("ab", buffering=0)
-        self._written = threading.Event()
+        self._path = run_dir / FILE_NAME
+        self._file = self._path.open("ab", buffering=0)
+        self.size = self._file.tell()
+        self._torn = False  # its last line, by a full disk
 
     def write(self, event: Event) -> None:
-        self._file.write(json.dumps(_strict(event), allow_nan=False).encode() + b"\n")
-        self._written.set()
+        line = b"\n" * self._torn + json.dumps(_strict(event), allow_nan=False).encode() + b"\n"
+        while line:
+            count = self._file.write(line)
+            self._torn, line = line[count - 1 : count] != b"\n", line[count:]
+            self.size += count
 
-    def keep_durable(self) -> None:
-        """Fsync new lines every second, in a thread. A host that dies loses its NFS cache."""
-        while self._written.wait():
-            self._written.clear()
-            with contextlib.suppress(OSError):
-                os.fsync(self._file.fileno())
-            time.sleep(1)
+    def was_rotated(self) -> bool:
+        """Whether the file has been emptied, moved, replaced or deleted."""
+        own = os.fstat(self._file.fileno())
+        try:
+            return own.st_size < self.size or not os.path.samestat(own, self._path.stat())
+        except FileNotFoundError:
+            return True
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def _strict(value: Any) -> Any:

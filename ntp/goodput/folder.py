@@ -5,10 +5,13 @@ stays claimed for as long as any of them lives.
 """
 
 import contextlib
+import errno
 import fcntl
 import itertools
+import os
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -19,6 +22,46 @@ from ntp.waiting import try_lock
 _LOCK = "lock"
 _PATIENCE_S = 1.0  # for `is_claimed` to look
 _LEAVING_S = 120.0  # for the hosts of a job that has ended to exit, or their NFS leases to expire
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """The folder that a job locked, wherever it is moved, and whatever takes its old name."""
+
+    name: str = ""  # when the job began
+    handle: str = ""  # the path in /proc of a supervisor's descriptor for it
+    lock: int = 0  # the inode of its lock
+
+    def path(self) -> Path:
+        """For reading and writing. Raises `OSError` if the folder is this job's no longer."""
+        if not os.stat(self.handle).st_nlink:
+            raise OSError(errno.ENOENT, f"run.dir={self.name} has been deleted")
+        with contextlib.suppress(FileNotFoundError):
+            if Path(self.handle, _LOCK).stat().st_ino != self.lock:
+                raise OSError(errno.EBUSY, f"another job has taken run.dir={self.name}")
+        return Path(self.handle)
+
+    def present_name(self) -> str:
+        """It does not wait for the disk."""
+        return os.readlink(self.handle)
+
+    def current(self) -> Path:
+        """`path`, by a name that other programs can use."""
+        handle, name = self.path(), Path(self.present_name())
+        return name if name.exists() and name.samefile(handle) else handle
+
+
+@contextlib.contextmanager
+def hold_folder(run_dir: Path) -> Iterator[RunFolder]:
+    """For this process and its children. The job has claimed the folder."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = os.open(run_dir, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            lock = os.stat(_LOCK, dir_fd=descriptor).st_ino
+        except OSError as error:
+            raise _unwritable(str(run_dir), error) from None
+        yield RunFolder(str(run_dir), f"/proc/{os.getpid()}/fd/{descriptor}", lock)
 
 
 @contextlib.contextmanager

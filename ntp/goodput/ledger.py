@@ -159,6 +159,10 @@ class Ledger:
         self.degrees = degrees
 
     def _start(self, event: Event) -> None:
+        if event.get("continued"):  # at the top of a rotated log
+            self.degrees = [int(number(x)) for x in event.get("degrees", ())] or self.degrees
+            if self.launches:
+                return
         recovery = event.get("config", {}).get("recovery", {})
         faults = PendingFaults(number(recovery.get("hang_timeout_s", 0.0)))
         if self.launches or self.steps:
@@ -173,6 +177,8 @@ class Ledger:
             self._settle(event["time"])
         self.launches += 1
         self._faults, self._gap_cause, self.ending = faults, "startup", None
+        if event.get("continued"):
+            self._gap_cause = "other"
 
     def _end(self, event: Event) -> Incident | None:
         self.ending = event | {"exit_code": int(event.get("exit_code", 0))}

@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-FINISH = signal.SIGHUP
+FINISH = signal.SIGRTMIN  # which nobody else sends
 EXPLAINED = 3  # the exit code of a sink that has said what is wrong
 _POLL_S = 1.0
 _LAST_SCRAPE_S = 20.0

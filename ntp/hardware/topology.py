@@ -15,6 +15,7 @@ _ANCESTORS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 _P2P_NVLINK = 2
 _LINK = re.compile(r"X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC")
 _TRAILING = {"CPU Affinity": "cpus", "NUMA Affinity": "numa", "GPU NUMA ID": "own_numa"}
+_AFFINITY = re.compile(r"N/A|\d+(-\d+)?(,\d+(-\d+)?)*")
 _ADVICE = "Save the whole output of `nvidia-smi topo -m`."
 
 
@@ -105,6 +106,12 @@ def read_matrix(path: Path) -> Topology:
             if not whole or links.pop(name) != "X" or indices[name] in topology.gpus:
                 raise UsageError(
                     f"{path}, line {number}: this is not one whole row of {name}. {_ADVICE}"
+                )
+            some = set(rest) - {"N/A"}  # a virtual machine leaves these cells empty
+            if (some and len(rest) < len(trailing)) or not all(map(_AFFINITY.fullmatch, rest)):
+                raise UsageError(
+                    f"{path}, line {number}: the cells of {name} have run together, or some are "
+                    "missing. Save the output directly: nvidia-smi topo -m > topo.txt"
                 )
             topology.gpus[indices[name]] = Device(
                 {indices[other]: link for other, link in links.items() if other in indices},

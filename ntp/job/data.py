@@ -5,11 +5,8 @@ Python are seeded by a sample's place in the job, so its draws do not depend on 
 """
 
 import contextlib
-import multiprocessing
 import random
-import signal
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +14,6 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
-from ntp.comm.mesh import Mesh
-from ntp.config.settings import NOTICES
 from ntp.errors import UsageError
 from ntp.layout.samples import derive_seed, sample_order
 from ntp.state import codec
@@ -69,51 +64,6 @@ class Samples:
                     samples.append(self.dataset[index])
                 batches.append((self.collate or _collate)(samples))
         return codec.encode(batches, "step.batches")
-
-
-class Loader:
-    """Loads ahead in a child process, whose random streams are not the model's."""
-
-    def __init__(self, samples: Samples, prefetch: int, mesh: Mesh) -> None:
-        self._samples, self._prefetch = samples, prefetch
-        self._mesh = mesh
-        self._ahead: dict[tuple[int, int], Future[bytes]] = {}
-        if prefetch:
-            # Every worker may come to be first. The fork is made now, since later the child
-            # would inherit the groups' sockets and keep them from closing.
-            context = multiprocessing.get_context("fork")
-            self._pool = ProcessPoolExecutor(1, context, _install, (samples,))
-            self._pool.submit(int)
-
-    def take(self, start: int, count: int, stride: int, steps_left: int) -> bytes:
-        """Later steps are expected to take `count` samples too, each `stride` further on."""
-        if not self._prefetch:
-            return self._samples.load(start, count)
-        depth = min(1 + self._prefetch, steps_left)
-        wanted = [(start + step * stride, count) for step in range(depth)]
-        for key in self._ahead.keys() - wanted:
-            self._ahead.pop(key).cancel()
-        for key in wanted:
-            if key not in self._ahead:
-                self._ahead[key] = self._pool.submit(_load, *key)
-        future = self._ahead[start, count]  # if it hangs, the controller finds this worker stuck
-        while not wait([future], timeout=0.02).done:
-            self._mesh.check()
-        return future.result()
-
-
-_installed: list[Samples] = []  # in the child
-
-
-def _install(samples: Samples) -> None:
-    torch.set_num_threads(1)
-    for number in NOTICES:  # the last step needs its batch
-        signal.signal(number, signal.SIG_IGN)
-    _installed.append(samples)
-
-
-def _load(start: int, count: int) -> bytes:
-    return _installed[0].load(start, count)
 
 
 def _collate(samples: list[Any]) -> Any:

@@ -44,7 +44,8 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples) -> fl
                         raise Interrupted from error  # it may have read an abort's garbage
                     raise
                 total.add(*_mean_and_weight(value), size)
-        return runtime.state.prepare(member.due, member.progress, total.for_vote(host.rank))
+        sums = total.for_vote(host.rank, host.size)
+        return runtime.state.prepare(member.due, member.progress, sums)
 
     modes = {module: module.training for module in model.module.modules()}
     model.module.eval()

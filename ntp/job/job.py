@@ -6,7 +6,8 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,18 +16,22 @@ from ntp.config import hub
 from ntp.config.rules import require, require_positive
 from ntp.config.settings import Config, check_batch
 from ntp.control.protocol.interfaces import Ballot
-from ntp.control.protocol.messages import JobShape
+from ntp.control.protocol.messages import JobShape, Remark
 from ntp.errors import StateLostError, UsageError
 from ntp.hardware.heap import keep_freed_memory
-from ntp.job.data import Collate, Loader, Samples, check_dataset
+from ntp.job.data import Collate, Samples, check_dataset
 from ntp.job.evaluation import evaluate
 from ntp.job.generation import Generation
+from ntp.job.loader import Loader
+from ntp.job.resuming import Setup
 from ntp.job.runtime import Runtime
-from ntp.job.step import Step, Work, check_closed
+from ntp.job.step import Step, Work, check_closed, is_settled
 from ntp.job.stopwatch import DATA, EVALUATION, LOOP, SAVING, STEP
 from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.plan import Plan
+from ntp.parallel.saved_form import adapter_tensors, export_plan
+from ntp.parallel.weights import meta_loads
 from ntp.parallel.weights.filling import Init, source_for
 from ntp.state import codec
 from ntp.state.live.optimizer import ShardedOptimizer
@@ -43,7 +48,6 @@ class Job:
         self.worker = runtime.member.worker
         self.device = runtime.mesh.device
         self.config: Config = runtime.config
-        self.run_dir = runtime.run_dir
         self._runtime, self._member = runtime, runtime.member
         self._degrees = (self.config.layout.tp,) * self.config.layout.replicas
         self._model: ShardedModel | None = None
@@ -52,6 +56,14 @@ class Job:
         self._reached = 0  # the count of steps, once the loop has ended
         self._looping = False
         self._rewound: bytes | None = None  # the settings that a restore inside a call put back
+        self._left_with: int | None = None  # the weights' digest, once the loop is left
+        self._altered = False  # since then, by the script
+        meta_loads.watch()
+
+    @property
+    def run_dir(self) -> Path:
+        """The run's folder, under its present name. Raises `OSError` if it has been deleted."""
+        return self._runtime.folder.current()
 
     @property
     def degrees(self) -> tuple[int, ...]:
@@ -88,7 +100,7 @@ class Job:
                 "job.parallelize takes one model a job. Put all the parts that train in one module."
             )
         grid = Grid(self.config.layout.replicas, self.config.layout.tp)
-        sharded = ShardedModel(model, plan, grid, self.device, gather_logits)
+        sharded = ShardedModel(model, plan, grid, self.device, gather_logits, self._runtime.warn)
         share = sharded.geometry.built_by(self.worker).weights
         weights = None if weights is None else hub.pinned(weights, self.run_dir)
         sharded.shard(share, source_for(sharded, share, weights, init, self.config.run.seed))
@@ -127,6 +139,8 @@ class Job:
         check_batch(global_batch, micro_batch, self.config.layout.replicas)
         if clip is not None:
             require(clip > 0, "clip", clip, "above 0, or None")
+        self._model.check_tensors()
+        export_plan(self._model)  # what cannot be saved is refused now, and not at a checkpoint
         shape = JobShape(self._model.geometry.spaces, check_dataset(dataset), count, global_batch)
         objects = {} if state is None else state
         sharded = ShardedOptimizer(self._model, optimizer, scheduler, objects)
@@ -137,7 +151,8 @@ class Job:
                 "which would miss changes to their state. Set loader.prefetch=0."
             )
         self._samples = Samples(dataset, collate, micro_batch, self.config.run.seed, shuffle)
-        return self._loop(sharded, shape, self._samples, clip)
+        setup = Setup(self._samples, shape, clip, scheduler, fixed=not carried)
+        return self._loop(sharded, shape, self._samples, setup, clip)
 
     def evaluate(self, fn: Callable[[Any], Any], dataset: Any, *, micro_batch: int) -> float:
         """The weighted mean of `fn(batch)` over the dataset, in eval mode and without gradients.
@@ -155,14 +170,20 @@ class Job:
     def full_state_dict(self, *, trainable_only: bool = False) -> dict[str, Tensor] | None:
         """The unsharded weights on the CPU in the leader, and None in the others.
 
-        Every worker calls it, between steps or after the loop.
+        Every worker calls it, between steps or after the loop. After the loop, the others wait
+        here until the leader is back in ntp, and one of them takes its place if it dies first.
         """
         self._between_steps("job.full_state_dict")
-        runtime, member, weights = self._runtime, self._member, None
+        runtime, member, weights, holder = self._runtime, self._member, None, (0, 0)
+        model = runtime.state.model
+        model.check_tensors()
+        adapters = {name for _, _, name in adapter_tensors(model)} if trainable_only else set()
 
         def work(generation: Generation) -> Ballot:
-            nonlocal weights
+            nonlocal weights, holder
             weights, leader = None, member.record.leader
+            holder = leader, dict(member.record.members)[leader]
+            runtime.state.holdings.buffers.follow()
             corrupt: Corrupt = {}
             runtime.injector.reach("gather")
             if leader in generation.group.workers:
@@ -173,13 +194,28 @@ class Job:
                     leader,
                     self.config.reshard.chunk_bytes,
                     corrupt,
-                    lambda tensor: tensor.requires_grad or not trainable_only,
+                    lambda e: not trainable_only or e.tensor.requires_grad or e.name in adapters,
                 )
             member.audit_next_vote()
             return runtime.state.prepare(member.due, member.progress, corrupt=corrupt)
 
         with self._watching_for_restores(), runtime.stopwatch.on(SAVING):
-            return weights if member.call(work) else None
+            while member.call(work):
+                if self._looping or member.await_delivery(holder):
+                    return weights
+            return None
+
+    def _finish(self) -> NoReturn:
+        """`train` has returned."""
+        if self._samples is not None and self._member.record.generation >= 0:
+            self._runtime.state.between_steps = False
+            self._note_changes()
+        self._member.finish(self._altered)
+
+    def _note_changes(self) -> None:
+        """Weights that the script changes after the loop, as by merging, are no step's."""
+        if self._left_with is not None:
+            self._altered |= self._left_with != self._runtime.state.holdings.digest()
 
     def _between_steps(self, what: str) -> Samples:
         if self._samples is None or self._member.record.generation < 0:
@@ -191,15 +227,21 @@ class Job:
         return self._samples
 
     def _loop(
-        self, optimizer: ShardedOptimizer, shape: JobShape, samples: Samples, clip: float | None
+        self,
+        optimizer: ShardedOptimizer,
+        shape: JobShape,
+        samples: Samples,
+        setup: Setup,
+        clip: float | None,
     ) -> Iterator[Step]:
         runtime, stopwatch = self._runtime, self._runtime.stopwatch
-        loader = Loader(samples, self.config.loader.prefetch, runtime.mesh)
+        prefetch, send = self.config.loader.prefetch, runtime.client.send
+        loader = Loader(samples, prefetch, runtime.mesh, lambda text: send(Remark(text)))
         if self.device.type == "cpu":  # only now: loading should leave nothing behind
             keep_freed_memory()
-        runtime.join(optimizer, shape)
+        runtime.join(optimizer, shape, setup)
         stopwatch.switch(STEP)
-        load = functools.partial(self._load, loader, samples, shape.count, clip)
+        load = functools.partial(self._load, loader, samples, setup, clip)
         for work in self._member.tries(shape.count, load, lambda: stopwatch.on(SAVING)):
             self._degrees = self._member.record.layout.degrees
             self._step = Step(runtime, work)
@@ -208,27 +250,34 @@ class Job:
             stopwatch.switch(LOOP)
             try:
                 yield self._step
+            except GeneratorExit:  # by `break`, or by an exception
+                if is_settled(self._step):
+                    self._left_with = runtime.state.holdings.digest()
+                raise
             finally:
                 self._looping = False
+            runtime.state.between_steps = False
             stopwatch.switch(STEP)
             check_closed(self._step, "job.steps", entered=True)
             if self._rewound is not None:  # the user's code after that call is about to run again
                 optimizer.adopt_settings(self._rewound)
                 self._rewound = None
         self._step, self._reached = None, shape.count
+        self._left_with = runtime.state.holdings.digest()
         stopwatch.switch(LOOP)
 
-    def _load(self, loader: Loader, samples: Samples, count: int, clip: float | None) -> Work:
+    def _load(self, loader: Loader, samples: Samples, setup: Setup, clip: float | None) -> Work:
         """Take up the layout if it is new, and get this replica's batches from its first worker."""
         member, stopwatch = self._member, self._runtime.stopwatch
         generation = member.adopt(overlap=self.config.reshard.mode == "overlapped")
         layout, host, replica = member.record.layout, generation.host_group, generation.seat.replica
         data, own = b"", layout.replicas[replica].samples
+        start = member.progress.cursor + layout.first_sample(replica)
         if host.rank == 0:
-            start = member.progress.cursor + layout.first_sample(replica)
             with stopwatch.on(DATA):
-                data = loader.take(start, own, layout.samples, count - member.progress.step)
+                data = loader.take(start, own, layout.samples, setup.count - member.progress.step)
         data = host.share_bytes(data, host.members[0])
+        setup.batches = start, own, data
         with stopwatch.on(DATA):
             batches = codec.decode(data, self.device, True)
         return Work(generation, batches, samples.sizes(own), clip)
@@ -236,8 +285,11 @@ class Job:
     @contextlib.contextmanager
     def _watching_for_restores(self) -> Iterator[None]:
         """Around a call between steps, in which the job may go back to a saved state."""
+        self._note_changes()
         with torch.inference_mode(False):  # a reshard makes tensors that later steps update
             yield
+        if self._left_with is not None:
+            self._left_with = self._runtime.state.holdings.digest()
         reached = self._reached if self._step is None else self._step.index + self._step.committed
         if self._member.active and self._member.progress.step < reached:
             if not self._looping:

@@ -16,7 +16,8 @@ from ntp.comm.environment import set_for_sharing
 from ntp.comm.store import LOOPBACK
 from ntp.config.loading import resolve
 from ntp.config.settings import Config
-from ntp.control.protocol.messages import Failed, Lost, Started
+from ntp.control.protocol.member import Member
+from ntp.control.protocol.messages import Failed, Lost, Remark, Started
 from ntp.control.service.assignment import Assignment
 from ntp.control.service.channel import Channel
 from ntp.control.service.facts import broken_key, unfit_key
@@ -25,6 +26,7 @@ from ntp.faults.errors import is_device_error
 from ntp.hardware.device import open_device, probe
 from ntp.hardware.identity import bind, identify, nvml_gpus, product_name
 from ntp.job.data import seed_host
+from ntp.job.generation import Generation
 from ntp.job.job import Job
 from ntp.job.runtime import Runtime
 from ntp.launcher.launch import launch
@@ -89,31 +91,56 @@ def _work(train: Train, config: Config, assignment: Assignment, channel: Channel
         member = runtime.member
         torch.manual_seed(config.run.seed)
         seed_host(config.run.seed)
+        job = Job(runtime)
         try:
-            train(Job(runtime))
+            train(job)
         except SystemExit as request:
             if request.code:
                 raise
-        member.finish()
+        job._finish()
     except JobEnded:
         raise
     except BaseException as error:
-        where = f"worker {assignment.worker}"
-        if member is not None and member.record.generation >= 0:
-            where += f" at step {member.progress.step}, generation {member.record.generation}"
-        trace = "".join(traceback.format_exception(error)).rstrip()
-        if isinstance(error, UsageError):
-            channel.send(Failed(f"{error}{_call_site(error)}", 2))
-        elif isinstance(error, StateLostError):
-            channel.send(Failed(str(error)))
-        elif is_device_error(error):
-            channel.send(Lost(*who, "device error", f"In {where}:\n{trace}"))
-            channel.flush()
-            return 1
+        return _report(error, config, assignment, channel, member)
+
+
+def _report(
+    error: BaseException,
+    config: Config,
+    assignment: Assignment,
+    channel: Channel,
+    member: Member[Generation] | None,
+    may_return: bool = True,
+) -> int:
+    """Tell the controller why `train` ended. If it is for a bug, help to save what is committed."""
+    who, where = assignment.who, f"worker {assignment.worker}"
+    joined = member is not None and member.record.generation >= 0
+    if member is not None and joined:
+        where += f" at step {member.progress.step}, generation {member.record.generation}"
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    if is_device_error(error) or (assignment.incarnation and not joined and may_return):
+        reason = "device error"
+        if not is_device_error(error):  # the same script got further before, so it may again
+            reason, cause = "it failed to start", traceback.format_exception_only(error)[-1].strip()
+            channel.send(Remark(f"the replacement of {where} failed to start: {cause}"))
+        channel.send(Lost(*who, reason, f"In {where}:\n{trace}"))
+        channel.flush()
+        return 1
+    failure = Failed(f"{where} raised an exception:\n{trace}")
+    if isinstance(error, UsageError):
+        failure = Failed(f"{error}{_call_site(error)}", 2)
+    elif isinstance(error, StateLostError):
+        failure = Failed(str(error))
+    traceback.clear_frames(error.__traceback__)  # with the activations that it may hold
+    try:
+        if member is None:
+            channel.send(failure)
         else:
-            channel.send(Failed(f"{where} raised an exception:\n{trace}"))
-        # Until the supervisor kills it, so that its peers do not take this for a lost device.
-        time.sleep(config.recovery.hang_timeout_s)
+            member.fail(failure)
+    except Exception as second:
+        return _report(second, config, assignment, channel, None, may_return=False)
+    # Until the supervisor kills it, so that its peers do not take this for a lost device.
+    time.sleep(config.recovery.hang_timeout_s)
     return 1
 
 

@@ -25,26 +25,41 @@ class WeightedSum:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._sums = torch.zeros(3, dtype=torch.float64, device=context.device)
+        self._divided: list[Tensor] = []  # each `num_items_in_batch`, beside its loss's own count
 
-    def add(self, mean: Tensor, weight: Tensor | float | None, samples: int) -> Tensor:
-        """Returns the weight that was used, as a tensor."""
-        tokens = self._context.take_tokens(mean)
-        if weight is None:
-            weight = samples if tokens is None else tokens
-        if not isinstance(weight, Tensor):
-            if not weight >= 0:
-                raise UsageError(f"A loss's weight is a count of items, and {weight} is not.")
-            weight = self._sums.new_full((), weight)
-        weight = weight.detach().to(self._sums).reshape(())
-        # A mean over nothing is NaN, and must add nothing.
-        total = (mean.detach().to(self._sums).reshape(()) * weight).masked_fill(weight == 0, 0)
-        self._sums += torch.stack([total, weight, weight if tokens is None else tokens.to(weight)])
-        return weight
+    def add(
+        self, mean: Tensor, weight: Tensor | float | None, samples: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the factor that makes the loss a sum, and whether it may be NaN over nothing."""
+        items = self._context.items.take(mean, weight is not None)
+        if not (weight is None or isinstance(weight, Tensor) or weight >= 0):
+            raise UsageError(f"A loss's weight is a count of items, and {weight} is not.")
+        count = self._scalar(samples if items is None else items.count)
+        own = factor = count if weight is None else self._scalar(weight)
+        if weight is None and items is not None and items.divisor is not None:
+            factor = self._scalar(items.divisor)
+            self._divided.append(torch.stack([factor, own]))
+        void = own == 0  # a mean over nothing is NaN, and must add nothing
+        total = (self._scalar(mean) * factor).masked_fill(void, 0)
+        self._sums += torch.stack([total, own, own if items is None else count])
+        return factor, None if factor is count else void
 
-    def for_vote(self, tp_rank: int) -> dict[str, Tensor]:
+    def for_vote(self, tp_rank: int, degree: int) -> dict[str, Tensor]:
         """A group's workers have the same sums, so only the first's count."""
-        sums = self._sums.unbind() if tp_rank == 0 else ()
-        return dict(zip(("loss", "weight", "tokens"), sums, strict=False))
+        loss, weight, tokens = self._sums.unbind()
+        if tp_rank:
+            return {"drift": loss}
+        sums = {"loss": loss, "weight": weight, "tokens": tokens, "drift": loss * (1 - degree)}
+        if self._divided:
+            divisors, counts = torch.stack(self._divided).unbind(1)
+            odd = (divisors != counts) & (divisors != weight)
+            sums |= {"divisors": (divisors * odd).sum(), "odd_divisors": odd.sum()}
+        return sums
+
+    def _scalar(self, value: Tensor | float) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.detach().to(self._sums).reshape(())
+        return self._sums.new_full((), value)
 
 
 def begin_batch(device: torch.device, *place: object) -> None:
@@ -88,6 +103,7 @@ class Passes(Observer):
         self._losses = WeightedSum(model.context)
         self._done = 0  # backward passes
         self._in_backward = False
+        self.error: BaseException | None = None  # that cut one of them short
         # A transfer is spread over the edges before the last backward pass. It leaves the last
         # tenth of them free, or a replica that is a little ahead would wait for the others there.
         self._edges, self._transfer_edges = 0, 0.9 * len(model.regions) * max(1, 2 * len(sizes) - 1)
@@ -95,6 +111,8 @@ class Passes(Observer):
         begin_batch(model.device, *seed, 0)
 
     def before_forward(self, region: int) -> None:
+        if self.error is not None:
+            raise self.error
         if self._transfer is not None:
             long, began = self._model.long_regions, time.monotonic()
             with self._transferring():
@@ -109,6 +127,8 @@ class Passes(Observer):
             self._advance_transfer(region)
 
     def backward(self, loss: Tensor, weight: Tensor | float | None) -> None:
+        if self.error is not None:
+            raise self.error
         if self._done == len(self._sizes):
             raise UsageError(
                 "step.backward was called more often than step.batches has micro-batches. Add up "
@@ -120,10 +140,9 @@ class Passes(Observer):
                 f"{getattr(loss, 'shape', '')}. A model returns a loss only if it is given labels."
             )
         self._sync.prepare()
-        given, samples = weight is not None, self._sizes[self._done]
-        weight = self._losses.add(loss, weight, samples)
+        samples = self._sizes[self._done]
         # The user's mean over nothing has NaN for a gradient. The model's own loss does not.
-        self._sync.void = weight == 0 if given else None
+        weight, self._sync.void = self._losses.add(loss, weight, samples)
         for observer in self._observers:
             loss = observer.before_backward(loss)
         if self._done == len(self._sizes) - 1:
@@ -132,6 +151,9 @@ class Passes(Observer):
         try:
             with phase("backward"), self._model.context.products.into(self._sync):
                 (loss * weight.to(torch.promote_types(loss.dtype, torch.float32))).sum().backward()
+        except BaseException as error:
+            self.error = error
+            raise
         finally:
             self._in_backward = False
         for observer in self._observers:
@@ -162,7 +184,8 @@ class Passes(Observer):
         """This worker's parts of the vote's totals, on the device."""
         with phase("sync"):
             squared_norm = self._sync.squared_norm()
-        return {"squared_norm": squared_norm, **self._losses.for_vote(self.meter.rank)}
+        losses = self._losses.for_vote(self.meter.rank, self.meter.size)
+        return {"squared_norm": squared_norm, **losses}
 
     def _advance_transfer(self, coming: int) -> None:
         """The group's next collective follows the chunks, so they go under the long blocks."""

@@ -1,8 +1,7 @@
 """A profiler trace of the steps in `profile.steps`."""
 
 import contextlib
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from ntp import private
 from ntp.config.settings import ProfileConfig
+from ntp.terminal import say
 
 
 def phase(name: str) -> contextlib.AbstractContextManager[object]:
@@ -19,7 +19,11 @@ def phase(name: str) -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def traced(
-    settings: ProfileConfig, run_dir: Path, worker: int, step: int, device: torch.device
+    settings: ProfileConfig,
+    run_dir: Callable[[], Path],
+    worker: int,
+    step: int,
+    device: torch.device,
 ) -> Iterator[None]:
     wanted = step in settings.steps and worker in settings.workers
     if not wanted or private.profiler_enabled():
@@ -29,11 +33,11 @@ def traced(
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
     with profile(activities=activities) as profiler, phase("step"):
         yield
-    path = run_dir / f"trace-step{step}-worker{worker}.json"
+    name = f"trace-step{step}-worker{worker}.json"
     try:
-        profiler.export_chrome_trace(str(path))
+        profiler.export_chrome_trace(str(run_dir() / name))
     except (OSError, RuntimeError) as error:
-        print(f"ntp: warning: {path} was not written: {error}", file=sys.stderr)
+        say(f"warning: {name} was not written: {error}")
 
 
 _NOTHING = contextlib.nullcontext()

@@ -5,7 +5,6 @@ import faulthandler
 import functools
 import os
 import time
-from pathlib import Path
 
 import torch
 
@@ -29,6 +28,7 @@ from ntp.job import injection
 from ntp.job.flops import count_flops
 from ntp.job.generation import Generation
 from ntp.job.pace import Pace
+from ntp.job.resuming import Restorer, Setup
 from ntp.job.saving import Saver
 from ntp.job.state import TrainingState
 from ntp.job.stopwatch import Stopwatch
@@ -47,7 +47,8 @@ class Runtime:
         device: torch.device,
         nvlink: str,
     ) -> None:
-        self.config, self.run_dir = config, Path(assignment.job_start.dir)
+        self.config, self.folder = config, assignment.folder
+        self._warned: set[str] = set()
         self._assignment, self._nvlink = assignment, nvlink
         who, worker, recovery = assignment.who, assignment.worker, config.recovery
         address: str | None = assignment.host.address
@@ -76,13 +77,16 @@ class Runtime:
         self.client.listen(self._hear)
         self.client.beat(recovery.beat_s, self._pulse)
 
-    def join(self, optimizer: ShardedOptimizer, shape: m.JobShape) -> None:
+    def join(self, optimizer: ShardedOptimizer, shape: m.JobShape, setup: Setup) -> None:
         """At `job.steps`. Returns when this worker is a member of a generation."""
         config, assignment, holdings = self.config, self._assignment, Holdings(optimizer)
-        saver = Saver(config, assignment, self.client.channel, holdings, self.injector)
+        channel = self.client.channel
+        saver = Saver(config, assignment, channel, holdings, self.injector, setup)
+        restorer = Restorer(config, assignment, channel, holdings, setup)
         self.state = TrainingState(
-            config, holdings, saver, self.mesh, self.client, self.stopwatch, self.injector
+            config, holdings, saver, restorer, self.mesh, self.client, self.stopwatch, self.injector
         )
+        first = config.snapshot_every > 0 and channel.latest().generation < 0
         gib = config.layout.memory_gib
         limit = memory_bytes(self.mesh.device) if gib is None else int(gib * 2**30)
         ready = m.Ready(
@@ -94,13 +98,20 @@ class Runtime:
             assignment.host.first,
             self._nvlink,
             count_flops(holdings.model),
+            first and saver.save_as_built(),
         )
         self.member.enrol(self.state, ready)
 
+    def warn(self, message: str) -> None:
+        """Of what all workers find alike: the leader logs it, once."""
+        if self.member.is_leader and message not in self._warned:
+            self._warned.add(message)
+            self.client.send(m.Remark(message))
+
     def _hear(self, record: m.Record) -> None:
         if (who := self._assignment.who) in record.evicted:  # so none of the user's code may run
-            path = self.run_dir / "stacks-{}.{}.txt".format(*who)
-            with contextlib.suppress(OSError), path.open("w") as file:
+            name = "stacks-{}.{}.txt".format(*who)
+            with contextlib.suppress(OSError), (self.folder.path() / name).open("w") as file:
                 faulthandler.dump_traceback(file, all_threads=True)
             os._exit(1)
         self.member.hear(record)

@@ -6,13 +6,12 @@ written only after that vote, which also carries the audit.
 """
 
 import contextlib
-import errno
 import functools
 import os
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,22 +22,17 @@ from ntp.control.protocol.due_work import DueWork
 from ntp.control.service.assignment import Assignment
 from ntp.control.service.channel import Channel
 from ntp.faults.injector import Injector
+from ntp.job.resuming import Setup
 from ntp.layout.layout import Layout
 from ntp.layout.units import REPLICATED, Holding
-from ntp.state.checksum import checksum, flat_bytes, like
+from ntp.parallel.saved_form import export_plan
+from ntp.state.checksum import like
 from ntp.state.live.holdings import Holdings
-from ntp.state.storage import contents, remote, snapshots
+from ntp.state.storage import contents, frozen, snapshots
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.mapping import Mapping
-from ntp.state.storage.parts import (
-    LocalPart,
-    Parts,
-    StoredPiece,
-    aligned,
-    check_dtype,
-    map_part,
-    write_part,
-)
+from ntp.state.storage.parts import FROZEN, aligned, check_dtype, map_part
+from ntp.state.storage.writing import StagedPart
 
 
 class Saver:
@@ -51,11 +45,12 @@ class Saver:
         channel: Channel,
         holdings: Holdings,
         injector: Injector,
+        setup: Setup,
     ) -> None:
         self._config, self._assignment, self._channel = config, assignment, channel
         self._optimizer, self._holdings, self._injector = holdings.optimizer, holdings, injector
-        self._who = assignment.who
-        self._checkpoints = Checkpoints(Path(assignment.job_start.dir))
+        self._who, self._setup = assignment.who, setup
+        self._checkpoints = Checkpoints(assignment.folder.path)
         self._copier = ThreadPoolExecutor(1, "ntp-copy")
         self._writer = ThreadPoolExecutor(1, "ntp-write")
         self._device = holdings.model.device
@@ -65,7 +60,10 @@ class Saver:
         self._planned: list[Callable[[], None]] = []
         self._copying: list[Future[None]] = []
         self._writing: Future[None] | None = None
-        self._staged: Callable[[], None] | None = None  # writes a checkpoint
+        self._awaited_s = 0.0  # for that write
+        self._staged: Callable[[], None] | None = None  # writes a checkpoint, or says why not
+        self._snapshot_begun: m.Archive | None = None
+        self._frozen_on_disk = -1, ""  # the generation of its latest part, and that one's digest
         self._warned: set[str] = set()
         self.failed = False  # to write the planned snapshot
         self.blocked = False  # on a copy or a disk, which is no sign of a hang
@@ -73,8 +71,17 @@ class Saver:
             if config.snapshot_every or config.checkpoint.every:
                 check_dtype(entry.name, entry.tensor)
         if config.snapshot_every and assignment.incarnation == 0:
-            snapshots.check_room(holdings.state_bytes() * assignment.host.count)
-        self._map_buffers()
+            snapshots.check_room(holdings.snapshot_bytes() * assignment.host.count)
+        with contextlib.suppress(OSError):  # the first snapshot reports it
+            for slot in range(len(assignment.snapshots)):  # a replacement finds them full, and
+                self._mapping(slot)  # registers them before the job waits for that
+
+    def save_as_built(self) -> bool:
+        """Before the first generation, so that no death in it loses a unit. True if that worked."""
+        self._snapshot(m.AS_BUILT, self._optimizer.describe())
+        self.wait()
+        saved, self.failed = not self.failed, False
+        return saved
 
     def plan(self, layout: Layout, due: DueWork) -> None:
         self.abandon()
@@ -83,6 +90,7 @@ class Saver:
             description = describe() if layout.group_of(worker).workers[0] == worker else None
             self._planned.append(lambda: self._snapshot(snapshot, description))
         if checkpoint := due.checkpoint:
+            self._holdings.model.check_tensors()
             share = contents.duty(self._holdings.model.geometry, layout, worker)
             text, writers = describe() if share.weights[REPLICATED] else None, len(layout.seats)
             self._planned.append(lambda: self._checkpoint(checkpoint, share, text, writers))
@@ -95,50 +103,39 @@ class Saver:
     def wait(self, durable: bool = False) -> None:
         """Wait until the live tensors may change; with `durable`, until the files are written."""
         while self._copying:
-            self._await(self._copying.pop())
+            self._await(self._copying.pop(), None)
         if durable:
-            self._await(self._writing)
+            self._await_disk(self._config.recovery.patience_s / 2)
 
-    def confirm(self) -> None:
+    def confirm(self, unsaved: bool, announces: bool) -> None:
+        """With `unsaved`, some worker has failed to take the snapshot."""
+        if (snapshot := self._snapshot_begun) is not None:
+            if unsaved:  # half a snapshot is of no use, and a returning worker needs the memory
+                self._copy(functools.partial(self._release, snapshot.slot))
+            elif announces:
+                self._channel.facts.set_snapshot(snapshot)
         if self._staged is not None:
-            self._writing = self._writer.submit(self._staged)
+            self._staged()
         self.abandon()
 
     def abandon(self) -> None:
-        self._planned, self._staged, self.failed = [], None, False
+        self._planned, self._staged, self._snapshot_begun, self.failed = [], None, None, False
 
-    def restore(self, archive: m.Archive, record: m.Record) -> None:
-        if archive.kind == m.SNAPSHOT:
-            parts, where = self._open_snapshot(archive, record), "The snapshot"
-        else:
-            parts = self._checkpoints.open(archive)
-            where = str(self._checkpoints.folder(archive.step))
-        wanted = record.layout.holding(self._holdings.model.geometry, self._assignment.worker)
-        contents.restore(self._holdings, wanted, parts, where)
-
-    def _open_snapshot(self, archive: m.Archive, record: m.Record) -> Parts:
-        """The nearest copy is read, so that the audit which follows compares independent ones."""
-        worker, barred = self._assignment.worker, dict(record.barred)
-        own, job = self._assignment.host, self._assignment.job_start.job
-        peers = set(record.layout.group_of(worker).workers)
-        hosts = [h for h in self._channel.facts.hosts() if h.first not in (own.first, *record.away)]
-        hosts.sort(key=lambda host: peers.isdisjoint(host.workers))
-        near = sorted(
-            own.workers, key=lambda w: (barred.get(w) == m.QUARANTINED, w != worker, w not in peers)
-        )
-        local = map(LocalPart, snapshots.paths(self._channel.store, near, archive.slot))
-        timeout_s = self._config.recovery.host_s
-        far = (part for h in hosts for part in remote.parts_of(h, job, archive.slot, timeout_s))
-        identity = {"step": archive.step, "generation": archive.generation}
-        return Parts(local, identity, far)
-
-    def _await(self, work: Future[None] | None) -> None:
+    def _await(self, work: Future[None], timeout_s: float | None) -> bool:
         self.blocked = True
         try:
-            if work is not None:
+            if done := bool(wait([work], timeout_s).done):
                 work.result()
+            return done
         finally:
             self.blocked = False
+
+    def _await_disk(self, most_s: float) -> bool:
+        """Returns whether no part is being written. Each is waited for only so long in all."""
+        began = time.monotonic()
+        done = self._writing is None or self._await(self._writing, max(0, most_s - self._awaited_s))
+        self._awaited_s += time.monotonic() - began
+        return done
 
     @functools.cached_property
     def _job(self) -> dict[str, Any]:
@@ -169,11 +166,9 @@ class Saver:
             self._mappings[slot] = Mapping(fd, self._device)
         return self._mappings[slot]
 
-    def _map_buffers(self) -> None:
-        """A replacement finds them full, and registers them before the job waits for that."""
-        with contextlib.suppress(OSError):  # the first snapshot reports it
-            for slot in range(len(self._assignment.snapshots)):
-                self._mapping(slot)
+    def _release(self, slot: int) -> None:
+        with contextlib.suppress(OSError):
+            self._mapping(slot).resize(0)
 
     def _warn(self, kind: str, message: m.Message) -> None:
         if kind not in self._warned:
@@ -189,65 +184,69 @@ class Saver:
             self._warn("unregistered", m.Remark(warning))
 
     def _snapshot(self, archive: m.Archive, description: bytes | None) -> None:
-        pieces = list(contents.pieces(self._holdings, self._holdings.stored, description))
-        about = self._about(archive, description is not None)
+        changing, fixed = contents.pieces(self._holdings, self._holdings.stored, description)
+        about, paths = self._about(archive, description is not None), self._assignment.snapshots
+        self._snapshot_begun = archive
 
         def write() -> None:
             try:
-                map_part(mapping := self._mapping(archive.slot), pieces, about)
+                if digest := frozen.keep_in_memory(fixed, paths, archive.slot, self._mapping):
+                    about[FROZEN] = digest
+                map_part(mapping := self._mapping(archive.slot), changing, about)
                 self._warn_if_unregistered(mapping)
             except OSError as error:
                 self.failed = True
-                self._warn("failed", m.Saved(*self._who, archive, error=error.strerror))
+                self._warn("failed", m.Saved(*self._who, archive, error=_why(error)))
 
         self._copy(write)
 
     def _checkpoint(
         self, archive: m.Archive, share: Holding, description: bytes | None, writers: int
     ) -> None:
-        self._await(self._writing)  # one is staged at a time
-        live = aligned(contents.pieces(self._holdings, share, description))
+        def fail(why: str) -> None:
+            failure = m.Saved(*self._who, archive, writers, error=why)
+            self._staged = functools.partial(self._channel.send, failure)
+
+        if not self._await_disk(self._config.recovery.hang_timeout_s):  # one is staged at a time
+            return fail(f"the disk has yet to take worker {self._who[0]}'s part of the one before")
+        changing, fixed = map(aligned, contents.pieces(self._holdings, share, description))
         about = self._about(archive, description is not None)
         if description is not None:
-            about["export"] = contents.export_plan(self._optimizer)
+            model = self._holdings.model
+            about |= {"export": export_plan(model), "setup": self._setup.describe()}
+            about |= {"structure": model.structure, "options": model.options}
 
         def stage() -> None:
+            digest = frozen.digest_of(fixed)
+            unwritten = [] if self._frozen_on_disk == (archive.generation, digest) else fixed
+            live = aligned([*changing, *unwritten])
             try:
                 mapping = self._mapping(None)
                 mapping.resize(sum(piece.values.nbytes for piece in live))
             except OSError as error:
-                failure = m.Saved(*self._who, archive, writers, error=error.strerror)
-                self._staged = functools.partial(self._channel.send, failure)
-                return
+                return fail(_why(error))
             copies, sums = mapping.fill(0, [piece.values for piece in live])
             self._warn_if_unregistered(mapping)
-            staged = [
-                replace(piece, values=like(copy, piece.values))
-                for piece, copy in zip(live, copies, strict=True)
-            ]
-            self._staged = functools.partial(self._write, archive, staged, sums, about, writers)
+            pairs = zip(live, copies, strict=True)
+            staged = [replace(piece, values=like(copy, piece.values)) for piece, copy in pairs]
+            part = StagedPart(staged, sums, about, digest, {piece.key for piece in unwritten})
+            self._staged = functools.partial(self._begin_writing, archive, part, writers)
 
         self._copy(stage)
 
-    def _write(
-        self,
-        archive: m.Archive,
-        pieces: list[StoredPiece],
-        sums: list[int],
-        about: dict[str, Any],
-        writers: int,
-    ) -> None:
-        folder, worker = self._checkpoints.partial(archive), self._assignment.worker
-        size, problem = 0, None
-        try:
-            if [int(checksum(flat_bytes(piece.values))) for piece in pieces] != sums:
-                garbled = f"worker {worker}'s part was garbled on its way from the device"
-                raise OSError(errno.EIO, garbled)
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / f"part-{worker:05d}.safetensors").open("wb") as file:
-                size = write_part(file.fileno(), pieces, about)
-                self._injector.reach("save")
-                os.fsync(file.fileno())
-        except OSError as error:
-            problem = error.strerror
-        self._channel.send(m.Saved(*self._who, archive, writers, size, problem))
+    def _begin_writing(self, archive: m.Archive, part: StagedPart, writers: int) -> None:
+        def write() -> None:
+            size, problem, self._frozen_on_disk = 0, None, (-1, "")
+            try:
+                reach = functools.partial(self._injector.reach, "save")
+                size = part.write(self._checkpoints, archive, self._assignment.worker, reach)
+                self._frozen_on_disk = archive.generation, part.digest
+            except OSError as error:
+                problem = _why(error)
+            self._channel.send(m.Saved(*self._who, archive, writers, size, problem))
+
+        self._writing, self._awaited_s = self._writer.submit(write), 0.0
+
+
+def _why(error: OSError) -> str:
+    return error.strerror or str(error) or type(error).__name__

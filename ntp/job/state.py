@@ -15,10 +15,12 @@ from ntp.control.protocol.due_work import DueWork
 from ntp.control.protocol.interfaces import Ballot, State
 from ntp.control.service.client import ControllerClient
 from ntp.faults.injector import Injector
+from ntp.job import agreement
 from ntp.job.checks import Checks
 from ntp.job.generation import Generation
 from ntp.job.membership import Membership
 from ntp.job.profiling import phase
+from ntp.job.resuming import Restorer
 from ntp.job.saving import Saver
 from ntp.job.stopwatch import CHECKPOINT, EVALUATION, LOOP, RECOVERY, SAVING, Stopwatch
 from ntp.job.vote import Vote
@@ -36,24 +38,43 @@ class TrainingState(State[Generation]):
         config: Config,
         holdings: Holdings,
         saver: Saver,
+        restorer: Restorer,
         mesh: Mesh,
         client: ControllerClient,
         stopwatch: Stopwatch,
         injector: Injector,
     ) -> None:
-        self.holdings, self.saver = holdings, saver
+        self.holdings, self.saver, self._restorer = holdings, saver, restorer
         self.model, self.optimizer = holdings.model, holdings.optimizer
         self._config, self._mesh, self._client = config, mesh, client
         self._stopwatch, self._injector = stopwatch, injector
         self._record = m.Record()
         self._generation: Generation | None = None
         self._unreadable = False  # the record's `restore`
+        self._objects: bytes | None = None  # the user's, as they were when the open step began
+        self._digests: dict[str, float] = {}  # of those, for the next vote
+        self.between_steps = False  # a step has committed, and the loop's body has yet to end
+
+    def begin_step(self) -> None:
+        """Note what a step changes before its vote: the user's objects, and the buffers."""
+        self._objects, self.between_steps = self.optimizer.save_objects(), False
+        self.holdings.buffers.remember()
+
+    def end_step(self, committed: bool) -> None:
+        objects, self._objects = self._objects, None
+        if committed:
+            self.between_steps = True
+        elif objects is not None:
+            self.optimizer.clear_gradients()
+            self.optimizer.load_objects(objects)
+            self.holdings.buffers.roll_back()
 
     def take_up(self, record: m.Record) -> Generation:
+        self.holdings.buffers.follow()
         with self._stopwatch.on(RECOVERY):
             if record.restore is not None and self._mesh.worker in record.layout.seats:
                 try:
-                    self.saver.restore(record.restore, record)
+                    self._restorer.restore(record.restore, record)
                 except UnreadableError as error:
                     self._unreadable = True
                     self._mesh.fail(str(error))
@@ -64,7 +85,12 @@ class TrainingState(State[Generation]):
 
     def save(self, due: DueWork) -> None:
         assert self._generation is not None
+        if self.optimizer.names:
+            unsure = self._record.closes and self.between_steps and self._record.restore is None
+            self._digests = agreement.digest_sums(self.optimizer.digest_objects(), unsure)
         with self._stopwatch.on(CHECKPOINT):
+            if self._objects is None:
+                self.holdings.buffers.remember()
             self.saver.plan(self._record.layout, due)
             if self._generation.transfer is None:
                 self.saver.start()
@@ -80,6 +106,7 @@ class TrainingState(State[Generation]):
         """`sums` are named as in `Totals`. Here is a step's one read from the device."""
         generation, mesh, record = self._generation, self._mesh, self._record
         assert generation is not None
+        self.holdings.buffers.follow()
         transfer, checks = generation.transfer, Checks([] if corrupt is None else [corrupt])
         if transfer is not None:
             with self._stopwatch.on(RECOVERY), phase("transfer"):
@@ -104,6 +131,7 @@ class TrainingState(State[Generation]):
             self.saver.wait()
         totals = m.Totals(
             **dict(zip(sums, numbers, strict=True)),  # type: ignore[arg-type]
+            **self._digests,  # type: ignore[arg-type]
             received_bytes=0 if transfer is None else transfer.received_bytes,
             unsaved=self.saver.failed,
             garbled=evidence.garbled,
@@ -121,13 +149,16 @@ class TrainingState(State[Generation]):
             if ballot.is_step:
                 self._injector.reach("vote")
             totals, times = vote.result()
+        if self.optimizer.names and not (totals.garbled or totals.skew):
+            agreement.check_objects(totals, self.optimizer.names)
         if whole_s and host.rank == 0:
             self._client.send(m.Timed(*self._client.who, self._record.generation, times, whole_s))
         return totals
 
-    def settle(self, ballot: Ballot) -> None:
+    def settle(self, ballot: Ballot, totals: m.Totals) -> None:
         self.holdings.settle()
-        self.saver.confirm()
+        self.saver.confirm(totals.unsaved, self._mesh.worker in witnesses(self._record.layout))
+        self._digests = {}
         if not ballot.is_step:
             causes = {EVALUATION: EVALUATION, SAVING: CHECKPOINT}
             self._log_interlude(causes.get(self._stopwatch.cause, RECOVERY))
@@ -162,6 +193,9 @@ class TrainingState(State[Generation]):
             self._generation.close()
         self._record, self._generation, self._unreadable = successor, None, False
         self.saver.abandon()
+        self._digests = {}
+        if successor.closes:  # and so no open step will be left in the usual way
+            self.end_step(committed=False)
         if (share := dict(successor.resets).get(self._mesh.worker)) is not None:
             self.holdings.reset(Holding.of(share))
         self._stopwatch.reset()

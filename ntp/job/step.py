@@ -12,6 +12,7 @@ from torch import Tensor
 from ntp.control.protocol.messages import StepResult, Totals
 from ntp.errors import Interrupted, UsageError
 from ntp.faults.errors import is_device_error
+from ntp.job.agreement import check_losses
 from ntp.job.generation import Generation
 from ntp.job.injection import FaultPoints
 from ntp.job.meter import Meter
@@ -21,6 +22,11 @@ from ntp.job.profiling import phase, traced
 from ntp.job.runtime import Runtime
 from ntp.job.stopwatch import LOOP, STEP
 from ntp.parallel.layers.region import Reducer
+
+_CAUGHT = (
+    "The script caught this around step.backward, but half of that pass is already in the step's "
+    "gradients, so the job ends. If memory ran out, lower micro_batch and run it again."
+)
 
 
 @dataclass(frozen=True)
@@ -62,10 +68,10 @@ class Step:
         self._state = "open"
         runtime, member, model = self._runtime, self._runtime.member, self._runtime.state.model
         runtime.stopwatch.switch(STEP)
-        where = runtime.run_dir, member.worker, self.index, model.device
+        where = runtime.folder.path, member.worker, self.index, model.device
         self._trace.enter_context(traced(runtime.config.profile, *where))
         self._began = time.monotonic()
-        self._objects = runtime.state.optimizer.save_objects()
+        runtime.state.begin_step()
         if self._work is not None and not member.runs(self._work.generation):
             self._work = None  # a call since the yield met a fault, and the batches are stale
         if self._work is None:
@@ -106,12 +112,17 @@ class Step:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        work, passes, optimizer = self._work, self._passes, self._runtime.state.optimizer
+        work, passes = self._work, self._passes
+        caught = None if error is not None or passes is None else passes.error
+        error = error or caught
         self._state, self._work, self._passes = "closed", None, None  # so a kept step is small
         self._bindings.close()
         with self._trace:
             if error is not None and not self._comes_from_a_halt(error):
                 self._error = error
+                if caught is not None:
+                    caught.add_note(_CAUGHT)
+                    raise caught
                 return False
             try:
                 if work is not None and passes is not None:
@@ -119,9 +130,7 @@ class Step:
             except BaseException as failure:
                 self._error = failure
                 raise
-            if not self.committed:
-                optimizer.clear_gradients()
-                optimizer.load_objects(self._objects)
+            self._runtime.state.end_step(committed=False)
             self._runtime.stopwatch.switch(LOOP)
         return True
 
@@ -129,7 +138,7 @@ class Step:
         """Prepare, vote, apply, publish. `reach` marks the phases that injected faults name."""
         runtime = self._runtime
         member, state, reach = runtime.member, runtime.state, runtime.injector.reach
-        sync, totals, verdict_s = work.generation.sync, None, 0.0
+        sync, totals, verdict_s, audited = work.generation.sync, None, 0.0, False
         try:
             if interrupted:
                 raise Interrupted
@@ -140,6 +149,7 @@ class Step:
             warmed_up = self.index > member.record.progress.step  # past a layout's first step
             times = passes.meter.read() if warmed_up else ballot.times
             reach("commit")
+            audited = member.due.audit
             # Vote: once it has passed in one worker, every worker must go on to apply.
             totals = member.vote(replace(ballot, is_step=True, times=times))
         except Interrupted:
@@ -148,6 +158,7 @@ class Step:
                 totals = member.await_verdict()
                 verdict_s = time.monotonic() - halted
         if totals is not None:
+            check_losses(totals, member.progress.votes == 1, audited, runtime.warn)
             scale = self._take_totals(totals, work.clip)
             reach("optimizer")
             if not self.skipped:
@@ -157,6 +168,7 @@ class Step:
                     # Publish: the model gets the new weights. It may be repeated.
                     state.optimizer.publish()
             self.committed = True
+            state.end_step(committed=True)
             member.committed(self._result(totals, verdict_s))
         member.follow_verdict()
         member.note_leader()
@@ -216,3 +228,8 @@ def check_closed(step: Step | None, what: str, entered: bool = False) -> None:
         raise UsageError(f"{what} cannot be called inside `with step:`. Call it after the block.")
     if entered and step._state == "new":
         raise UsageError(f"Step {step.index} was never entered: put its work inside `with step:`.")
+
+
+def is_settled(step: Step) -> bool:
+    """Whether nothing of it can still be running on the device, so that a read will not hang."""
+    return step._state != "open" and step._error is None and not step._runtime.mesh.halted

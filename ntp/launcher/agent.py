@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 from torch.distributed import DistError
 
@@ -23,6 +22,7 @@ from ntp.control.service.assignment import Host, JobStart
 from ntp.control.service.channel import Channel, DeposedError
 from ntp.control.service.clock import Silence
 from ntp.control.service.driver import TICK_S, Driver
+from ntp.goodput.folder import RunFolder
 from ntp.state.storage import snapshots
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.remote import serve_parts
@@ -38,10 +38,12 @@ def agent_key(host: Host) -> str:
     return f"agents/{host.first}"
 
 
-def run_agent(config: Config, address: Address, host: Host, job_start: JobStart) -> int:
+def run_agent(
+    config: Config, address: Address, host: Host, job_start: JobStart, folder: RunFolder
+) -> int:
     """If it returns 0, the supervisor starts another agent if the job goes on."""
     with contextlib.suppress(DistError):  # the supervisor finds that out for itself
-        return _Agent(config, Channel(address), host, job_start).run()
+        return _Agent(config, Channel(address), host, job_start).run(folder)
     return 0
 
 
@@ -58,13 +60,13 @@ class _Agent:
             port = serve_parts(host.address, job_start.job, paths)
             channel.facts.announce(replace(host, port=port))
 
-    def run(self) -> int:
+    def run(self, folder: RunFolder) -> int:
         controller_channel = Channel(self._channel.address)
         record = self._stand_by(controller_channel)
         if record is None:
             return 0
-        checkpoints = Checkpoints(Path(self._job_start.dir))
-        driver = Driver(self._config, controller_channel, checkpoints, self._job_start)
+        checkpoints = Checkpoints(folder.path)
+        driver = Driver(self._config, controller_channel, checkpoints, self._job_start, folder)
         driving = threading.Thread(target=self._drive, args=(driver, record), daemon=True)
         driving.start()
         stuck, next_beat, next_ring = Silence(2 * TICK_S), 0.0, 0.0

@@ -10,14 +10,13 @@ import fcntl
 import os
 import select
 import signal
-import sys
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn
 
 from ntp import private
 from ntp.config.settings import NOTICES
-from ntp.launcher import death_pipe
+from ntp.launcher import death_pipe, output
 from ntp.waiting import poll_until
 
 _PR_SET_PDEATHSIG = 1
@@ -33,7 +32,7 @@ class Child:
 
         `with_death_pipe` costs the child a thread, and lets `dying` know of its death early.
         """
-        _flush()
+        output.flush()
         supervisor = os.getpid()
         parent_pipe, self._parent_pipe = os.pipe()
         ends: tuple[int | None, int | None] = os.pipe() if with_death_pipe else (None, None)
@@ -108,7 +107,7 @@ class Child:
         try:
             os.setpgid(0, 0)
             self._close(*self._descriptors)
-            _handle((signal.SIGINT, signal.SIGHUP), signal.SIG_DFL)
+            _handle((signal.SIGINT,), signal.SIG_DFL)
             disregard_notices()
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it prints from the background
             fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, -os.getpid())
@@ -133,23 +132,20 @@ def leave(code: int) -> NoReturn:
     try:
         if code == 0:
             private.run_exit_handlers()
-        _flush()
+        output.flush(drain=True)
     finally:
         os._exit(code)
 
 
 def disregard_notices() -> None:
     """A scheduler may send its notice to every process. It is the supervisor's to act on."""
-    _handle(NOTICES, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: _handle(NOTICES, signal.SIG_DFL))
+    numbers = (*NOTICES, signal.SIGHUP)
+    _handle(numbers, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: _handle(numbers, signal.SIG_DFL))
 
 
 def _handle(numbers: Iterable[int], handler: Any) -> None:
+    """A signal that the launcher ignores stays ignored."""
     for number in numbers:
-        signal.signal(number, handler)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)

@@ -16,13 +16,14 @@ from ntp.comm.store import LOOPBACK, Address, await_listener, own_address
 from ntp.config.settings import Config, split_address
 from ntp.control.service.assignment import Assignment, Host, JobStart
 from ntp.errors import UsageError
+from ntp.goodput.folder import hold_folder
 from ntp.hardware.device import choose_kind
 from ntp.launcher.agent import run_agent
 from ntp.launcher.child import disregard_notices, leave
 from ntp.launcher.launch_store import LaunchStore
 from ntp.launcher.monitor import run_monitor
+from ntp.launcher.output import lossy_output
 from ntp.launcher.rendezvous import AlreadyRunError, Rendezvous
-from ntp.launcher.sinks import Sinks
 from ntp.launcher.site import Launcher, Site
 from ntp.launcher.spawn import Spawner, inherited_assignment
 from ntp.launcher.supervisor import Supervisor
@@ -37,6 +38,7 @@ _calls = itertools.count()
 _LINGER_S = 1.0
 
 
+@lossy_output()
 def launch(settings: Callable[[], Config], main: Main) -> int:
     """Run a job to its end, and return its exit code. Each child runs `main`."""
     call, launched = next(_calls), time.time()
@@ -126,21 +128,22 @@ class _Launch:
         }
         for index in site.indices:  # an earlier launch may have had other GPUs
             channel.facts.set_gpu(first + index, "")
-        folder, facts = rendezvous.open_folder(host, held)
+        run_dir, facts = rendezvous.open_folder(host, held)
+        folder = held.enter_context(hold_folder(run_dir))
         launched = min(self.launched, facts["time"])
-        job_start = JobStart(facts["job"], launched, str(folder), spawner.device_kind)
-        base = Assignment(self.call, channel.address, job_start, host, gpu=site.gpu)
+        job_start = JobStart(facts["job"], launched, folder.name, spawner.device_kind)
+        base = Assignment(self.call, channel.address, job_start, host, gpu=site.gpu, folder=folder)
         own = [replace(base, worker=first + i, snapshots=buffers.get(i, ())) for i in site.indices]
         # Slurm may hide from each task the GPUs of the others, and then each watches its own.
         bound = launcher is not None and launcher.bound
         watched = Host(first + site.indices[0], 1) if bound else host
         leads, agent, monitor = 0 in site.indices, None, None
         if leads:
-            agent = functools.partial(run_agent, config, channel.address, host, job_start)
+            agent = functools.partial(run_agent, config, channel.address, host, job_start, folder)
         if (leads or bound) and config.uses_nvml(job_start.device):
             monitor = functools.partial(run_monitor, config, channel.address, watched)
-        sinks, siblings = Sinks(config, folder), () if launcher is None else launcher.siblings
-        supervisor = Supervisor(rendezvous, host, config, agent, monitor, sinks, siblings)
+        siblings = () if launcher is None else launcher.siblings
+        supervisor = Supervisor(rendezvous, host, config, agent, monitor, folder, siblings)
         recovery = config.recovery
         gc.freeze()  # so that the workers' collections do not copy the pages they share
         try:

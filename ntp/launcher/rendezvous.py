@@ -34,7 +34,7 @@ _QUIET_S = 5.0  # after which a wait says what it is for
 _SAME_LAUNCH_S = 60.0
 _SHARED = (
     *("layout", "batch", "sync", "reshard", "snapshot", "checkpoint", "audit"),
-    *("stragglers", "power", "pace"),
+    *("stragglers", "power", "pace", "resume"),
 )
 
 

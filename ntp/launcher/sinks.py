@@ -7,10 +7,10 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from ntp.config.settings import NOTICES, Config
 from ntp.goodput.events import FILE_NAME
+from ntp.goodput.folder import RunFolder
 from ntp.goodput.sink import EXPLAINED, FINISH
 from ntp.launcher.child import Child
 from ntp.terminal import say
@@ -33,13 +33,13 @@ class _Sink:
 
 
 class Sinks:
-    def __init__(self, config: Config, run_dir: Path) -> None:
-        log, prometheus = str(run_dir / FILE_NAME), config.prometheus
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._folder, self._name, prometheus = folder, folder.name, config.prometheus
         self._sinks = []
         if config.wandb.project is not None:
-            self._sinks.append(_Sink("wandb", [log, config.wandb.project]))
+            self._sinks.append(_Sink("wandb", [config.wandb.project]))
         if prometheus.port is not None:
-            self._sinks.append(_Sink("prometheus", [log, prometheus.host, str(prometheus.port)]))
+            self._sinks.append(_Sink("prometheus", [prometheus.host, str(prometheus.port)]))
 
     @property
     def children(self) -> list[Child]:
@@ -47,12 +47,14 @@ class Sinks:
 
     def keep(self, wanted: bool, warn: Callable[[str], None]) -> None:
         """Never waits. One that fails is started again, after twice as long each time."""
-        now = time.monotonic()
+        now, before = time.monotonic(), self._name
+        self._name = self._folder.present_name()
+        wanted = wanted and not self._name.endswith(" (deleted)")
         for sink in self._sinks:
             if (child := sink.child) is None:
                 if wanted and now >= sink.due:
                     try:
-                        sink.child = _start(sink)
+                        sink.child = _start(sink, f"{self._name}/{FILE_NAME}")
                     except OSError as error:
                         warn(f"the {sink.kind} sink cannot start: {error.strerror}")
                         sink.due = now + _LONGEST_WAIT_S
@@ -64,6 +66,9 @@ class Sinks:
                 sink.child = None
             elif not wanted:
                 child.kill()
+            elif self._name != before:  # or it would read the log of whatever takes the old name
+                child.abandon()
+                sink.child = None
 
     def finish(self, hurried: Callable[[], bool]) -> None:
         began = time.monotonic()
@@ -78,14 +83,15 @@ class Sinks:
                     break
 
 
-def _start(sink: _Sink) -> Child:
+def _start(sink: _Sink, log: str) -> Child:
     def execute() -> int:
-        for number in NOTICES:
+        for number in (*NOTICES, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that nothing can prompt
         os.dup2(2, 1)
         path = json.dumps(list(map(str, sys.path)))
-        os.execv(sys.executable, [sys.executable, "-c", _PROGRAM, path, sink.kind, *sink.arguments])
+        words = [path, sink.kind, log, *sink.arguments]
+        os.execv(sys.executable, [sys.executable, "-c", _PROGRAM, *words])
 
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [FINISH])
     try:

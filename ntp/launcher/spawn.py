@@ -11,6 +11,7 @@ import torch
 from ntp.comm.store import Address
 from ntp.control.service.assignment import Assignment, Host, JobStart
 from ntp.errors import UsageError
+from ntp.goodput.folder import RunFolder
 from ntp.launcher.child import Child
 
 _VARIABLE = "NTP_ASSIGNMENT"
@@ -21,7 +22,7 @@ def inherited_assignment() -> Assignment | None:
     fields = json.loads(os.environ.get(_VARIABLE, "{}"))
     if fields.pop("pid", None) != os.getpid():
         return None
-    parts = {"address": Address, "job_start": JobStart, "host": Host}
+    parts = {"address": Address, "job_start": JobStart, "host": Host, "folder": RunFolder}
     return Assignment(**fields | {name: cls(**fields[name]) for name, cls in parts.items()})
 
 

@@ -1,5 +1,6 @@
 """The parent of a host's workers until the job ends. It has no other thread, so it can fork."""
 
+import contextlib
 import math
 import select
 import signal
@@ -13,6 +14,8 @@ from ntp.config.settings import NOTICES, Config
 from ntp.control.protocol.messages import Failed, Lost, Preempted, Record, Remark
 from ntp.control.service.assignment import Host
 from ntp.control.service.clock import Silence
+from ntp.goodput.events import EventLog, last_event, prepare_log
+from ntp.goodput.folder import RunFolder
 from ntp.launcher.agent import BUG, agent_key
 from ntp.launcher.child import Child
 from ntp.launcher.monitor import RESTORE_S
@@ -41,7 +44,7 @@ class Supervisor:
         config: Config,
         agent: Callable[[], int] | None,
         monitor: Callable[[], int] | None,
-        sinks: Sinks,
+        folder: RunFolder,
         siblings: Sequence[int],
     ) -> None:
         self._rendezvous, self._channel = rendezvous, rendezvous.channel
@@ -52,7 +55,7 @@ class Supervisor:
         self._agent_starts: list[float] = []
         self._monitor_main, self._monitor_due = monitor, 0.0
         self._monitor: Child | None = None
-        self._sinks = sinks
+        self._folder, self._sinks = folder, Sinks(config, folder)
         self._siblings = siblings  # the host's other supervisors, unless torchrun watches them
         self._signal: int | None = None
         self._grace_ends = math.inf
@@ -88,7 +91,7 @@ class Supervisor:
 
     def _note(self, number: int) -> None:
         self._signal = number  # so that Ctrl-C cuts a grace period short
-        grace_s = self._config.preemption.grace_s if number in NOTICES else 0.0
+        grace_s = self._config.preemption.grace_s if number != signal.SIGINT else 0.0
         self._grace_ends = min(self._grace_ends, time.monotonic() + grace_s)
 
     def _fail(self, message: str) -> int:
@@ -124,7 +127,7 @@ class Supervisor:
                 if number != announced:
                     announced, give_up_at = number, min(give_up_at, now + self._announce(number))
                 elif now > give_up_at:
-                    return 128 + number
+                    return self._give_up(number)
             for worker in workers:
                 worker.advance(now, record)
 
@@ -149,6 +152,7 @@ class Supervisor:
             if alone or (controls and ended.exit_code == BUG):  # which the next would meet too
                 end = Record(exit_code=1, reason=reason, controller=self._host.first)
                 self._channel.overrule(end)
+                self._log_end(reason, 1)
             raise _SupervisorEnds(reason)
         self._agent_silence.after(now)
         self._agent = Child(self._agent_main)
@@ -163,8 +167,9 @@ class Supervisor:
         """Tell the controller of a signal. Returns how long it has to end the job."""
         name = signal.Signals(number).name
         if number not in NOTICES:
-            self._channel.send(Failed(f"stopped by {name}", 128 + number))
-            return _GRACE_S
+            saves = number != signal.SIGINT  # which is in a hurry
+            self._channel.send(Failed(f"stopped by {name}", 128 + number, saves))
+            return _GRACE_S + saves * self._config.preemption.grace_s
         # When one supervisor dies, torchrun sends the others SIGTERM. That is no preemption.
         pids = self._channel.facts.supervisor_pids(self._host)
         dead = [worker for worker, pid in pids.items() if not _exists(pid)]
@@ -179,6 +184,31 @@ class Supervisor:
             )
         self._channel.send(Preempted(f"preempted by {name}"))
         return self._config.preemption.grace_s + _GRACE_S
+
+    def _give_up(self, number: int) -> int:
+        """The controller has not ended the job in time."""
+        reason = f"stopped by {signal.Signals(number).name}, before the last steps were saved"
+        if self._agent is not None:
+            self._agent.abandon()
+            self._log_end(reason, 128 + number)
+            self._fail(reason)
+        return 128 + number
+
+    def _log_end(self, reason: str, exit_code: int) -> None:
+        """In place of this host's controller, which is dead. A child waits for the disk."""
+
+        def write() -> int:
+            end = {"event": "end", "time": time.time(), "reason": reason, "exit_code": exit_code}
+            with contextlib.suppress(OSError):
+                if last_event(run_dir := self._folder.path()).get("event") != "end":
+                    prepare_log(run_dir)
+                    EventLog(run_dir).write(end)
+            return 1
+
+        if self._channel.latest().controller == self._host.first:
+            child = Child(write)
+            child.wait(_GRACE_S)
+            child.abandon()
 
     def _wind_down(self, workers: Sequence[WorkerProcess], record: Record, exit_code: int) -> int:
         """Workers that finished may still be running the user's exit handlers."""

@@ -4,18 +4,28 @@ import functools
 import math
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from ntp import private
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
 from ntp.layout.units import Geometry, Share
+from ntp.parallel.identity import identify_model
 from ntp.parallel.layers.blocks import ShardedAttention, ShardedMLP
 from ntp.parallel.layers.experts import ShardedExperts
+from ntp.parallel.layers.items import counter_for
+from ntp.parallel.layers.projection import override
 from ntp.parallel.layers.region import Context, refuse_fp16
-from ntp.parallel.layers.vocabulary import ShardedEmbedding, ShardedHead
+from ntp.parallel.layers.vocabulary import (
+    ShardedEmbedding,
+    ShardedHead,
+    count_tokens,
+    has_standard_loss,
+)
 from ntp.parallel.plans import plan as forms
 from ntp.parallel.plans.families import plan_for, refuse_old_transformers, unwrap
 from ntp.parallel.plans.placement import Cut
@@ -41,21 +51,31 @@ class ShardedModel:
         grid: Grid,
         device: torch.device,
         gather_logits: bool = False,
+        warn: Callable[[str], None] = lambda message: None,
     ) -> None:
         if not isinstance(module, nn.Module):
             raise UsageError(f"job.parallelize takes an nn.Module, not a {type(module).__name__}.")
         refuse_old_transformers(module)
-        self.module, self.device = module, device
+        self.module, self.device = private.unwrapped(module), device
         self.root = unwrap(module)
-        self.context = Context(device)
-        registry = Registry(module, grid.tp)
+        self.origin: Path | None = None  # the folder that its weights came from
+        self.context = Context(device, warn)
+        registry = Registry(self.module, grid.tp)
         plan = plan_for(self.root) if plan is None else plan
         self._blocks = _blocks(registry, self.root, plan, gather_logits)
         spaces, self.entries = registry.finish()
         self.parameters = [e for e in self.entries if isinstance(e.tensor, nn.Parameter)]
+        stored = {id(entry.tensor): entry for entry in self.entries}
+        self.buffer_places = [
+            (stored[id(buffer)], owner, name)
+            for owner in self.module.modules()
+            for name, buffer in owner.named_buffers(recurse=False)
+            if id(buffer) in stored
+        ]
         self.regions, self.layers = registry.regions, registry.layers
         self.heads = [block.module for block in self._blocks if isinstance(block, ShardedHead)]
         self.geometry = Geometry(spaces, grid)
+        self.structure, self.options = identify_model(self.module, self.root, spaces)
         self.share = self.geometry.nothing
         for entry in self.parameters:
             if entry.tensor.requires_grad:
@@ -82,10 +102,33 @@ class ShardedModel:
             store(buffer, buffer.detach(), self.device)
         for block in self._blocks:
             block.install(self.context)
+        if counter := counter_for(self.root, self.context.items):
+            override(self.root, counter, compiles=True)
+        elif not self.heads and has_standard_loss(self.root):
+            count_tokens(self.root, self.context)
         for module in self.module.modules():
             if hasattr(type(module), "save_pretrained"):
                 _guard_saving(module)
         self.resized(share)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The module's, of its very tensors, and under the names that it has without wrappers."""
+        stored = self.module.state_dict(keep_vars=True)
+        return {private.plain_name(name): value for name, value in stored.items()}
+
+    def check_tensors(self) -> None:
+        """Refuse a model that has gained or resized a tensor since it was sharded."""
+        placements = {id(entry.tensor): entry.placement for entry in self.entries}
+        for name, tensor in self.state_dict().items():
+            if not isinstance(tensor, Tensor) or name.endswith("_extra_state"):
+                continue
+            known = placements.get(id(tensor))
+            if known is None or tensor.shape != known.shape_of(known.cut(self.share)):
+                raise UsageError(
+                    f"{name} was added, replaced or resized after job.parallelize, so it would "
+                    "not be saved or survive a fault. Make that change before the call, or, if it "
+                    "is a cache, register it with persistent=False."
+                )
 
     def resized(self, share: Share) -> None:
         """The tensors now store that share."""

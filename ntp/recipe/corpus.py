@@ -3,12 +3,11 @@
 import contextlib
 import fcntl
 import functools
-import glob
 import hashlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,9 +17,9 @@ from tqdm import tqdm
 from ntp import UsageError
 from ntp.recipe.settings import DataConfig
 from ntp.recipe.text import Passage, passages, suffix
-from ntp.recipe.tokens import TokenFile
+from ntp.recipe.tokens import TOKEN_SUFFIXES, TokenFile
 
-_CACHE_FORMAT = 1  # in every key, so that a change of the reading rules makes new files
+_CACHE_FORMAT = 2  # in every key, so that a change of the reading rules makes new files
 _BATCH_CHARS = 1 << 20
 
 
@@ -49,18 +48,19 @@ class Tokenizer:
         return np.fromiter(itertools.chain.from_iterable(rows), self.dtype)
 
 
-def prepare(data: DataConfig, tokenizer: Callable[[], Tokenizer], vocab: int) -> list[TokenFile]:
-    """`tokenizer` is called only if there is text."""
-    cache = Path(data.cache_dir).expanduser() if data.cache_dir else _default_cache()
-    if data.path is None:
+def prepare(
+    data: DataConfig, paths: Sequence[Path], tokenizer: Callable[[], Tokenizer], vocab: int
+) -> list[TokenFile]:
+    """`tokenizer` is called only if there is text. With no paths, that is Python's manual."""
+    cache = cache_dir(data)
+    if not paths:
         return [_python_manual(cache, tokenizer(), vocab)]
-    paths = _expand(data.path)
     files = []
     with _progress(sum(path.stat().st_size for path in paths)) as on_read:
         for path in paths:
             stat = path.stat()
             stamp = (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            if path.suffix.lower() in (".bin", ".npy"):
+            if path.suffix.lower() in TOKEN_SUFFIXES:
                 file = TokenFile.open(path, data.token_dtype)
             else:
                 text = passages(path, data.field, on_read)
@@ -73,28 +73,10 @@ def prepare(data: DataConfig, tokenizer: Callable[[], Tokenizer], vocab: int) ->
     return files
 
 
-def _default_cache() -> Path:
+def cache_dir(data: DataConfig) -> Path:
+    if data.cache_dir:
+        return Path(data.cache_dir).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ntp")
-
-
-def _expand(setting: str) -> list[Path]:
-    """A file, a folder, a pattern, or a list of those in brackets."""
-    parts = [setting]
-    if setting.startswith("[") and setting.endswith("]") and not os.path.exists(setting):
-        parts = [part.strip().strip("'\"") for part in setting[1:-1].split(",")]
-    paths = []
-    for part in map(os.path.expanduser, parts):
-        if os.path.isdir(part):
-            found = glob.glob(os.path.join(glob.escape(part), "**"), recursive=True)
-        else:
-            found = [part] if os.path.exists(part) else glob.glob(part, recursive=True)
-        if not (files := sorted(Path(name) for name in found if os.path.isfile(name))):
-            raise UsageError(
-                f"data.path: there is no file at {part!r}. Name a file, a folder or a pattern, or "
-                "leave data.path out to train on Python's manual."
-            )
-        paths += files
-    return paths
 
 
 def _python_manual(cache: Path, tokenizer: Tokenizer, vocab: int) -> TokenFile:
@@ -114,7 +96,8 @@ def _tokenized(
             file.write(tokenizer.encode(batch).tobytes())
 
     path = _cached(cache / f"{_digest(key, tokenizer.identity)}.bin", write)
-    return TokenFile.open(path, tokenizer.dtype.name, name)
+    dtype = tokenizer.dtype
+    return TokenFile(path, dtype, 0, path.stat().st_size // dtype.itemsize, name)
 
 
 def _check_ids(

@@ -1,5 +1,6 @@
 """The two kinds of model that `ntp train` takes: the built-in Llama, and a Hugging Face one."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ class BuiltIn:
         name = config.data.tokenizer
         self.tokenizer = Tokenizer() if name is None else _tokenizer(sources, name)
         self.vocab = config.model.vocab or self.tokenizer.size
+        self.forward_options: dict[str, Any] = {}
 
     def build(self) -> Llama:
         s = self._settings
@@ -38,14 +40,14 @@ class BuiltIn:
             model = self.build()
         return job.parallelize(model, init=Llama.init_weights)
 
-    def save(self, model: Any, weights: dict[str, Tensor], folder: Path) -> Path:
+    def save(self, model: Any, weights: dict[str, Tensor], folder: Path) -> None:
         from safetensors.torch import save_file
 
         if self._settings.tied:
             weights = {name: value for name, value in weights.items() if name != "lm_head.weight"}
-        folder.mkdir(exist_ok=True)
         save_file(weights, folder / "model.safetensors")
-        return folder
+        if self.tokenizer.inner is not None:
+            self.tokenizer.inner.save_pretrained(folder)
 
 
 class HuggingFace:
@@ -56,7 +58,7 @@ class HuggingFace:
         self._name = os.path.expanduser(config.model.name or "")
         library = _transformers("model.name")
         self._config = sources.load(library.AutoConfig, self._name, "model.name")
-        self._config.use_cache = False
+        self.forward_options: dict[str, Any] = {"use_cache": False}
         self.vocab: int = self._config.get_text_config().vocab_size
         limit = getattr(self._config, "max_position_embeddings", None)
         if limit is not None and config.data.seq_len > limit:
@@ -66,6 +68,8 @@ class HuggingFace:
             )
         self._tokenizer_name = config.data.tokenizer or self._name
         self._tokenizer: Tokenizer | None = None
+        if config.data.tokenizer is not None:
+            self._tokenizer = _tokenizer(sources, self._tokenizer_name)
         try:
             self.build()
         except ValueError:
@@ -91,12 +95,10 @@ class HuggingFace:
             return job.parallelize(model, weights=self._name)
         return job.parallelize(model, init=True)
 
-    def save(self, model: Any, weights: dict[str, Tensor], folder: Path) -> Path:
-        model.config.use_cache = True
+    def save(self, model: Any, weights: dict[str, Tensor], folder: Path) -> None:
         model.save_pretrained(folder, state_dict=weights)
-        if self._tokenizer is not None:
-            self._tokenizer.inner.save_pretrained(folder)
-        return folder
+        with contextlib.suppress(UsageError):  # a model that is trained on token ids may have none
+            self.tokenizer.inner.save_pretrained(folder)
 
 
 def _transformers(key: str) -> Any:

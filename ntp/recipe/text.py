@@ -9,6 +9,7 @@ from pathlib import Path
 from ntp import UsageError
 from ntp.decoding import is_text, open_text
 
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MAX_LINE_CHARS = 64 << 20
 _PASSAGE_CHARS = 64 << 10
 
@@ -23,25 +24,25 @@ def suffix(path: Path) -> str:
 def passages(path: Path, field: str, on_read: Callable[[int], None]) -> Iterator[Passage]:
     """A text file is one document, and each line of JSON is one. `on_read` gets bytes consumed."""
     lines = _lines(path, on_read)
-    if suffix(path) in (".jsonl", ".ndjson", ".json"):
+    if suffix(path) in JSON_SUFFIXES:
         for number, line in lines:
-            if text := _field(line, field, f"{path}, line {number}"):
+            if line.strip() and (text := _field(line, field, f"{path}, line {number}")):
                 yield text, True
         return
     block: list[str] = []
-    size = 0
+    size, blank = 0, True
     for _, line in lines:
-        if size >= _PASSAGE_CHARS:
+        if size >= _PASSAGE_CHARS and not blank:
             yield "".join(block), False
             block, size = [], 0
         block.append(f"{line}\n")
-        size += len(line)
-    if block:
+        size, blank = size + len(line) + 1, blank and not line.strip()
+    if not blank:
         yield "".join(block), True
 
 
 def _lines(path: Path, on_read: Callable[[int], None]) -> Iterator[tuple[int, str]]:
-    """Numbered, without their endings, and without the blank ones."""
+    """Numbered, and without their endings."""
     number = position = 0
     try:
         with path.open("rb") as raw:
@@ -57,8 +58,7 @@ def _lines(path: Path, on_read: Callable[[int], None]) -> Iterator[tuple[int, st
                 # Files joined by `cat` have a BOM where each began.
                 line = line.removesuffix("\n").lstrip("\ufeff")
                 _check(line, path, number)
-                if line.strip():
-                    yield number, line
+                yield number, line
             on_read(raw.tell() - position)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 
 from ntp import UsageError
+from ntp.recipe.token_formats import extent
 
+TOKEN_SUFFIXES = (".bin", ".npy")
 _SCAN_TOKENS = 1 << 20
 _LARGE_PAGE = 2 << 20
 
@@ -30,24 +32,9 @@ class TokenFile:
         return self.name == str(self.path)
 
     @staticmethod
-    def open(path: Path, dtype: str, name: str | None = None) -> "TokenFile":
-        """A `.npy` file states its own type; anything else is bare little-endian `dtype`."""
-        name, size = name or str(path), path.stat().st_size
-        if path.suffix.lower() != ".npy" or size == 0:
-            kind = np.dtype(dtype).newbyteorder("<")
-            if size % kind.itemsize:
-                raise UsageError(
-                    f"{name} has {size} bytes, which is no whole number of {dtype} tokens. Set "
-                    "data.token_dtype to the type that it was written with."
-                )
-            return TokenFile(path, kind, 0, size // kind.itemsize, name)
-        try:
-            array = np.lib.format.open_memmap(path, "r")
-        except (OSError, ValueError) as error:
-            raise UsageError(f"Cannot read {name}: {error}. Write it with numpy.save.") from None
-        if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
-            raise UsageError(f"{name} must hold integers in C order, and holds {array.dtype}.")
-        return TokenFile(path, array.dtype, array.offset, array.size, name)
+    def open(path: Path, dtype: str) -> "TokenFile":
+        """A user's. It is bare little-endian `dtype`, unless it states its own type."""
+        return TokenFile(path, *extent(path, dtype), str(path))
 
     def check_ids(self, vocab: int, on_read: Callable[[int], None]) -> None:
         for start in range(0, self.length, _SCAN_TOKENS):

@@ -1,7 +1,9 @@
 """The training loop of `ntp train`, written against ntp's public API."""
 
+import functools
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,14 +12,17 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import default_collate
 
 import ntp
+from ntp.config.hub import TOKENIZER_FOLDER
 from ntp.config.loading import load
-from ntp.recipe import corpus
+from ntp.recipe import corpus, data_files, outputs
 from ntp.recipe.models import BuiltIn, HuggingFace
 from ntp.recipe.settings import TrainConfig
 from ntp.recipe.sources import Sources
 from ntp.recipe.tokens import pack
+from ntp.terminal import say
 
 VERIFY_TOLERANCE = 1e-5
+_MOST_NAMED = 20
 
 
 class Recipe:
@@ -29,19 +34,36 @@ class Recipe:
         self.sources = Sources(config.run.dir)
         kind = BuiltIn if config.model.name is None else HuggingFace
         self.model = kind(config, self.sources)
-        files = corpus.prepare(config.data, lambda: self.model.tokenizer, self.model.vocab)
+        data, paths, self._skipped = config.data, list[Path](), list[Path]()
+        run_dir = None if config.run.dir is None else Path(config.run.dir).expanduser()
+        if data.path is not None:
+            own = [folder.resolve() for folder in (run_dir, corpus.cache_dir(data)) if folder]
+            paths, self._skipped = data_files.find(data.path, own)
+        self._copies_tokenizer = data.tokenizer is not None  # for `ntp export`
+        if run_dir is not None:
+            self._check_outputs(run_dir, paths)
+        files = corpus.prepare(data, paths, lambda: self.model.tokenizer, self.model.vocab)
         self.training, self.validation = pack(files, config.data.seq_len, config.data.validation)
         return config
 
     def train(self, job: ntp.Job) -> None:
         config, loop = self.config, self.config.train
         self.sources.pin(job.run_dir)
+        if job.is_leader and self._skipped:
+            more = f" and {len(self._skipped) - _MOST_NAMED} more" * (
+                len(self._skipped) > _MOST_NAMED
+            )
+            say(f"skipped as no data: {', '.join(map(str, self._skipped[:_MOST_NAMED]))}{more}")
+        if job.worker == 0 and self._copies_tokenizer:
+            outputs.replace(
+                job.run_dir / TOKENIZER_FOLDER, self.model.tokenizer.inner.save_pretrained
+            )
         model = self.model.parallelize(job, whole=loop.verify)
         optimizer, scheduler = self._optimizer(model)
 
         def loss_of(batch: dict[str, Tensor]) -> Tensor:
             with torch.autocast(job.device.type, torch.bfloat16, enabled=config.model.autocast):
-                return model(**batch).loss
+                return model(**batch, **self.model.forward_options).loss
 
         for step in job.steps(
             self.training,
@@ -70,9 +92,25 @@ class Recipe:
 
         weights = job.full_state_dict() if loop.save or loop.verify else None
         if weights is not None and loop.save:
-            _say(f"saved the weights in {self.model.save(model, weights, job.run_dir / 'model')}")
+            folder = job.run_dir / outputs.MODEL_FOLDER
+            outputs.replace(folder, functools.partial(self.model.save, model, weights))
+            _say(f"saved the weights in {folder}")
         if weights is not None and loop.verify:
             self._verify(weights)
+
+    def _check_outputs(self, run_dir: Path, data: Sequence[Path]) -> None:
+        config = self.config
+        named = {config.model.name: "model.name", config.data.tokenizer: "data.tokenizer"}
+        inputs = {Path(name).expanduser(): key for name, key in named.items() if name}
+        inputs = {path: key for path, key in inputs.items() if path.exists()}
+        copy = (run_dir / TOKENIZER_FOLDER).resolve()
+        if any(key == "data.tokenizer" and path.resolve() == copy for path, key in inputs.items()):
+            self._copies_tokenizer = False
+        inputs |= dict.fromkeys(data, "data.path")
+        if config.train.save:
+            outputs.check(run_dir, outputs.MODEL_FOLDER, inputs)
+        if self._copies_tokenizer:
+            outputs.check(run_dir, TOKENIZER_FOLDER, inputs)
 
     def _optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, LambdaLR]:
         """Weight decay on matrices alone; a linear warm-up, then a cosine."""

@@ -5,7 +5,9 @@ from torch import Tensor
 
 
 def flat_bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().contiguous().view(-1)
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    if len(flat) == 1:  # which counts as contiguous with any stride
+        flat = flat.as_strided((1,), (1,))
     return flat.view(torch.uint8) if len(flat) else flat.new_empty(0, dtype=torch.uint8)
 
 

@@ -6,8 +6,10 @@ The form is the length of a JSON text in 8 bytes, the text, and then the tensors
 import dataclasses
 import json
 import sys
-from collections import Counter, OrderedDict, UserDict, deque
+import zlib
+from collections import Counter, OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -17,13 +19,23 @@ from torch import Tensor
 from ntp.errors import UsageError
 from ntp.state.checksum import raw
 
-_SEQUENCES: dict[str, Any] = {c.__name__: c for c in (list, tuple, set, frozenset)}
+_SEQUENCES: dict[str, Any] = {c.__name__: c for c in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {c.__name__: c for c in (dict, OrderedDict, Counter)}
+_FACTORIES = {"NoneType": None, **_SEQUENCES, **_MAPPINGS, "int": int, "float": float, "str": str}
+_EXACT = (type(None), bool, int, float, str, bytes, deque, Tensor, torch.nn.Parameter, np.ndarray)
 _MAX_DEPTH = 64
 
 
-def encode(value: Any, what: str) -> bytes:
-    """`what` names the value in the error for a part that cannot be carried."""
+def digest(value: Any, what: str) -> int:
+    """The same for equal values, in whatever order their sets and dicts were filled."""
+    return zlib.crc32(encode(value, what, ordered=True))
+
+
+def encode(value: Any, what: str, exact: bool = False, ordered: bool = False) -> bytes:
+    """`what` names the value in the error for a part that cannot be carried.
+
+    An object of an unknown subclass comes back as one of its base; with `exact`, it is refused.
+    """
     blobs: list[bytes] = []
 
     def blob(data: bytes) -> int:
@@ -36,6 +48,19 @@ def encode(value: Any, what: str) -> bytes:
 
         if depth > _MAX_DEPTH:
             raise UsageError(f"{what} is nested more than {_MAX_DEPTH} deep, or contains itself.")
+        name = [type(item).__module__, type(item).__qualname__]
+        if isinstance(item, Enum) and _find(*name) is type(item):
+            return ["enum", name, pack(item.value, path, depth + 1)]
+        if type(item) is defaultdict and item.default_factory in _FACTORIES.values():
+            factory = getattr(item.default_factory, "__name__", "NoneType")
+            return ["defaultdict", factory, pack(dict(item), path, depth)]
+        if exact and not _keeps_its_type(item, _find(*name)):
+            raise UsageError(
+                f"{path} is a {type(item).__name__}, which would not come back as one after a "
+                "fault. Convert it to plain data in state_dict, and back in load_state_dict."
+            )
+        if ordered and isinstance(item, Mapping | set | frozenset):
+            item = sorted(item.items() if isinstance(item, Mapping) else item, key=_order)
         if isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biufcSU":
             scalar = isinstance(item, np.generic)
             return ["array", item.dtype.str, item.shape, scalar, blob(item.tobytes())]
@@ -52,7 +77,6 @@ def encode(value: Any, what: str) -> bytes:
             ]
         if isinstance(item, bytes):
             return ["bytes", blob(item)]
-        name = [type(item).__module__, type(item).__qualname__]
         if isinstance(item, Mapping):
             kind = type(item).__name__ if type(item) in _MAPPINGS.values() else "dict"
             keys, values = each((key, key) for key in item), each(item.items())
@@ -62,7 +86,7 @@ def encode(value: Any, what: str) -> bytes:
         if _is_record(type(item)) and _find(*name) is type(item):
             fields = _fields(item)
             return ["record", name, list(fields), each(fields.items())]
-        for kind, cls in _SEQUENCES.items():
+        for kind, cls in reversed(_SEQUENCES.items()):
             if isinstance(item, cls) and not hasattr(item, "_fields"):
                 return ["sequence", kind, each(enumerate(item))]
         raise UsageError(
@@ -98,6 +122,10 @@ def decode(data: bytes, device: torch.device, all_to_device: bool = False) -> An
             case ["array", dtype, shape, scalar, size]:
                 array = np.frombuffer(take(size), dtype=dtype).reshape(shape)
                 return array[()] if scalar else array
+            case ["enum", name, value]:
+                return _member(_find(*name), unpack(value))
+            case ["defaultdict", factory, pairs]:
+                return defaultdict(_FACTORIES[factory], unpack(pairs))
             case ["bytes", size]:
                 return bytes(take(size))
             case ["sequence", kind, items]:
@@ -120,6 +148,24 @@ def _find(module: str, name: str) -> Any:
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     return found if isinstance(found, type) else None
+
+
+def _order(item: Any) -> str:
+    return repr(item[0] if isinstance(item, tuple) and item else item)
+
+
+def _keeps_its_type(item: Any, found: Any) -> bool:
+    if found is type(item) and (_is_record(found) or isinstance(item, UserDict)):
+        return True
+    known = (*_EXACT, *_SEQUENCES.values(), *_MAPPINGS.values())
+    bases = (*known, Mapping)
+    return type(item) in known or isinstance(item, np.generic) or not isinstance(item, bases)
+
+
+def _member(cls: Any, value: Any) -> Any:
+    if not (isinstance(cls, type) and issubclass(cls, Enum)):
+        raise UsageError("A worker sent a member of an enum that this one has not defined.")
+    return cls(value)
 
 
 def _is_record(cls: Any) -> bool:

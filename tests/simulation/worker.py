@@ -247,7 +247,7 @@ class Worker:
         if due and due.checkpoint:
             self._staged = due.checkpoint, (self._share, self.state)
 
-    def settle(self, ballot):
+    def settle(self, ballot, totals):
         self.held, staged, self._staged = self._share, self._staged, None
         writers = len(self.record.layout.workers)
 

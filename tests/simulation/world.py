@@ -83,8 +83,12 @@ class Driver:
             world.invariants.logged(action.event, action.fields)
         elif isinstance(action, Seal):
             world.invariants.sealed(action.archive)
-            world.checkpoints.append(action.archive)
-            self.controller.handle(m.Sealed(action.archive), world.now - self.lost_s)
+            world.after(world.delay(), lambda: self._seal(action.archive))
+
+    def _seal(self, archive):
+        if self.alive:
+            self.world.checkpoints.append(archive)
+            self.host.sender.outbox.send(m.Sealed(archive))
 
 
 class Host:

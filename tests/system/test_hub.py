@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import ntp
 from ntp.config.hub import FILE_NAME, pinned
-from ntp.parallel.weights.pretrained import locate
+from ntp.parallel.weights.files import locate
 from ntp.recipe.sources import Sources
 from tests.support import families
 from tests.support.hub import NAME, Hub

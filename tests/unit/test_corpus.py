@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import ntp
-from ntp.recipe import corpus, text
+from ntp.recipe import corpus, data_files, text
 from ntp.recipe.settings import DataConfig
 from ntp.recipe.tokens import pack
 from tests.support import families
@@ -23,7 +23,8 @@ EXPECTED = "".join(f"{line}\n" for line in LINES).encode()
 
 
 def read(path, vocab=256, **settings):
-    files = corpus.prepare(DataConfig(str(path), **settings), corpus.Tokenizer, vocab)
+    paths, _ = data_files.find(str(path), ())
+    files = corpus.prepare(DataConfig(**settings), paths, corpus.Tokenizer, vocab)
     (sample,) = pack(files, sum(file.length for file in files), 0)[0]
     return sample["input_ids"].tolist()
 
@@ -83,7 +84,8 @@ def test_many_files_of_every_kind_are_packed_end_to_end():
     assert read("data [1]", 311, field="body") == everything
     assert read("data*/[ab].*", 311) == everything[:11]
     assert read("[data*/b.npy, data*/a.bin]", 311) == everything[5:11] + everything[:5]
-    files = corpus.prepare(DataConfig("data [1]", "body"), corpus.Tokenizer, 311)
+    paths, _ = data_files.find("data [1]", ())
+    files = corpus.prepare(DataConfig(field="body"), paths, corpus.Tokenizer, 311)
     training, held_out = ([s["labels"].tolist() for s in part] for part in pack(files, 4, 0.3))
     assert (training, held_out) == ([everything[:4], everything[4:8]], [everything[8:12]])
 

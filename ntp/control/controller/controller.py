@@ -5,7 +5,7 @@
     RUN   --all have built the proposal's groups, or are late with them; preemption--> PAUSE
     RUN, PAUSE --a worker is lost or hung, or a collective fails--> HALT
     PAUSE, HALT --every live member has reported--> RUN, in the next generation
-    any   --all have finished; a bug; no copy or archive of a unit is left--> ended
+    any   --all have finished; a bug; no copy or archive of a unit is left--> ended, see `ending`
 
 `handle` first notes what a message says, and then makes whichever transition is due. A recovery is
 `_lose`, then `_take_report` for each survivor, then `_next_generation`.
@@ -14,7 +14,8 @@ A new controller starts from the last record, in whatever state that is. Every l
 repeats its latest messages, so each message may come twice.
 """
 
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -22,8 +23,9 @@ from ntp.config.settings import Config
 from ntp.config.verdicts import DRAIN, EVICT
 from ntp.control.controller import explain, next_generation
 from ntp.control.controller.diagnosis import Diagnosis
+from ntp.control.controller.ending import LastSave
 from ntp.control.controller.liveness import Liveness
-from ntp.control.controller.log_events import History, layout_line, step_lines
+from ntp.control.controller.log_events import History, layout_line, resume_line, step_lines
 from ntp.control.controller.proposals import Proposals
 from ntp.control.controller.restore_points import RestorePoints
 from ntp.control.controller.roster import Roster
@@ -67,7 +69,9 @@ class Controller:
         self._overhead = SavingOverhead(config)
         self._proposals = Proposals(roster, self._tuner, config.recovery.hang_timeout_s, now)
         self._restore_points = RestorePoints(checkpoints, config)
-        self._restore_points.begun([record.progress.snapshot])
+        self._restore_points.begun([record.progress.snapshot, *history.snapshots])
+        self._last_save = LastSave(config, self._restore_points, now)
+        self._finished_at: float | None = None  # when the last returned from `train`
         self._diagnosis = Diagnosis(config, roster, self._restore_points, record.link_check)
         self._liveness = Liveness(config.recovery)
         self._liveness.begin(roster.members, now)
@@ -78,14 +82,8 @@ class Controller:
         if self.record.exit_code is not None:
             return self._tuner.read_back(message) if isinstance(message, m.Power) else []
         self._now, self._actions, before = now, [], self.record
-        try:
-            self._receive(message)
-            if self.record.exit_code is None:
-                self._advance()
-        except UsageError as error:
-            self._end(str(error), 2)
-        except StateLostError as error:
-            self._end(self._diagnosis.end_reason(error), 1)
+        if self._attempt(lambda: self._receive(message)) and not self._attempt(self._advance):
+            self._attempt(self._advance)  # towards the last save
         self._amend(**self._roster.orders(), link_check=self._diagnosis.link_check)
         return self._actions + ([Publish(self.record)] if self.record is not before else [])
 
@@ -102,22 +100,42 @@ class Controller:
 
     # Transitions.
 
+    def _attempt(self, work: Callable[[], None]) -> bool:
+        """Returns False if that made the job fail."""
+        try:
+            work()
+        except UsageError as error:
+            self._fail(m.Failed(str(error), 2, saves=True))
+        except StateLostError as error:
+            reason = str(error) if self.record.notes.ending else self._diagnosis.end_reason(error)
+            self._fail(m.Failed(reason, saves=self.record.notes.ending is None))
+        else:
+            return True
+        return False
+
     def _advance(self) -> None:
-        roster = self._roster
-        if self.record.generation < 0:
+        roster, ending = self._roster, self.record.notes.ending
+        if self.record.exit_code is not None:
+            pass
+        elif ending and (end := self._last_save.outcome(self.record, self._now)):
+            self._end(*end)
+        elif self.record.generation < 0:
             heard = len(roster.waiting) + len(roster.dead) + len(roster.finished)
             if heard >= roster.size and not roster.unheard():
                 self._first_generation()
         elif self.planner is None or self._first is None:  # after a takeover
             if not (roster.members or roster.awaited()):
                 raise StateLostError("No worker is left to train.")
-        elif roster.active and roster.active <= roster.finished.keys():
+        elif self._all_finished() and not ending:
             self._finish(self._first.shape.count)
         elif self.record.state != m.RUN and len(self._reports) == len(roster.members):
             self.planner = self._tuner.tuned(self.planner)
             self._next_generation(self.planner, self._first.shape.count)
         else:
             self.record = self._proposals.advance(self.record, self.planner, self._now)
+
+    def _all_finished(self) -> bool:
+        return bool(self._roster.active) and self._roster.active <= self._roster.finished.keys()
 
     def _halt(self) -> None:
         self._amend(state=m.HALT)
@@ -131,11 +149,18 @@ class Controller:
             raise UsageError(explain.left_early(roster.finished))
         if roster.finished:
             return self._end("finished", 0)
-        if self.planner is None or self._first is None:
-            raise StateLostError("No worker reached job.steps.")
-        planner = self.planner = self._tuner.tuned(self.planner)
-        resume = self._restore_points.best()
-        record = next_generation.first_record(planner, self.record, roster, resume)
+        try:
+            if self.planner is None or self._first is None:
+                raise StateLostError("No worker reached job.steps.")
+            planner = self.planner = self._tuner.tuned(self.planner)
+            resume = self._restore_points.best()
+            record = next_generation.first_record(planner, self.record, roster, resume)
+        except StateLostError:
+            if self._config.recovery.rejoin_after_s is not None and roster.awaited():
+                return None  # a replacement builds what is missing
+            raise
+        record = record.noting(shape=_digest(self._first.shape))
+        self._restore_points.begun([record.progress.snapshot])
         if warning := explain.crossings(record.layout, planner.links):
             self._log("warning", message=warning)
         self._begin(planner, record, self._first.item_bytes)
@@ -149,29 +174,37 @@ class Controller:
         if not diagnosis.conclude(self.record, reports, verdict, self._commits.next, self._actions):
             return
         fallback = self._restore_points.best()
-        if diagnosis.tainted and fallback is None:
-            raise StateLostError(explain.NOTHING_AUDITED)
-        record = next_generation.decide(
-            self._config, planner, self.record, reports, roster, fallback, diagnosis.tainted, count
-        )
-        if record is not None:
+        waits, tainted = self._restore_points.better_is_near(self._now), diagnosis.tainted
+        try:
+            if tainted and fallback is None:
+                raise StateLostError(explain.NOTHING_AUDITED)
+            record = next_generation.decide(
+                self._config, planner, self.record, reports, roster, fallback, tainted, count
+            )
+        except StateLostError:
+            if waits:
+                return
+            raise
+        if record is not None and not (waits and record.restore):
             sizes = ((report.progress.votes, report.item_bytes) for report in reports.values())
             self._begin(planner, record, max(sizes, default=(0, ()))[1])
 
     def _begin(self, planner: Planner, record: m.Record, item_bytes: tuple[int, ...]) -> None:
         """Complete a new generation's record, log it, and reset what is kept by generation."""
         roster, diagnosis = self._roster, self._diagnosis
-        if diagnosis.losses or record.restore:  # a checkpoint under way may never be whole
-            saved_step = min(self._restore_points.saved_step, record.progress.step)
-            record = replace(record, progress=replace(record.progress, saved_step=saved_step))
+        progress = replace(record.progress, unsaved_step=None)
+        if diagnosis.losses or record.restore or record.closes:  # one under way may never be whole
+            saved_step = min(self._restore_points.saved_step, progress.step)
+            progress = replace(progress, saved_step=saved_step)
+        record = replace(record, progress=progress)
         if record.restore is not None:
             away = {*self._liveness.stranded(range(roster.size), self._now), *roster.cut_off()}
             record = replace(record, away=tuple(sorted({roster.hosts.get(w, w) for w in away})))
         keep = record.keep + self._proposals.take_built(record)
-        record = replace(record, stop=bool(record.notes.preempted), keep=keep)
+        record = replace(record, stop=record.closes or bool(record.notes.preempted), keep=keep)
         if record.final_votes == record.progress.votes:
             self._warn_of_late_losses()
-        else:
+        elif not record.closes or record.restore or record.layout != self.record.layout:
             reason = diagnosis.reason(record, self._reports.values(), self._tuner.reason)
             trained = [report for w, report in self._reports.items() if w in roster.active]
             self._actions.append(
@@ -179,7 +212,7 @@ class Controller:
                     planner.geometry, record, reason, self._commits.next, trained, item_bytes
                 )
             )
-            if not record.regroup:
+            if not (record.regroup or record.closes):
                 self._actions += self._tuner.begin(planner, record.layout)
         self.record, self._reports = record.noting(speeds=tuple(planner.speeds.items())), {}
         self._commits.next = record.progress.step
@@ -194,12 +227,47 @@ class Controller:
         steps = [step for step in last if step and step.generation == self.record.generation]
         reached = max((result.step + 1 for result in steps), default=0)
         self._log_steps(self._commits.decided(reached, steps))
+        done = [self._roster.finished[worker] for worker in self._roster.active]
+        ending = m.Ending("finished", 0, max(self._commits.next, *(one.step for one in done)))
+        self._finished_at = self._finished_at or self._now
+        if self._restore_points.is_sealing(ending.step):
+            if self._now - self._finished_at >= self._config.recovery.patience_s / 2:
+                self._end(*self._last_save.end(ending, "the disk did not answer"))
+            return None
         if self.record.stop and self._commits.next < count:
             return self._end_preempted(saved=self._restore_points.saved_step >= self._commits.next)
         self._warn_of_late_losses()
         for index in sorted(self._unfired):
             self._log("warning", message=f"faults.inject[{index}] never fired")
-        self._end("finished", 0)
+        if (holder := self.record.notes.holder) is not None:
+            ending = replace(ending, reason=explain.holder_lost(holder), exit_code=1)
+        if not self._last_save.is_due(self.record, ending.step):
+            return self._end(ending.reason, ending.exit_code)
+        if not any(one.altered for one in done):
+            return self._save_and_end(ending)
+        reason, exit_code = self._last_save.end(ending, "the script has changed the weights since")
+        if ending.step < count and not ending.exit_code:  # it left the loop, and saves for itself
+            self._log("warning", message=reason)
+            reason, exit_code = ending.reason, 0
+        self._end(reason, exit_code)
+
+    def _fail(self, failure: m.Failed) -> None:
+        step, ending = max(failure.step, self._commits.next), self.record.notes.ending
+        if ending is not None:
+            if not failure.saves:
+                self._end(*self._last_save.end(ending, failure.reason.splitlines()[-1]))
+            elif not self.record.closes:
+                self._halt()
+        elif failure.saves and self._last_save.is_due(self.record, step):
+            cause = failure.reason.splitlines()[-1]
+            self._log("warning", message=f"saving step {step}, and then the job ends: {cause}")
+            self._save_and_end(m.Ending(failure.reason, failure.exit_code, step))
+        else:
+            self._end(failure.reason, failure.exit_code)
+
+    def _save_and_end(self, ending: m.Ending) -> None:
+        self.record = self._last_save.begin(self.record, ending, self._now)
+        self._roster.closing = True
 
     def _end_preempted(self, saved: bool) -> None:
         why, saved_step = self.record.notes.preempted, self._restore_points.saved_step
@@ -245,7 +313,7 @@ class Controller:
             case m.Remark():
                 self._log("warning", message=message.message)
             case m.Failed():
-                self._end(message.reason, message.exit_code)
+                self._fail(message)
             case m.Preempted() if not self.record.notes.preempted:
                 self.record = self.record.noting(preempted=message.reason)
                 self._preempted_at = self._now
@@ -255,9 +323,12 @@ class Controller:
             case m.Saved() if (message.worker, message.incarnation) in self.record.evicted:
                 pass  # it woke, and what it saved may be of steps that the job has undone
             case m.Saved():  # a durable part stays good if its writer dies
-                self._actions += self._restore_points.saved(message, self.record.notes.went_back)
+                went_back = self.record.notes.went_back
+                self._actions += self._restore_points.saved(message, went_back, self._now)
             case m.Sealed():
-                self._restore_points.sealed(message.archive)
+                self._actions += self._restore_points.sealed(message)
+            case m.Resumed():
+                self._actions.append(resume_line(message))
             case m.Fired():
                 self._unfired.discard(message.index)
                 fields = asdict(message)
@@ -301,11 +372,21 @@ class Controller:
                 self._log("interlude", time=message.time, **dict(message.spent))
             case m.Finished():
                 roster.finished[worker] = message
-                if worker in roster.active and self.record.final_votes is None:
+                first = self.record.final_votes is None and not roster.closing
+                if first and worker in roster.active:
                     self._amend(final_votes=message.votes)
+            case m.Delivered() if (
+                worker in roster.members and message.votes >= self.record.delivered
+            ):
+                self._amend(delivered=message.votes)
+                self.record = self.record.noting(holder=None if message.returned else worker)
 
     def _enrol(self, ready: m.Ready) -> None:
         roster, config = self._roster, self._config
+        if self.record.notes.shape not in (0, _digest(ready.shape)):
+            how = explain.disagreement(self._first, ready) if self._first else "Its job differs."
+            self._log("warning", message=f"worker {ready.worker} cannot return. {how}")
+            return self._evict(ready.worker, "it built another job")
         if self._first is None or self.planner is None:
             geometry, batch = Geometry(ready.shape.spaces, roster.grid), ready.shape.global_batch
             rules = config.layout.lowest_degree, config.batch.policy, ready.memory
@@ -346,7 +427,7 @@ class Controller:
         self._reports[report.worker] = report
         self._restore_points.reported(report)
         if report.unreadable and (archive := self.record.restore) is not None:
-            self._actions += self._restore_points.unreadable(archive, report.error or "")
+            self._actions += self._restore_points.unreadable(archive, report.error or "", self._now)
         # In a regrouping, a parked worker may be waiting to hand over units that nobody will take.
         regrouping = self.record.regroup and report.worker in self._roster.active
         if report.error is not None or regrouping:
@@ -392,6 +473,7 @@ class Controller:
         now, grace_s = self._now, self._config.preemption.grace_s
         if self.record.notes.preempted and now >= self._preempted_at + grace_s:
             return self._end_preempted(saved=False)
+        self._actions += self._restore_points.overdue(now)
         for worker in liveness.stranded(roster.lives, now):
             why = f"its host was silent for {recovery.host_s:g} s"
             self._evict(worker, why, vanished=True, silent_s=liveness.silent_s(worker, now))
@@ -409,7 +491,8 @@ class Controller:
         present = [*roster.members, *roster.waiting]
         for worker, why in liveness.hung(present, roster.active, now).items():
             self._evict(worker, why, silent_s=liveness.silent_s(worker, now))
-        if self.record.state != m.HALT and (deadlock := liveness.deadlock(roster.active)):
+        idle = self.record.state == m.HALT or roster.closing or self._all_finished()
+        if not idle and (deadlock := liveness.deadlock(roster.active)):
             if self.record.final_votes is not None:
                 raise UsageError(LEFT_ALONE)
             self._diagnosis.deadlock = deadlock
@@ -435,3 +518,7 @@ class Controller:
         if losses := self._diagnosis.losses:
             message = f"{explain.change_reason(losses)} after the last step"
             self._log("warning", message=f"{message}: anything it had yet to write is missing")
+
+
+def _digest(shape: m.JobShape) -> int:
+    return zlib.crc32(repr(shape).encode()) + 1

@@ -90,6 +90,8 @@ class Diagnosis:
             if failed:
                 self._attempts.failed(step, ((x.worker, x.incarnation) for x in self.losses))
             self._concluded, self._failed = True, failed
+        if record.notes.ending is not None:  # no step is to be tried again
+            return True
         if self._failed and self._attempts.exhausted:
             why = explain.attempts_exhausted(step, self._config, self.deadlock)
             raise StateLostError(explain.STILL_CORRUPT if self._finding else why)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from ntp.config.settings import Config, RecoveryConfig
-from ntp.control.protocol.messages import Lost, Ready, Report
+from ntp.control.protocol.messages import Ending, Lost, Ready, Report
 from ntp.layout.layout import Layout
 from ntp.layout.links import NVLINK, PCIE, Links
 
@@ -76,6 +76,21 @@ def left_early(finished: Collection[int]) -> str:
 def preempted(why: str, saved: bool, saved_step: int) -> str:
     how = "" if saved else ", and its last steps were not saved in preemption.grace_s"
     return f"{why}{how}; the same run.dir resumes at step {saved_step}"
+
+
+def unsaved(ending: Ending, saved_step: int, why: str) -> str:
+    """The reason of an end whose last checkpoint is missing."""
+    rest = f"not saved: {why.rstrip('.')}. The same run.dir resumes at step {saved_step}."
+    if ending.exit_code:
+        return f"{ending.reason}\nIts last steps were {rest}"
+    return f"The last checkpoint, of step {ending.step}, was {rest}"
+
+
+def holder_lost(worker: int) -> str:
+    return (
+        f"Worker {worker} was lost with the final weights, perhaps before it wrote them. Run the "
+        "job again with the same run.dir, and write them right after job.full_state_dict."
+    )
 
 
 def disagreement(first: Ready, other: Ready) -> str:

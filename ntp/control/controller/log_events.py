@@ -1,5 +1,6 @@
 """What the controller logs of steps and layouts."""
 
+import json
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
 
@@ -10,10 +11,17 @@ from ntp.layout.units import Geometry
 
 @dataclass(frozen=True)
 class History:
-    """What the job's log already has, when a controller takes over."""
+    """What the job's log and its store already have, when a controller takes over."""
 
     next_step: int = 0
     fired: frozenset[int] = frozenset()
+    snapshots: tuple[m.Archive, ...] = ()
+
+
+def resume_line(resumed: m.Resumed) -> Log:
+    differences = list(map(asdict, resumed.differences))
+    fields = {"step": resumed.step, "count": resumed.count, "differences": differences}
+    return Log("resume", {**fields, "groups": json.loads(resumed.rates)})
 
 
 def step_lines(results: Collection[m.StepResult]) -> list[Log]:

@@ -8,7 +8,16 @@ from operator import attrgetter
 
 from ntp.config.settings import Config
 from ntp.control.controller.roster import Roster
-from ntp.control.protocol.messages import PAUSE, RUN, SNAPSHOT, Archive, Progress, Record, Report
+from ntp.control.protocol.messages import (
+    AS_BUILT,
+    PAUSE,
+    RUN,
+    SNAPSHOT,
+    Archive,
+    Progress,
+    Record,
+    Report,
+)
 from ntp.errors import InvariantError, NoLayoutError, StateLostError
 from ntp.layout.layout import Layout
 from ntp.layout.planner import Planner
@@ -36,6 +45,8 @@ def first_record(
             resets[worker] = without(home.weights, taken)
             taken = combined(taken, home.weights)
     else:  # who built another column than its seat's drops it, so as not to hold both
+        if all(message.snapshot for message in ready.values()):
+            record = replace(record, progress=Progress(snapshot=AS_BUILT))
         built = {worker: geometry.grid.default_seat(worker)[1:] for worker in held}
         moved = {worker for worker, seat in seats.items() if seat[1:] != built[worker]}
         kept = {built[worker] for worker in held.keys() - moved}
@@ -76,6 +87,8 @@ def decide(
     Others can join only between two steps. So if the survivors are inside one and need a spare or
     a replacement, they get a record that says to go there and report again: a regrouping.
     """
+    if record.notes.ending is not None:
+        return _closing(planner, record, reports, roster, fallback, tainted)
     returning = config.recovery.rejoin_after_s is not None and roster.awaited()
     if returning and fallback is not None and not roster.members.keys() - roster.barred:
         return None
@@ -188,6 +201,24 @@ def could_improve(planner: Planner, roster: Roster, record: Record) -> bool:
         better = layout_on(planner, roster, roster.available(), record)
         return better.workers != record.layout.workers
     return False
+
+
+def _closing(
+    planner: Planner,
+    record: Record,
+    reports: Mapping[int, Report],
+    roster: Roster,
+    fallback: Archive | None,
+    tainted: bool,
+) -> Record:
+    """Of a generation that only saves. It takes no step, so any layout will do if none fits."""
+    record = replace(record, stop=True, closes=True, final_votes=None)
+    try:
+        return next_record(planner, record, reports, roster, fallback, tainted)
+    except NoLayoutError:
+        return next_record(
+            replace(planner, memory=None), record, reports, roster, fallback, tainted
+        )
 
 
 def _restoring(planner: Planner, record: Record, seats: Seats, archive: Archive) -> Record:

@@ -76,7 +76,8 @@ class Proposals:
 
 
 def _may_pause(record: m.Record) -> bool:
-    return record.generation >= 0 and record.state == m.RUN and record.final_votes is None
+    running = record.generation >= 0 and record.state == m.RUN
+    return running and record.final_votes is None and record.notes.ending is None
 
 
 def _likely_next(planner: Planner, record: m.Record, roster: Roster) -> m.Proposal:

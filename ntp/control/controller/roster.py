@@ -20,6 +20,7 @@ class Roster:
         self.active: set[int] = set()  # the layout's workers, less those lost since
         self.waiting: dict[int, m.Ready] = {}  # to become members
         self.finished: dict[int, m.Finished] = {}
+        self.closing = record.notes.ending is not None  # then those take part in the last save
         self._barred = dict(record.barred)
         self.barred = MappingProxyType(self._barred)  # who may not train, and why
         self._evicted, self._recalled = dict(record.evicted), dict(record.recalled)
@@ -134,7 +135,7 @@ class Roster:
 
     def available(self) -> set[int]:
         present = self.members.keys() | self.waiting.keys()
-        return present - self.finished.keys() - self.barred.keys()
+        return present - self.barred.keys() - (set() if self.closing else self.finished.keys())
 
     def absent(self) -> set[int]:
         """The lost workers that have no replacement ready."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from ntp.config.settings import Config
 from ntp.control.protocol.messages import CHECKPOINT, SNAPSHOT, Archive, Progress, Record, Totals
 
+_BACK_OFF = 10  # intervals between snapshots, after one has failed
+
 
 @dataclass(frozen=True)
 class DueWork:
@@ -18,7 +20,9 @@ class DueWork:
     def done(self, progress: Progress, totals: Totals) -> Progress:
         """The progress after the vote that confirms this work."""
         if self.snapshot and not totals.unsaved:  # else the older one is still the only whole one
-            progress = replace(progress, snapshot=self.snapshot)
+            progress = replace(progress, snapshot=self.snapshot, unsaved_step=None)
+        elif self.snapshot:
+            progress = replace(progress, unsaved_step=progress.step)
         if self.checkpoint:
             progress = replace(progress, saved_step=self.checkpoint.step)
         return (
@@ -29,8 +33,9 @@ class DueWork:
 def due_work(config: Config, record: Record, progress: Progress, final: bool) -> DueWork:
     """What is due at the start of a step, or with `final` at the end of the loop."""
     step, snapshot, checkpoint = progress.step, None, None
-    every, last = config.snapshot_every, progress.snapshot
-    if every and (last is None or step - last.step >= (1 if final else every)):
+    every, last, failed = config.snapshot_every, progress.snapshot, progress.unsaved_step
+    rests = record.closes or not (final or failed is None or step - failed >= _BACK_OFF * every)
+    if every and not rests and (last is None or step - last.step >= (1 if final else every)):
         slot = 0 if last is None else 1 - last.slot
         snapshot = Archive(SNAPSHOT, step, progress.cursor, record.generation, slot)
     every, saved = config.checkpoint.every, progress.saved_step

@@ -67,7 +67,7 @@ class State(Protocol[G]):
     def tally(self, ballot: Ballot, pause: bool) -> m.Totals:
         """The vote's collective. `pause` is whether this worker has heard of one."""
 
-    def settle(self, ballot: Ballot) -> None:
+    def settle(self, ballot: Ballot, totals: m.Totals) -> None:
         """Its vote has passed: free the old copies, and write any checkpoint that it confirmed."""
 
     def await_disk(self) -> None: ...

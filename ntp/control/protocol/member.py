@@ -13,6 +13,7 @@ Every call that all workers make ends in the same way, which `Step._end` shows f
 - A halted worker reports what it finished and what it holds, and then obeys only the verdict.
 - The new layout is taken up later, by `adopt`, at the start of the next such call.
 - A proposal's groups are built beside all that, and used only if the next record says to keep them.
+- A record that closes the job is obeyed wherever it is met, and that call never returns.
 """
 
 import contextlib
@@ -57,6 +58,8 @@ class Member(Generic[G]):
         self._snapshot: m.Archive | None = None  # the latest begun
         self._last_step: m.StepResult | None = None
         self._alarm = False
+        self._changing = False  # its state may be half way between two that are sound
+        self._holding: int | None = None  # the vote at which it got the final weights
         self._proposal: int | None = None  # the number of the latest record's
 
     def enrol(self, state: State[G], ready: m.Ready) -> None:
@@ -99,7 +102,8 @@ class Member(Generic[G]):
         self._groups.check()
         if self._generation is None:
             self.note_leader()
-            self._generation = self._state.take_up(self.record)
+            self._changing = True
+            self._generation, self._changing = self._state.take_up(self.record), False
         if self.active and self.record.is_moving(self.progress) and not overlap:
             self._needs_all()
             self.vote(self._plain_ballot())
@@ -122,7 +126,7 @@ class Member(Generic[G]):
 
     def vote(self, ballot: Ballot) -> m.Totals:
         """Returns once the vote has passed. Raises `Interrupted` if only a verdict can tell."""
-        self._ballot = ballot
+        self._ballot, self._changing = ballot, ballot.is_step
         totals = self._state.tally(ballot, pause=self._client.record.state == m.PAUSE)
         if totals.garbled or totals.skew:  # all get the same totals, so it passes nowhere
             self._alarm = True
@@ -155,7 +159,7 @@ class Member(Generic[G]):
 
     def committed(self, result: m.StepResult) -> None:
         """Count the step, now that its update is done."""
-        self._last_step, self.stepping = result, False
+        self._last_step, self.stepping, self._changing = result, False, False
         step, cursor = result.step + 1, self.progress.cursor + result.samples
         self.progress = replace(self.progress, step=step, cursor=cursor)
         if self.worker in witnesses(self.record.layout):
@@ -168,6 +172,7 @@ class Member(Generic[G]):
 
     def call(self, work: Callable[[G], Ballot]) -> m.Totals | None:
         """Repeat `work`, which changes no state, until its vote passes. None if parked."""
+        self._deliver(returned=False)
         while True:
             adopted = False
             try:
@@ -182,11 +187,41 @@ class Member(Generic[G]):
                 if (totals := self._recover()) is not None and adopted:
                     return totals
 
-    def finish(self) -> NoReturn:
+    def await_delivery(self, holder: tuple[int, int]) -> bool:
+        """After a call that gave `holder` the final weights. False if it is lost with them."""
+        votes = self.progress.votes
+        if holder == self._who:
+            self._holding = votes
+            return True
+        while self.active and self._client.record.delivered < votes:
+            if holder not in self.record.members:
+                return False
+            self._await_news(lambda record: record.delivered >= votes)
+            if self._client.record.delivered < votes:
+                self._recover()
+        return True
+
+    def fail(self, failure: m.Failed) -> None:
+        """`train` has raised. Returns only if this worker can be of no help in saving."""
+        saves = self.record.generation >= 0 and not self.record.closes
+        self._client.send(replace(failure, saves=saves, step=self.progress.step))
+        if saves and self._changing:
+            self._client.send(m.Lost(*self._who, "it raised an exception"))
+        elif saves:
+            self._call_votes = None
+            self._client.wait(lambda r: r.state == m.HALT or self._is_later(r), None, "a halt")
+            while True:
+                self._stand_by(at_boundary=False)
+
+    def finish(self, altered: bool = False) -> NoReturn:
         """`train` has returned. Others may still need this worker's word on the last vote."""
+        self._deliver(returned=True)
         if self.record.generation >= 0:
             self._state.await_disk()
-        self._client.send(m.Finished(*self._who, self.progress.votes, self._last_step))
+        progress = self.progress
+        self._client.send(
+            m.Finished(*self._who, progress.votes, self._last_step, progress.step, altered)
+        )
         if self.record.generation < 0:
             self._client.wait(lambda _: False, None, "the end")
         while True:
@@ -224,11 +259,30 @@ class Member(Generic[G]):
         if not self.active:
             with contextlib.suppress(Interrupted):
                 self.adopt()
+        self._await_news()
+        self._recover(at_boundary)
+
+    def _await_news(self, also: Callable[[m.Record], bool] = lambda _: False) -> None:
         if self._groups.error is None:
-            self._client.wait(lambda r: r.state != m.RUN or self._is_later(r), None, "news")
+            self._client.wait(
+                lambda r: r.state != m.RUN or self._is_later(r) or also(r), None, "news"
+            )
         if self._is_later(self._client.record):
             raise JobEnded  # evicted
-        self._recover(at_boundary)
+
+    def _deliver(self, returned: bool) -> None:
+        if self._holding is not None:
+            self._client.send(m.Delivered(*self._who, self._holding, returned))
+
+    def _close_job(self) -> NoReturn:
+        """Save. The controller ends the job when the checkpoint is sealed, or has failed."""
+        with contextlib.suppress(Interrupted):
+            if self.active:
+                self.adopt()
+                self._begin_due_work(final=True)
+                self.vote(self._plain_ballot())
+        while True:
+            self._stand_by(at_boundary=False)
 
     def _close_loop(self, count: int) -> bool:
         """Save, and vote once more. One try, as a restore may leave steps to take again."""
@@ -269,7 +323,7 @@ class Member(Generic[G]):
         ballot, self._ballot, self._call_votes = self._ballot, None, None
         if ballot is None:
             raise InvariantError(f"vote {self.progress.votes} passed without worker {self.worker}")
-        self._state.settle(ballot)
+        self._state.settle(ballot, totals)
         progress, self.due = self.due.done(self.progress, totals), DueWork()
         self.progress = replace(progress, votes=progress.votes + 1, totals=totals)
         return totals
@@ -277,13 +331,15 @@ class Member(Generic[G]):
     def _obey(self, record: m.Record) -> None:
         self._state.let_go(record)
         self._generation = self._ballot = self._verdict = self._last_step = None
-        self.due, self._alarm, self.stepping = DueWork(), False, False
+        self.due, self._alarm, self.stepping, self._changing = DueWork(), False, False, False
         if record.restore is not None:  # it may have failed its audit, unknown to a new controller
             self._snapshot = None
         yields = self.progress.yields if self.active else record.progress.yields
         self.record, self.progress = record, replace(record.progress, yields=yields)
         self.active = self.worker in record.layout.seats
         self._groups.begin(record.generation, record.keep)
+        if record.closes:
+            self._close_job()
 
     def _needs_all(self) -> None:
         """From here to the next vote, it is a mistake for any worker to have left `train`."""

@@ -27,6 +27,14 @@ class Totals:
     unsaved: bool = False  # a worker could not write its snapshot
     garbled: bool = False  # a worker received something that failed its check
     skew: int = 0  # of the fingerprints, modulo `PRIME`: 0 if all copies agree
+    # Of the digests of the user's objects, and of each worker's loss: see `ntp.job.agreement`.
+    voters: float = 0.0
+    digests: float = 0.0
+    squared_digests: float = 0.0
+    unsure: float = 0.0  # voters whose code between two steps was cut short
+    drift: float = 0.0
+    divisors: float = 0.0  # each `num_items_in_batch` that only the global batch can explain
+    odd_divisors: float = 0.0  # how many those are
     used: str = ""  # "1" for each parameter that got a gradient anywhere
 
 
@@ -45,6 +53,9 @@ class Archive:
     slot: int = 0  # which of a worker's two buffers has a snapshot
 
 
+AS_BUILT = Archive(SNAPSHOT, 0, 0, -1, 1)  # what each worker built, before they first meet
+
+
 @dataclass(frozen=True)
 class Progress:
     """How far the job has come. It changes only when a vote passes, or a step is handed out."""
@@ -55,6 +66,7 @@ class Progress:
     yields: int = 0  # steps handed to the user's loop, committed or not
     totals: Totals = Totals()  # of the latest vote
     snapshot: Archive | None = None  # the latest that a vote confirmed
+    unsaved_step: int | None = None  # of a snapshot that has failed since, in this generation
     saved_step: int = 0  # of the latest checkpoint begun
     audited_step: int | None = None  # None at the start, and after going back to an archive
     copied: bool = False  # units have moved since then
@@ -138,6 +150,7 @@ class Ready(FromWorker):
     host: int = 0
     nvlink: str = ""  # the same for GPUs that share NVLink
     flops: tuple[float, ...] = ()  # for a token, and for each position of its sequence
+    snapshot: bool = False  # it has taken `AS_BUILT`
 
 
 @dataclass(frozen=True)
@@ -208,6 +221,34 @@ class Finished(FromWorker):
 
     votes: int
     last_step: StepResult | None = None
+    step: int = 0  # the next that it would have trained
+    altered: bool = False  # the script has changed its weights since the loop
+
+
+@dataclass(frozen=True)
+class Delivered(FromWorker):
+    """It got the whole weights after the loop, at that vote, and has since come back to ntp."""
+
+    votes: int
+    returned: bool  # from `train`; else it may have yet to write them
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A setting in which a script differs from the checkpoint that it resumes."""
+
+    name: str
+    checkpoint: str
+    script: str
+    used: str  # which of those two
+
+
+@dataclass(frozen=True)
+class Resumed(FromWorker):
+    step: int
+    count: int
+    differences: tuple[Difference, ...]
+    rates: str  # the numbers in the optimizer's groups, as JSON
 
 
 @dataclass(frozen=True)
@@ -300,6 +341,8 @@ class Failed:
 
     reason: str
     exit_code: int = 1
+    saves: bool = False  # what is committed, first
+    step: int = 0  # that its sender has reached
 
 
 @dataclass(frozen=True)
@@ -311,9 +354,11 @@ class Preempted:
 
 @dataclass(frozen=True)
 class Sealed:
-    """From the driver: the checkpoint is durable."""
+    """From the driver: the checkpoint is durable, unless there is an error."""
 
     archive: Archive
+    size: int = 0
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -356,6 +401,15 @@ class Proposal:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """How the job will end, once it has saved what it can of the steps before `step`."""
+
+    reason: str
+    exit_code: int
+    step: int
+
+
+@dataclass(frozen=True)
 class Notes:
     """What only the next controller needs, and no live process would tell it again."""
 
@@ -366,6 +420,9 @@ class Notes:
     went_back: tuple[int, int] = (0, 0)  # the generation and step of the latest restore
     proposals: int = 0  # made so far
     preempted: str = ""  # why, if so
+    ending: Ending | None = None
+    shape: int = 0  # a digest of the `JobShape`
+    holder: int | None = None  # the worker that has the final weights, until `train` returns there
 
 
 @dataclass(frozen=True)
@@ -389,10 +446,12 @@ class Record:
     away: tuple[int, ...] = ()  # hosts that are not worth asking for their part of it
     regroup: bool = False  # take no step in this layout, but report from between two
     stop: bool = False  # take no more steps: save, and end
+    closes: bool = False  # and do that at once, without running any more of the user's code
     # What changes while it runs.
     state: str = RUN
     proposal: Proposal | None = None
     final_votes: int | None = None  # a worker returned from `train` after this many
+    delivered: int = 0  # the latest `Delivered.votes`
     exit_code: int | None = None  # set when the job has ended
     reason: str = ""  # why it has
     # For supervisors and agents.
@@ -427,7 +486,7 @@ _CLASSES = {
     for cls in (
         *(Fault, Holding, Layout, Memory, Move, Replica, Space, StageGroup),
         *(Archive, Evidence, JobShape, Notes, Progress, Proposal, Record, StepResult, Totals),
-        *(HostBeat, Refused, Failed, Preempted, Drain, Restore, Tick),
+        *(Difference, Ending, HostBeat, Refused, Failed, Preempted, Sealed, Drain, Restore, Tick),
         *(Ailing, Energy, Power, Remark),
         *FromWorker.__subclasses__(),
     )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ntp.comm.store import Address
+from ntp.goodput.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Assignment:
     incarnation: int = 0
     probe: bool = False
     gpu: int | None = None  # among those that it sees, if the launcher's binding decides that
+    folder: RunFolder = RunFolder()  # noqa: RUF009 (immutable)
 
     @property
     def who(self) -> tuple[int, int]:

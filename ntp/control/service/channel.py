@@ -90,9 +90,11 @@ class Channel:
         self._published = text
         self._announce_record()
 
-    def check_term(self) -> None:
-        """Raise `DeposedError` if another controller has taken over."""
-        if self.store.get("record") != self._published:
+    def check_term(self, term: int) -> None:
+        """Raise `DeposedError` if the controller of that term is the job's no longer."""
+        if (
+            record := decode(self.store.get("record"))
+        ).term != term or record.exit_code is not None:
             raise DeposedError
 
     def overrule(self, record: Record) -> None:

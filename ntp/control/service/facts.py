@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.distributed import Store
 
+from ntp.control.protocol.messages import Archive
 from ntp.control.service.assignment import Host
 
 
@@ -18,6 +19,30 @@ class Facts:
 
     def status(self) -> dict[str, Any]:
         return json.loads(self._store.get("status"))
+
+    def logged_steps(self) -> int:
+        return self.status()["step"] if self._store.check(["status"]) else 0
+
+    def set_snapshot(self, snapshot: Archive) -> None:
+        """One that a vote has confirmed. It outlives all the workers and the controller."""
+        self._set_archives(f"confirmed/{snapshot.slot}", [snapshot])
+
+    def snapshots(self) -> list[Archive]:
+        return [one for slot in (0, 1) for one in self._archives(f"confirmed/{slot}") or ()]
+
+    def set_checkpoints(self, checkpoints: list[Archive]) -> None:
+        self._set_archives("checkpoints", checkpoints)
+
+    def checkpoints(self) -> list[Archive] | None:
+        """So that a new controller need not ask the disk. None until they have been listed."""
+        return self._archives("checkpoints")
+
+    def _set_archives(self, key: str, archives: list[Archive]) -> None:
+        self._store.set(key, json.dumps(list(map(vars, archives))))
+
+    def _archives(self, key: str) -> list[Archive] | None:
+        known = self._store.check([key])
+        return [Archive(**one) for one in json.loads(self._store.get(key))] if known else None
 
     def set_boosts(self, boosts: dict[int, tuple[float, float]]) -> None:
         """For each worker that has one: its power limit and its speed, against the usual."""

@@ -2,23 +2,25 @@
 
 import contextlib
 import itertools
-import math
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
+from ntp.background import Background
 from ntp.control.controller.log_events import History
-from ntp.errors import UsageError
-from ntp.goodput.console import Console, summary
-from ntp.goodput.events import FILE_NAME, Event, EventLog, read_log, take_over_log
-from ntp.goodput.ledger import Ledger
-from ntp.goodput.reader import UNFIT, Reader
+from ntp.control.service.channel import DeposedError
+from ntp.control.service.log_file import LogFile
+from ntp.goodput.console import Console
+from ntp.goodput.events import Event, read_log, take_over_log
+from ntp.goodput.folder import RunFolder
+from ntp.goodput.reader import UNFIT
+from ntp.terminal import say
 
 _STEPS_REPLAYED = 16  # of each run of them, while training may be waiting for the new controller
-_LINES_AT_ONCE = 500  # of the earlier log, read between two messages for the running goodput
+_MOST_LINES = 10_000  # that wait for the terminal
+_REPLAY_S = 2.0  # a new controller waits no longer for the log
+_FLUSH_S = 0.05
+_STUCK_S = 5.0
 # A new controller is told of these again. The fields say which occurrence an event is of.
 _REPEATED = {
     "worker": ("worker", "incarnation"),
@@ -27,78 +29,88 @@ _REPEATED = {
     "health": ("worker", "reading", "time"),
     "interlude": ("time",),
     "model": (),
+    "resume": ("step",),
     "fault": ("index", "step", "firing"),
 }
 
 
 class LogWriter:
-    def __init__(self, run_dir: Path, job: str, term: int, check_term: Callable[[], None]) -> None:
-        self._run_dir, self._job = run_dir, job
+    """Neither the disk nor the terminal holds up its caller."""
+
+    def __init__(self, folder: RunFolder, check_term: Callable[[], None]) -> None:
+        self._folder, self._check_term = folder, check_term
+        self._terminal = Background("ntp-console", _MOST_LINES)
+        self._file = LogFile(folder, check_term, self._say)
         self._console = Console()
         self._seen: set[tuple[Any, ...]] = set()
-        self._failed = False
-        self.begun = False  # the log has this job's `start`
-        next_step = 0
-        if term:
-            take_over_log(run_dir, term, check_term)
-            for event in self._replay():
-                self.begun = True
-                self._is_news(event)
-                if event["event"] in ("step", "layout"):
-                    next_step = event["step"] + (event["event"] == "step")
-        fired = frozenset(key[1] for key in self._seen if key[0] == "fault")
-        self.history = History(next_step, fired)
-        self._log = EventLog(run_dir)
-        self._ledger, self._shown_s = Ledger(), 0.0  # of all launches
-        self._backlog: Reader | None = Reader(run_dir / FILE_NAME, self._ledger.add)
-        self._catch_up(_LINES_AT_ONCE)
-        threading.Thread(target=self._log.keep_durable, name="ntp-log", daemon=True).start()
+        self._name, self._stuck = folder.name, False
+
+    @property
+    def goodput(self) -> float | None:
+        return self._file.goodput
+
+    def take_over(self, start: Event, term: int, next_step: int) -> History:
+        """Go on with an earlier controller's log. `next_step` is for one that cannot be read."""
+        found: list[list[Event]] = []
+        self._file.tasks.submit(lambda: found.append(self._replay(start, term)))
+        self._file.tasks.wait(_REPLAY_S)
+        for event in found[0] if found else [start]:
+            self._tell(event)
+            self._is_news(event)
+            if event["event"] in ("step", "layout"):
+                next_step = event["step"] + (event["event"] == "step")
+        if found and not found[0]:
+            self.write("start", **start)
+        return History(next_step, frozenset(key[1] for key in self._seen if key[0] == "fault"))
 
     def write(self, kind: str, /, **fields: Any) -> None:
-        """A full disk or a closed terminal loses lines, and does not stop the training."""
         event = {"event": kind, "time": time.time(), **fields}
-        if not self._is_news(event):
-            return
-        lines = self._tell(event)
-        try:
-            self._log.write(event)
-        except OSError as error:
-            if not self._failed:
-                lines.append(f"warning: events are being lost: {error.strerror} in {self._run_dir}")
-            self._failed = True
-        if self._backlog is None:
-            with contextlib.suppress(*UNFIT):
-                self._ledger.add(event)
-        if kind == "end" and not event["exit_code"]:
-            self._catch_up(math.inf)
-            lines += [summary(self._ledger)] if self._ledger.steps else []
+        if self._is_news(event):
+            for line in self._tell(event):
+                self._say(line)
+            self._file.write(event)
+
+    def tick(self) -> None:
+        stuck, self._stuck = self._stuck, self._file.tasks.busy_s >= _STUCK_S
+        if self._stuck and not stuck:
+            message = f"the disk of run.dir has not answered for {_STUCK_S:g} s; events wait for it"
+            self.write("warning", message=message)
         with contextlib.suppress(OSError):
-            sys.stderr.write("".join(f"ntp: {line}\n" for line in lines))
+            if (name := self._folder.present_name()) != self._name:
+                self._name, what = name, f"was moved to {name}, and the job goes on there"
+                if name.endswith(" (deleted)"):
+                    what = "was deleted, and the job can save nothing more"
+                self.write("warning", message=f"run.dir={self._folder.name} {what}")
+        self._file.tick()
 
-    def fresh_goodput(self) -> float | None:
-        """None if it has not changed, or while a long log is still being read."""
-        self._catch_up(_LINES_AT_ONCE)
-        if self._backlog is not None or self._ledger.now == self._shown_s:
-            return None
-        self._shown_s = self._ledger.now
-        return self._ledger.goodput
+    def flush(self) -> None:
+        """So that a controller which dies has, as a rule, logged all that it published."""
+        self._file.tasks.wait(_FLUSH_S)
 
-    def _catch_up(self, most_lines: float) -> None:
-        with contextlib.suppress(OSError, UsageError):
-            if self._backlog is not None and self._backlog.read(most_lines):
-                self._backlog = None
+    def close(self, stuck_s: float) -> None:
+        """At the job's end: wait for the lines that are left, unless one takes that long."""
+        if not self._file.tasks.drain(stuck_s):
+            self._say("warning: the last events are lost, as the disk of run.dir does not answer")
+        self._terminal.drain(_STUCK_S)
+
+    def _say(self, line: str) -> None:
+        self._terminal.submit(lambda: say(line))
 
     def _tell(self, event: Event) -> list[str]:
         with contextlib.suppress(*UNFIT):  # a figure out of all range
             return list(self._console.lines(event))
         return []
 
-    def _replay(self) -> Iterator[Event]:
-        """This job's events so far, which the console sees too."""
-        events = read_log(self._run_dir, _STEPS_REPLAYED)
-        for event in itertools.dropwhile(lambda event: event.get("job") != self._job, events):
-            self._tell(event)
-            yield event
+    def _replay(self, start: Event, term: int) -> list[Event]:
+        """This job's events so far."""
+        events = [start]
+        with contextlib.suppress(OSError, DeposedError):
+            take_over_log(self._folder.path(), term, self._check_term)
+            logged = read_log(self._folder.path(), _STEPS_REPLAYED)
+            events = list(itertools.dropwhile(lambda x: x.get("job") != start["job"], logged))
+        for event in events:
+            self._file.remember(event)
+        return events
 
     def _is_news(self, event: Event) -> bool:
         if event["event"] not in _REPEATED:

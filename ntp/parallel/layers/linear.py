@@ -31,6 +31,10 @@ class Products:
         self._sink: Sink | None = None
         self._deferred: list[tuple[Tensor, Tensor, Tensor]] = []
 
+    @property
+    def in_backward(self) -> bool:
+        return self._sink is not None
+
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, defer: bool
     ) -> Tensor:

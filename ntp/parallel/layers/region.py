@@ -8,7 +8,7 @@ the edges are also where transfers advance and gradient buckets launch.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +18,7 @@ from ntp import private
 from ntp.errors import Interrupted, UsageError
 from ntp.hardware.device import generator
 from ntp.layout.samples import derive_seed
+from ntp.parallel.layers.items import LossItems
 from ntp.parallel.layers.linear import Products
 
 
@@ -48,9 +49,9 @@ class Observer:
 class Context:
     """What a model's sharded layers need to run. It is bound only while they may."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._tokens: Tensor | None = None
+    def __init__(self, device: torch.device, warn: Callable[[str], None]) -> None:
+        self.device, self.warn = device, warn
+        self.items = LossItems(warn)
         self._bound: tuple[Reducer, Sequence[Observer]] | None = None
         self._halted = False
         self.products = Products()
@@ -58,7 +59,8 @@ class Context:
 
     @contextlib.contextmanager
     def bound(self, group: Reducer, *observers: Observer) -> Iterator[None]:
-        self._bound, self._tokens, self._outer_stream = (group, observers), None, None
+        self._bound, self._outer_stream = (group, observers), None
+        self.items.reset()
         try:
             yield
         finally:
@@ -82,15 +84,6 @@ class Context:
                 "micro_batch=...) in every worker."
             )
         return self._bound
-
-    def note_loss(self, loss: Tensor, tokens: Tensor) -> None:
-        self._tokens = loss.__dict__["_ntp_tokens"] = tokens
-
-    def take_tokens(self, loss: Tensor) -> Tensor | None:
-        """The labelled tokens behind `loss` if it is the model's own, else behind its latest."""
-        tokens: Tensor | None = getattr(loss, "_ntp_tokens", self._tokens)
-        self._tokens = None
-        return tokens
 
     @torch.compiler.disable
     def enter(self, region: int, inputs: Sequence[Any], random: bool = False) -> list[Any]:

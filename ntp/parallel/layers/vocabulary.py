@@ -1,6 +1,6 @@
 """The sharded embedding and output head, and the loss that goes with them."""
 
-from collections.abc import Callable
+import inspect
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from ntp.errors import UsageError
 from ntp.layout.units import Geometry, Share, block_size
 from ntp.parallel.layers import loss
 from ntp.parallel.layers.blocks import Forward, local_index
+from ntp.parallel.layers.items import Items
 from ntp.parallel.layers.logits import withhold
 from ntp.parallel.layers.projection import Projection, override
 from ntp.parallel.layers.region import Context
@@ -73,12 +74,7 @@ class ShardedHead:
                 f"{name} has {self._projection.outputs} outputs, but the embedding has "
                 f"{embedding.size} rows. Leave the head out of the plan to keep it whole."
             )
-        self._own_loss: Callable[..., Tensor] | None = getattr(model, "loss_function", None)
-        self._standard = self._own_loss is loss.causal_lm_loss or (
-            from_transformers(self._own_loss)
-            and getattr(self._own_loss, "__name__", "") == "ForCausalLMLoss"
-            and from_transformers(type(model).forward)
-        )
+        self._standard = has_standard_loss(model)
         if not (self._standard or gather):
             raise UsageError(
                 f"{type(model).__name__} has a loss of its own, which needs whole logits. Call "
@@ -87,6 +83,8 @@ class ShardedHead:
             )
         self.region = registry.region(name, module)
         self._embedding, self._model, self._gather = embedding, model, gather
+        self._in_model = False  # in its forward pass, where only the loss reads the logits
+        self._split = False  # the latest logits
         for tensor, dim in self._projection.by_output():
             registry.claim(tensor, self.region, dim, [(embedding.space, 1)])
 
@@ -97,32 +95,56 @@ class ShardedHead:
             (x,) = context.enter(self.region, [x])
             empty = len(embedding.held) == 0
             logits: Tensor = self._projection.product(x) if empty else forward(x, *args, **kwargs)
-            if not self._gather:
+            if not context.products.in_backward:  # a recomputation goes as the forward pass did
+                self._split = self._in_model
+            if self._split:
                 return logits
             whole = logits.new_zeros(*logits.shape[:-1], embedding.size)
             return context.leave(whole.index_copy(-1, embedding.held, logits), self.module, [x])
 
-        @torch.compiler.disable
-        def loss_function(logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Tensor:
-            assert self._own_loss is not None
-            if not self._standard:
-                result = self._own_loss(logits, labels, *args, **options)
-            elif self._gather:
-                result = loss.causal_lm_loss(logits, labels, **options)
-            else:
-                summed = loss.sharded(context.current()[0], embedding.local)
-                result = loss.mean_loss(summed, logits, labels, options)
-            context.note_loss(result, loss.targets_of(labels, options)[1])
-            return result
+        def sharded_loss(logits: Tensor, labels: Tensor, *_: Any, **options: Any) -> Tensor:
+            if not self._split:
+                return loss.causal_lm_loss(logits, labels, **options)
+            summed = loss.sharded(context.current()[0], embedding.local)
+            return loss.mean_loss(summed, logits, labels, options)
+
+        def model(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+            self._in_model = self._split = True
+            try:
+                return withhold(forward(*args, **kwargs))
+            finally:
+                self._in_model = False
 
         self._projection.install(context, first=True)
         override(self._projection.module, head)
         if self._standard or hasattr(self._model, "base_model_prefix"):  # the signature is known
-            self._model.loss_function = loss_function
+            count_tokens(self._model, context, sharded_loss if self._standard else None)
         if not self._gather:
-            override(
-                self._model, lambda forward, *a, **k: withhold(forward(*a, **k)), compiles=True
-            )
+            override(self._model, model, compiles=True)
 
     def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
         self._projection.refresh()
+
+
+def count_tokens(model: Any, context: Context, replacement: Forward | None = None) -> None:
+    """Have a language model's `loss_function`, or that in its place, note what it averages over."""
+    compute = replacement or model.loss_function
+
+    @torch.compiler.disable
+    def loss_function(logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Tensor:
+        result: Tensor = compute(logits, labels, *args, **options)
+        count = loss.targets_of(labels, options)[1]
+        context.items.note(result, Items(count, options.get("num_items_in_batch")))
+        return result
+
+    model.loss_function = loss_function
+
+
+def has_standard_loss(model: Any) -> bool:
+    """Whether it calls a `loss_function` that is the mean cross-entropy of each next token."""
+    forward = inspect.unwrap(type(model).forward)
+    if from_transformers(forward) and "loss_function" not in forward.__code__.co_names:
+        return False
+    own = getattr(model, "loss_function", None)
+    stock = from_transformers(own) and getattr(own, "__name__", "") == "ForCausalLMLoss"
+    return own is loss.causal_lm_loss or (stock and from_transformers(forward))

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ntp import private
 from ntp.config.versions import refuse_older
 from ntp.errors import UsageError
 from ntp.parallel.plans.plan import MLP, Attention, Block, Experts, Layers, Plan, Vocabulary
@@ -70,16 +71,15 @@ def refuse_old_transformers(model: nn.Module) -> None:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model that a plan's names refer to: the one inside a `peft` wrapper."""
-    wrapper: Any = model
+    """The model that a plan's names refer to: the one inside torch's and peft's wrappers."""
+    wrapper: Any = (model := private.unwrapped(model))
     if not (type(model).__module__.startswith("peft.") and hasattr(model, "get_base_model")):
         return model
     if wrapper.active_peft_config.peft_type != "LORA":
         raise UsageError(
             f"ntp cannot shard a {type(wrapper.active_peft_config).__name__} adapter: use LoRA."
         )
-    inner: nn.Module = wrapper.get_base_model()
-    return inner
+    return private.unwrapped(wrapper.get_base_model())
 
 
 def plan_for(model: Any) -> Plan:
@@ -87,7 +87,8 @@ def plan_for(model: Any) -> Plan:
         own: Plan = model.ntp_plan()
         return own
     family = getattr(getattr(model, "config", None), "model_type", None)
-    if family not in FAMILIES or not from_transformers(type(getattr(model, "base_model", None))):
+    body = private.unwrapped(getattr(model, "base_model", model))
+    if family not in FAMILIES or not from_transformers(type(body)):
         raise UsageError(
             f"ntp has no plan for {type(model).__name__}. It knows these transformers models: "
             f"{', '.join(FAMILIES)}. For any other, describe its blocks with ntp.Attention, "
@@ -96,7 +97,7 @@ def plan_for(model: Any) -> Plan:
         )
     if getattr(model.config, "add_cross_attention", False):
         raise UsageError("ntp cannot shard cross-attention: set add_cross_attention=False.")
-    names = {module: name for name, module in model.named_modules()}
+    names = {module: private.plain_name(name) for name, module in model.named_modules()}
     base = f"{names[model.base_model]}.".lstrip(".")
     head = names.get(model.get_output_embeddings())
     vocabulary = Vocabulary(names[model.get_input_embeddings()], head=head)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
+from ntp import private
 from ntp.errors import UsageError
 from ntp.layout.units import REPLICATED, Space
 from ntp.parallel.plans.placement import Placement, Segment
@@ -115,15 +116,15 @@ class Registry:
                 params[space] += across * width
         spaces = [replace(s, item_params=n) for s, n in zip(self._spaces, params, strict=True)]
 
-        stored = self._model.state_dict(keep_vars=True)
-        buffers = [(name, b) for name, b in self._model.named_buffers() if name in stored]
+        stored = set(map(id, self._model.state_dict(keep_vars=True).values()))
+        buffers = [(name, b) for name, b in self._model.named_buffers() if id(b) in stored]
         entries = []
         named: list[tuple[str, Tensor]] = [*self._model.named_parameters(), *buffers]
         for name, tensor in named:
             claim = self._claims.get(id(tensor), _Claim(None, (), []))
             segments = tuple(Segment(i, spaces[i], width) for i, width in claim.segments)
             placement = Placement(tuple(tensor.shape), claim.dim or 0, segments)
-            entries.append(Entry(name, tensor, placement, tuple(claim.regions)))
+            entries.append(Entry(private.plain_name(name), tensor, placement, tuple(claim.regions)))
         return spaces, entries
 
     def _check_claims(self) -> None:
@@ -148,7 +149,7 @@ class Registry:
 
 def submodule(parent: nn.Module, name: str, parent_name: str) -> nn.Module:
     try:
-        return parent.get_submodule(name)
+        return private.unwrapped(parent.get_submodule(name))
     except AttributeError:
         known = ", ".join(child for child, _ in parent.named_children())
         raise UsageError(
@@ -157,8 +158,9 @@ def submodule(parent: nn.Module, name: str, parent_name: str) -> nn.Module:
 
 
 def matching(model: nn.Module, pattern: str) -> list[tuple[str, nn.Module]]:
-    expression = re.compile(re.escape(pattern).replace(r"\*", r"[^.]+"))
-    found = [(n, module) for n, module in model.named_modules() if expression.fullmatch(n)]
+    expression = re.compile(re.escape(private.plain_name(pattern)).replace(r"\*", r"[^.]+"))
+    named = ((private.plain_name(name), module) for name, module in model.named_modules())
+    found = [(n, x) for n, x in named if expression.fullmatch(n) and private.unwrapped(x) is x]
     if not found:
         raise UsageError(
             f"The plan names {pattern}, which matches no module of {type(model).__name__}. Use "

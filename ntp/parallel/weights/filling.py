@@ -16,7 +16,9 @@ from ntp.layout.units import Share
 from ntp.parallel.model import ShardedModel, Source, as_built, store
 from ntp.parallel.plans.placement import Cut
 from ntp.parallel.plans.registry import Entry
-from ntp.parallel.weights.pretrained import Pretrained
+from ntp.parallel.weights import meta_loads
+from ntp.parallel.weights.adapters import check_adapters, reset_adapters
+from ntp.parallel.weights.pretrained import Pretrained, listed
 
 Init = Callable[[nn.Module], object] | bool
 
@@ -28,22 +30,26 @@ def source_for(
     init: Init | None,
     seed: int,
 ) -> Source:
-    """A tensor comes from `weights` if it is there, else from `init` if it is a meta one."""
-    files = None if weights is None else Pretrained(weights, model.root)
-    own = _own_init(model.root)
+    """A tensor is what the script loaded into it, else from `weights`, else from `init`."""
+    loaded = meta_loads.take(model.module)
+    files = None if weights is None else Pretrained(weights, model)
+    on_meta = (e for e in model.entries if e.tensor.is_meta and ".lora_" not in e.name)
+    check_adapters(model, files is not None or any(on_meta), set(loaded))
+    own = _own_init(model)
     initializer = _Initializer(model.module, init if callable(init) else own, seed)
     stored = {id(entry.tensor) for entry in model.entries}
 
     # Nothing is put in the model until all of this is done, so that `init` sees only meta tensors.
-    made = {}
+    made, drawn = {}, []
     for entry in model.entries:
-        if files is not None and files.has(entry):
+        is_adapter, placement = ".lora_" in entry.name, entry.placement
+        if (whole := loaded.get(id(entry.tensor))) is not None:
+            whole = whole.to(entry.tensor.dtype)
+        elif files is not None and files.has(entry):
             continue
-        is_adapter = ".lora_" in entry.name
-        if entry.tensor.is_meta and (init or is_adapter):
+        elif entry.tensor.is_meta and (init or is_adapter):
             whole = initializer.values(entry.name, entry.tensor, own if is_adapter else None)
-            placement = entry.placement
-            made[entry] = placement.extract(whole, placement.whole, placement.cut(share))
+            drawn += [entry.name] * (not is_adapter)
         elif files is not None and not is_adapter:
             raise files.missing(entry)
         elif entry.tensor.is_meta:
@@ -51,6 +57,12 @@ def source_for(
                 f"{entry.name} is on the meta device. Give job.parallelize weights=, a folder or "
                 "hub name, or init=, a function that fills a module, or True for the model's own."
             )
+        if whole is not None:
+            made[entry] = placement.extract(whole, placement.whole, placement.cut(share))
+    if files is not None:
+        files.configure()
+        if drawn:
+            model.context.warn(f"{weights} lacks {listed(drawn)}, which init has filled")
     buffers = [
         (buffer, initializer.unstored(name, buffer, own))
         for name, buffer in model.module.named_buffers()
@@ -67,12 +79,11 @@ def source_for(
     return source
 
 
-def _own_init(root: Any) -> Callable[[nn.Module], None]:
+def _own_init(model: ShardedModel) -> Callable[[nn.Module], None]:
     def init(module: Any) -> None:
         if hasattr(module, "reset_lora_parameters"):
-            for adapter in module.lora_A:
-                module.reset_lora_parameters(adapter, True)
-        elif init_weights := private.weights_initializer(root):
+            reset_adapters(model, module)
+        elif init_weights := private.weights_initializer(model.root):
             init_weights(module)
         elif hasattr(module, "reset_parameters"):
             module.reset_parameters()

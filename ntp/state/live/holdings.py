@@ -20,6 +20,7 @@ from ntp.parallel.model import store
 from ntp.parallel.plans.placement import Cut, copy_all
 from ntp.parallel.plans.registry import Entry
 from ntp.state.checksum import checksum, flat_bytes
+from ntp.state.live.buffers import Buffers
 from ntp.state.live.optimizer import ShardedOptimizer
 
 
@@ -38,12 +39,16 @@ class StateTensor:
         return self.entry.placement.cut(holding[self.part])
 
 
+def is_frozen(entry: Entry) -> bool:
+    return isinstance(entry.tensor, torch.nn.Parameter) and not entry.tensor.requires_grad
+
+
 class Holdings:
-    """A worker's weights and optimizer state, by unit: what it stores, and what of that is
-    valid."""
+    """A worker's weights and optimizer state by unit: what it stores, and what of that is valid."""
 
     def __init__(self, optimizer: ShardedOptimizer) -> None:
         self.optimizer, self.model = optimizer, optimizer.model
+        self.buffers = Buffers(self.model)
         self.held = self.stored = Holding.of(self.model.share)
         self._stashed = self.model.geometry.empty
         self._stash: dict[StateTensor, Tensor] = {}
@@ -116,10 +121,12 @@ class Holdings:
         share_bytes = self.model.geometry.measure(self.model.share, item_bytes)
         return Memory(limit_bytes, item_bytes, 4 * min(chunk_bytes, share_bytes) + 2 * largest)
 
-    def state_bytes(self) -> int:
-        """Of this worker's weights and optimizer state, once there is any."""
-        entries = self.model.entries
-        return sum(e.tensor.numel() * self._element_bytes(e, gradient=False) for e in entries)
+    def snapshot_bytes(self) -> int:
+        """Of two snapshots, once there is optimizer state. They share the frozen weights."""
+        return sum(
+            e.tensor.numel() * self._element_bytes(e, gradient=False) * (1 if is_frozen(e) else 2)
+            for e in self.model.entries
+        )
 
     def digests(self, column: int) -> tuple[tuple[str, int], ...]:
         """Checksums of the weights, each named so that all who should match use the same name."""
@@ -139,6 +146,11 @@ class Holdings:
                         raw = checksum(flat_bytes(values)).cpu().numpy().tobytes()
                         digests[name] = zlib.crc32(raw, digests.get(name, 0))
         return tuple(digests.items())
+
+    def digest(self) -> int:
+        """Of the parameters as they are stored here. It reads from the device."""
+        sums = [checksum(flat_bytes(entry.tensor.data)) for entry in self.model.parameters]
+        return zlib.crc32(torch.cat(sums).cpu().numpy().tobytes())
 
     def _element_bytes(self, entry: Entry, gradient: bool) -> int:
         tensor, wide = entry.tensor, gradient_dtype(entry.tensor)

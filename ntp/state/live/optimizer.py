@@ -1,7 +1,9 @@
 """The user's optimizer, scheduler and other objects: stepped, and described to a joiner."""
 
+import contextlib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ntp import private
+from ntp.control.protocol.messages import Difference
 from ntp.errors import UsageError
 from ntp.layout.units import Share
 from ntp.parallel.gradients.gradient import Gradient
@@ -17,7 +20,8 @@ from ntp.parallel.layers.region import refuse_fp16
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.registry import Entry
 from ntp.state import codec
-from ntp.state.live.elementwise import states_per_element
+from ntp.state.live.configured import configured, scripts_groups
+from ntp.state.live.elementwise import examine, has_modes
 
 MASTER = "<master>"  # beside the optimizer's own keys: the fp32 copy of a bf16 parameter
 
@@ -32,18 +36,23 @@ class ShardedOptimizer:
         self.model = model
         self.optimizer: Optimizer = optimizer
         self._scheduler = scheduler
-        self._objects = dict(objects)
+        self.names = sorted(objects)  # of the user's objects
+        self._objects = {**objects, **_extra_states(model)}
         self._masters: dict[Tensor, Tensor] = {}
         self._stepping = False
         self._stepped: list[Tensor] = []  # parameters whose masters the latest step changed
+        self._changes: dict[Tensor, int] = {}  # each of those weights', when it was published
         self._epoch = self._scheduler_epoch()
         if model.device.type == "cpu":
             # On a CPU the fused kernels round by a tensor's length, and copies would drift apart.
             for options in (optimizer.defaults, *optimizer.param_groups):
                 if options.get("fused"):
                     options["fused"] = False
-        self.states_per_element = states_per_element(optimizer)
-        self.describe()
+        traits = examine(optimizer, {e.tensor: e.placement.shape for e in model.parameters})
+        self.states_per_element, self._attributes = traits.states_per_element, traits.attributes
+        self._configured: dict[str, str] = {}  # as in the script whose settings are in force
+        self._script = self.describe()
+        self._configured = self._scripted = self._configuration(self._decode(self._script))
         optimizer.register_step_pre_hook(self._refuse_stray_step)
 
     def states(self, entry: Entry) -> Iterator[tuple[str, Tensor]]:
@@ -74,6 +83,9 @@ class ShardedOptimizer:
             if dtype != parameter.dtype:
                 if parameter not in self._masters:
                     self._masters[parameter] = parameter.detach().to(dtype)
+                elif self._changes.get(parameter) != private.count_changes(parameter):
+                    master, weights = self._masters[parameter], parameter.detach()  # set by hand?
+                    master.copy_(master.where(master.to(weights.dtype) == weights, weights))
                 narrow[parameter] = parameter.data
                 parameter.data = self._masters[parameter]
             parameter.grad = gradient.total
@@ -93,6 +105,7 @@ class ShardedOptimizer:
         if self._stepped:
             masters = [self._masters[parameter] for parameter in self._stepped]
             private.foreach_copy_([parameter.data for parameter in self._stepped], masters)
+            self._changes |= {weights: private.count_changes(weights) for weights in self._stepped}
 
     def clear_gradients(self) -> None:
         for entry in self.model.parameters:
@@ -100,7 +113,11 @@ class ShardedOptimizer:
 
     def save_objects(self) -> bytes:
         states = {name: thing.state_dict() for name, thing in self._objects.items()}
-        return codec.encode(states, "state") if states else b""
+        return codec.encode(states, "state", exact=True) if states else b""
+
+    def digest_objects(self) -> int:
+        states = [self._objects[name].state_dict() for name in self.names]
+        return codec.digest(states, "state") if states else 0
 
     def load_objects(self, saved: bytes) -> None:
         for name, state in codec.decode(saved, self.model.device).items() if saved else ():
@@ -109,7 +126,14 @@ class ShardedOptimizer:
     def kinds(self) -> dict[str, Any]:
         scheduler = None if self._scheduler is None else type(self._scheduler).__name__
         optimizer = type(self.optimizer).__name__
-        return {"optimizer": optimizer, "scheduler": scheduler, "state": sorted(self._objects)}
+        return {"optimizer": optimizer, "scheduler": scheduler, "state": self.names}
+
+    def rates(self) -> list[dict[str, float]]:
+        """The numbers among each group's options."""
+        return [
+            {key: float(x) for key, x in group.items() if type(x) is float or _is_number(key, x)}
+            for group in self.optimizer.param_groups
+        ]
 
     def describe(self) -> bytes:
         """All but the element-wise tensors, which a transfer carries. Alike in every worker."""
@@ -134,15 +158,56 @@ class ShardedOptimizer:
             ],
             "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
             "objects": self.save_objects(),
+            "attributes": {k: x for k, x in vars(self.optimizer).items() if k in self._attributes},
+            "configured": self._configured,
         }
         return codec.encode(description, "job.steps")
 
     def adopt(self, description: bytes, share: Share) -> None:
         """Take on another worker's description. New tensors are sized for `share`, and unfilled."""
-        values = codec.decode(description, self.model.device)
+        self._adopt(self._decode(description), share)
+
+    def resume(
+        self, description: bytes, share: Share, script_wins: bool, step: int
+    ) -> list[Difference]:
+        """`adopt`, from an archive of that step. Returns how its settings differ from ours."""
+        saved, side = self._decode(description), "script" if script_wins else "checkpoint"
+        theirs = saved["configured"] = saved.get("configured") or self._configuration(saved)
+        ours = self._scripted
+        found = [Difference(k, x, ours[k], side) for k, x in theirs.items() if ours.get(k, x) != x]
+        if not (script_wins and (found or theirs.keys() != ours.keys())):
+            self._adopt(saved, share)
+            return found
+        script, differing = self._decode(self._script), {difference.name for difference in found}
+        then, now = ((one["scheduler"] or {}).get("last_epoch") for one in (saved, script))
+        saved["optimizer"] = scripts_groups(saved, script, differing)
+        if any(name.startswith(("parameters of", "the number of")) for name in differing):
+            for name, known in saved["parameters"].items():
+                known["requires_grad"] = script["parameters"][name]["requires_grad"]
+        self._adopt(saved | {"scheduler": script["scheduler"], "configured": ours}, share)
+        if self._scheduler is not None:  # many find each rate from the one before
+            with warnings.catch_warnings(action="ignore"):
+                for _ in range(step if then is None or now is None else then - now):
+                    self._scheduler.step()
+            self._epoch = self._scheduler_epoch()
+        return found
+
+    def _configuration(self, description: dict[str, Any]) -> dict[str, str]:
+        kind = {"the scheduler": str(self.kinds()["scheduler"])}
+        return configured(description) | (kind if "attributes" in description else {})
+
+    def _decode(self, description: bytes) -> dict[str, Any]:
+        """Format 1 may have the names that wrappers gave."""
+        values: dict[str, Any] = codec.decode(description, self.model.device)
+        values["parameters"] = {private.plain_name(n): x for n, x in values["parameters"].items()}
+        for group in values["optimizer"]:
+            group["params"] = list(map(private.plain_name, group["params"]))
+        return values
+
+    def _adopt(self, values: dict[str, Any], share: Share) -> None:
         had = {id(entry): dict(self.states(entry)) for entry in self.model.parameters}
         self.optimizer.state.clear()
-        self._masters, self._stepped = {}, []
+        self._masters, self._stepped, self._changes = {}, [], {}
         for entry in self.model.parameters:
             known = values["parameters"][entry.name]
             entry.tensor.requires_grad_(known["requires_grad"])
@@ -156,7 +221,7 @@ class ShardedOptimizer:
 
     def adopt_settings(self, description: bytes) -> None:
         """Only the optimizer's groups, the scheduler and the user's objects."""
-        self._adopt_settings(codec.decode(description, self.model.device))
+        self._adopt_settings(self._decode(description))
 
     def _adopt_settings(self, values: dict[str, Any]) -> None:
         tensors = {entry.name: entry.tensor for entry in self.model.parameters}
@@ -169,6 +234,8 @@ class ShardedOptimizer:
             with warnings.catch_warnings(action="ignore"):
                 self._scheduler.load_state_dict(values["scheduler"])
         self._epoch = self._scheduler_epoch()
+        self._configured = values["configured"]
+        vars(self.optimizer).update(values.get("attributes", {}))
         self.load_objects(values["objects"])
 
     def _scheduler_epoch(self) -> int | None:
@@ -186,15 +253,58 @@ def _elementwise(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
-def _check(model: ShardedModel, optimizer: Any, scheduler: Any, objects: Any) -> None:
+def _is_number(key: str, value: Any) -> bool:
+    return key == "lr" and (
+        isinstance(value, int) or (isinstance(value, Tensor) and not value.dim())
+    )
+
+
+def _extra_states(model: ShardedModel) -> dict[str, Any]:
+    """The modules' that can be sent, as objects like the user's."""
+    found = {}
+    for name, module in model.module.named_modules():
+        if type(module).set_extra_state is not torch.nn.Module.set_extra_state:
+            with contextlib.suppress(UsageError):
+                codec.encode(module.get_extra_state(), name, exact=True)
+                found[f"<{private.plain_name(name)}>"] = SimpleNamespace(
+                    state_dict=module.get_extra_state, load_state_dict=module.set_extra_state
+                )
+    return found
+
+
+def _check_optimizer(model: ShardedModel, optimizer: Any) -> None:
+    name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
-        raise UsageError(f"job.steps takes a torch optimizer, not a {type(optimizer).__name__}.")
-    known = {entry.tensor for entry in model.parameters}
-    if any(p not in known for group in optimizer.param_groups for p in group["params"]):
+        raise UsageError(f"job.steps takes a torch optimizer, not a {name}.")
+    if inner := [key for key, value in vars(optimizer).items() if isinstance(value, Optimizer)]:
         raise UsageError(
-            "The optimizer has a parameter that job.parallelize did not see. Put it in the model, "
-            "and add any adapter, before that call."
+            f"{name} wraps another optimizer, whose state ntp would miss. Pass the inner one, "
+            f"optimizer.{inner[0]}, and leave out accelerator.prepare if that made it."
         )
+    known = {entry.tensor: entry for entry in model.parameters}
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        if parameter not in known:
+            raise UsageError(
+                "The optimizer has a parameter that job.parallelize did not see. Put it in the "
+                "model, and add any adapter, before that call."
+            )
+        states = filter(_elementwise, optimizer.state.get(parameter, {}).values())
+        if any(state.shape != parameter.shape for state in states):
+            raise UsageError(
+                f"{name} has state for {known[parameter].name} that is not shaped as this worker's "
+                "shard. Create it after job.parallelize, and resume by run.dir."
+            )
+        if has_modes(optimizer) and parameter.requires_grad and parameter.element_size() < 4:
+            raise UsageError(
+                f"{name}'s eval() and train() change the weights, and would miss the fp32 copies "
+                "that ntp steps for bf16 ones. Keep the weights in fp32, under torch.autocast."
+            )
+
+
+def _check(model: ShardedModel, optimizer: Any, scheduler: Any, objects: Any) -> None:
+    _check_optimizer(model, optimizer)
+    if type(scheduler).__name__ == "AcceleratedScheduler":
+        raise UsageError("Pass the scheduler itself, and leave out accelerator.prepare.")
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
         raise UsageError(
             "ReduceLROnPlateau needs a metric. Pass it as state={'plateau': scheduler}, and step "

@@ -1,19 +1,18 @@
 """What a snapshot or a checkpoint holds of the training state, and how it is put back."""
 
-import copy
-import json
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ntp import private
+from ntp.control.protocol.messages import Difference
 from ntp.errors import UsageError
 from ntp.layout import ranges
 from ntp.layout.layout import Layout
 from ntp.layout.units import Geometry, Holding
 from ntp.parallel.plans.placement import Cut, Placement
 from ntp.state.checksum import raw
-from ntp.state.live.holdings import Holdings, StateTensor
+from ntp.state.live.holdings import Holdings, StateTensor, is_frozen
 from ntp.state.live.optimizer import ShardedOptimizer
 from ntp.state.storage.parts import Parts, Runs, StoredPiece, UnreadableError
 
@@ -35,36 +34,49 @@ def duty(geometry: Geometry, layout: Layout, worker: int) -> Holding:
     return Holding.of(tuple(share))
 
 
-def pieces(holdings: Holdings, wanted: Holding, description: bytes | None) -> Iterator[StoredPiece]:
-    """What to save of those units: views of live tensors, which must stay until copied.
+def pieces(
+    holdings: Holdings, wanted: Holding, description: bytes | None
+) -> tuple[list[StoredPiece], list[StoredPiece]]:
+    """What to save of those units: all else, and frozen weights.
 
-    A forward pass may change a buffer, so those are cloned.
+    They are views of live tensors, which must stay until copied, or of a buffer's copy.
     """
+    changing, frozen = list[StoredPiece](), list[StoredPiece]()
     for state in holdings.states():
-        placement, values = state.entry.placement, holdings.tensor(state).data
+        placement = state.entry.placement
+        values = holdings.buffers.remembered.get(state.entry, holdings.tensor(state).data)
         cut, stored = state.cut(wanted), state.cut(holdings.stored)
         if any(cut):
-            if cut != stored:
-                values = placement.extract(values, stored, cut)
-            elif not isinstance(state.entry.tensor, torch.nn.Parameter):
-                values = values.clone()
-            yield StoredPiece(_key(state), values, *_place(placement, cut))
+            values = values if cut == stored else placement.extract(values, stored, cut)
+            piece = StoredPiece(_key(state), values, *_place(placement, cut))
+            (frozen if is_frozen(state.entry) and not state.key else changing).append(piece)
     if description is not None:
-        yield StoredPiece(_DESCRIPTION, torch.frombuffer(bytearray(description), dtype=torch.uint8))
+        encoded = torch.frombuffer(bytearray(description), dtype=torch.uint8)
+        changing.append(StoredPiece(_DESCRIPTION, encoded))
+    return changing, frozen
 
 
-def restore(holdings: Holdings, wanted: Holding, parts: Parts, where: str) -> None:
+def restore(
+    holdings: Holdings, wanted: Holding, parts: Parts, where: str, script_wins: bool, step: int
+) -> list[Difference]:
     """Raises `UnreadableError` for damaged parts, and `UsageError` for another job's."""
-    description = bytes(raw(parts.whole(_DESCRIPTION)))
+    description, model = bytes(raw(parts.whole(_DESCRIPTION))), holdings.model
     if "job" not in parts.about:
         raise UnreadableError("its description of the job is missing")
-    _check_same(parts.about["job"], identify(holdings.optimizer), where)
+    _check_same(parts.about["job"], identify(holdings.optimizer), where, script_wins)
+    for other in _differences(parts.about.get("structure", {}), model.structure):
+        raise UsageError(
+            f"{where} is of a different model: {other.name} is {other.checkpoint} there, and "
+            f"{other.script} here. Run the same model; or `ntp export` those weights, and start "
+            "from them in another run.dir."
+        )
     holdings.rearrange(wanted)
-    holdings.optimizer.adopt(description, wanted.optimizer)
+    found = holdings.optimizer.resume(description, wanted.optimizer, script_wins, step)
     for state in holdings.states():
         place = _place(state.entry.placement, state.cut(wanted))
         parts.read(_key(state), holdings.tensor(state).data, *place)
     holdings.filled()
+    return found + _differences(parts.about.get("options", {}), model.options)
 
 
 def identify(optimizer: ShardedOptimizer) -> dict[str, Any]:
@@ -74,25 +86,6 @@ def identify(optimizer: ShardedOptimizer) -> dict[str, Any]:
         for entry in optimizer.model.entries
     }
     return {"tensors": tensors, **optimizer.kinds()}
-
-
-def export_plan(optimizer: ShardedOptimizer) -> dict[str, Any]:
-    """For `ntp export`: the tensors' names and split dimensions, and the files beside them."""
-    module: Any = optimizer.model.module
-    entries, files, stem = optimizer.model.entries, {}, "model"
-    names = {entry.name: entry.name for entry in entries}
-    if module is not optimizer.model.root:  # peft keeps the adapter alone, without its name
-        infix, stem = f".{module.active_adapter}.", "adapter_model"
-        kept = [e.name for e in entries if infix in e.name or e.tensor.requires_grad]
-        names = {n: n.replace(".modules_to_save.", ".").replace(infix, ".") for n in kept}
-        settings = {**module.active_peft_config.to_dict(), "inference_mode": True}
-        files["adapter_config.json"] = json.dumps(settings, default=sorted, indent=2)
-    elif hasattr(getattr(module, "config", None), "to_json_string"):
-        config: Any = copy.deepcopy(module.config)
-        config.architectures, config.dtype = [type(module).__name__], entries[0].tensor.dtype
-        files["config.json"] = config.to_json_string()
-    dims = {e.name: e.placement.dim if e.placement.segments else None for e in entries}
-    return {"stem": stem, "files": files, "tensors": {n: [to, dims[n]] for n, to in names.items()}}
 
 
 def _key(state: StateTensor) -> str:
@@ -105,9 +98,16 @@ def _place(placement: Placement, cut: Cut) -> tuple[int | None, Runs]:
     return placement.dim, [(start, n) for _, start, n in placement.runs(cut, placement.whole)]
 
 
-def _check_same(saved: dict[str, Any], ours: dict[str, Any], where: str) -> None:
+def _differences(saved: dict[str, str], ours: dict[str, str]) -> list[Difference]:
+    """What only one side states is left out: another release of a library may have more."""
+    return [Difference(k, x, ours[k], "script") for k, x in saved.items() if ours.get(k, x) != x]
+
+
+def _check_same(saved: dict[str, Any], ours: dict[str, Any], where: str, script_wins: bool) -> None:
     def flat(job: dict[str, Any]) -> dict[str, Any]:
-        return {**job["tensors"], **{f"the {k}": v for k, v in job.items() if k != "tensors"}}
+        kinds = ("optimizer", "state") if script_wins else ("optimizer", "scheduler", "state")
+        tensors = {private.plain_name(name): kind for name, kind in job["tensors"].items()}
+        return tensors | {f"the {kind}": job[kind] for kind in kinds}
 
     theirs, mine = flat(saved), flat(ours)
     for name in {**mine, **theirs}:
@@ -115,4 +115,6 @@ def _check_same(saved: dict[str, Any], ours: dict[str, Any], where: str) -> None
             raise UsageError(
                 f"{where} is of a different job: {name} is {theirs.get(name) or 'absent'} there, "
                 f"and {mine.get(name) or 'absent'} here. Run the same job, or use another run.dir."
+                + " Or set resume.settings=script."
+                * (name == "the scheduler")
             )

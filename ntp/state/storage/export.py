@@ -1,22 +1,46 @@
 """`ntp export`: a checkpoint's weights as safetensors, with one output file in memory at a time."""
 
+import importlib
 import json
 import math
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
+from ntp import private
+from ntp.config.hub import TOKENIZER_FOLDER, tokenizer_files
 from ntp.errors import UsageError
+from ntp.goodput.events import last_step
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.parts import Parts, UnreadableError
 
 FILE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class _Exported:
+    name: str
+    key: str  # in the checkpoint
+    dim: int | None
+    shape: list[int]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self, parts: Parts) -> Tensor:
+        whole, dim = torch.empty(self.shape, dtype=self.dtype), self.dim
+        parts.read(self.key, whole, dim, () if dim is None else [(0, self.shape[dim])])
+        return whole
 
 
 def export(run_dir: Path, out: Path, warn: Callable[[str], None]) -> dict[str, Any]:
@@ -28,52 +52,83 @@ def export(run_dir: Path, out: Path, warn: Callable[[str], None]) -> dict[str, A
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
-                staged = Path(scratch, "model")
-                staged.mkdir()
-                files = _write(checkpoints.open(archive), staged)
+                (staged := Path(scratch, "model")).mkdir()
+                _write(checkpoints.open(archive), staged, run_dir)
+                files = sorted(str(p.relative_to(staged)) for p in staged.rglob("*") if p.is_file())
                 if out.exists():
                     out.rmdir()
                 shutil.move(staged, out)
-            return {"step": archive.step, "dir": str(out), "files": files}
         except UnreadableError as error:
             warn(f"{checkpoints.folder(archive.step)} is damaged: {error}")
         except (OSError, SafetensorError) as error:
             raise UsageError(f"Cannot write {out}: {error}. Name another folder.") from None
+        else:
+            if (taken := last_step(run_dir) + 1) > archive.step:
+                warn(f"the run has taken {taken} steps, and these weights are after {archive.step}")
+            return {"step": archive.step, "dir": str(out), "files": files}
     raise UsageError(
         f"{run_dir} has no whole checkpoint. Name the run.dir of a job that saved one."
     )
 
 
-def _write(parts: Parts, folder: Path) -> list[str]:
+def _write(parts: Parts, out: Path, run_dir: Path) -> None:
     if "export" not in parts.about:
         raise UnreadableError("its description of the job is missing")
     plan, kinds = parts.about["export"], parts.about["job"]["tensors"]
-    groups: list[list[str]] = [[]]
-    size = total = 0
-    for name in plan["tensors"]:
-        dtype, shape = kinds[name]
-        nbytes = math.prod(shape) * vars(torch)[dtype].itemsize
-        # peft reads an adapter from one file only.
-        if size and size + nbytes > FILE_BYTES and plan["stem"] == "model":
+    for name, text in plan["files"].items():
+        (_inside(out, name.rpartition("/")[0]) / Path(name).name).write_text(text)
+    folders: dict[str, list[_Exported]] = {}
+    own = [("", exported, key, dim) for key, (exported, dim) in plan["tensors"].items()]
+    for folder, exported, key, dim in (*own, *plan.get("more", ())):
+        (dtype, shape), plain = kinds[key], private.plain_name
+        tensor = _Exported(plain(exported), plain(key), dim, shape, vars(torch)[dtype])
+        folders.setdefault(folder, []).append(tensor)
+    convert = _unstacking(out) if plan.get("stacked_experts") else dict
+    for folder, tensors in folders.items():
+        _write_tensors(parts, tensors, _inside(out, folder), Path(plan["stem"]).name, convert)
+    sources = (run_dir / TOKENIZER_FOLDER, Path(plan.get("tokenizer", out)))
+    for path in next(filter(None, map(tokenizer_files, sources)), ()):
+        shutil.copyfile(path, out / path.name)
+
+
+def _inside(out: Path, name: str) -> Path:
+    (folder := out / Path(name).name.strip(".")).mkdir(exist_ok=True)
+    return folder
+
+
+def _write_tensors(
+    parts: Parts, tensors: list[_Exported], folder: Path, stem: str, convert: Callable[..., Any]
+) -> None:
+    groups: list[list[_Exported]] = [[]]
+    size = 0
+    for tensor in tensors:
+        if size and size + tensor.nbytes > FILE_BYTES and stem == "model":  # peft reads one file
             groups.append([])
             size = 0
-        groups[-1].append(name)
-        size, total = size + nbytes, total + nbytes
-
-    index = {}
-    for number, names in enumerate(groups, 1):
+        groups[-1].append(tensor)
+        size += tensor.nbytes
+    index: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
         suffix = f"-{number:05d}-of-{len(groups):05d}" if len(groups) > 1 else ""
-        file, tensors = Path(f"{plan['stem']}{suffix}.safetensors").name, {}
-        for name in names:
-            (dtype, shape), (exported, dim) = kinds[name], plan["tensors"][name]
-            tensors[exported] = torch.empty(shape, dtype=vars(torch)[dtype])
-            parts.read(name, tensors[exported], dim, () if dim is None else [(0, shape[dim])])
-            index[exported] = file
-        save_file(tensors, folder / file, {"format": "pt"})
-    texts = dict(plan["files"])
+        file = f"{stem}{suffix}.safetensors"
+        values = convert({tensor.name: tensor.read(parts) for tensor in group})
+        save_file(values, folder / file, {"format": "pt"})
+        index |= dict.fromkeys(values, file)
     if len(groups) > 1:
-        listing = {"metadata": {"total_size": total}, "weight_map": index}
-        texts["model.safetensors.index.json"] = json.dumps(listing, indent=2)
-    for name, text in texts.items():
-        (folder / Path(name).name).write_text(text)
-    return sorted(path.name for path in folder.iterdir())
+        listing = {"metadata": {"total_size": sum(x.nbytes for x in tensors)}, "weight_map": index}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
+
+
+def _unstacking(folder: Path) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+    """transformers saves each expert by itself, under the names of the model's first release."""
+    try:
+        transformers = importlib.import_module("transformers")
+    except ImportError:
+        raise UsageError("Exporting a mixture of experts needs transformers: install it.") from None
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+    return lambda tensors: {
+        name: values.clone(memory_format=torch.contiguous_format)
+        for name, values in private.as_saved(model, tensors).items()
+    }

@@ -40,26 +40,24 @@ class Mapping:
 
     def __init__(self, fd: int, device: torch.device) -> None:
         self.fd, self._device = fd, device
-        self.refusal: str | None = (
-            None  # why the driver would not register it; copies are then slow
-        )
+        self.refusal: str | None = None  # why the driver would not register it: copies are slow
         self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._borders = [0]  # of the extents
-        self._size = os.fstat(fd).st_size
-        self.resize(self._size)
+        self.size = os.fstat(fd).st_size
+        self.resize(self.size)
 
     def resize(self, size: int) -> None:
         """Raises `OSError` if there is no room, and then takes none."""
-        if size > self._size:
+        if size > self.size:
             room = os.fstatvfs(self.fd)
-            if room.f_blocks and size - self._size > (room.f_bavail + 1) * room.f_frsize:
+            if room.f_blocks and size - self.size > (room.f_bavail + 1) * room.f_frsize:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             # Writing to a page that cannot be had would end the process.
-            os.posix_fallocate(self.fd, self._size, size - self._size)
+            os.posix_fallocate(self.fd, self.size, size - self.size)
         self._unregister(beyond=size if size <= len(self._bytes) else 0)
-        if size < self._size:
+        if size < self.size or not size:
             os.ftruncate(self.fd, size)
-        self._size = size
+        self.size = size
         if size > len(self._bytes):
             self._map(_ROOM * size)
         end = (size - TAIL_BYTES) // mmap.PAGESIZE * mmap.PAGESIZE

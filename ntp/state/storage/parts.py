@@ -16,12 +16,17 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ntp import private
 from ntp.errors import UsageError
 from ntp.layout import ranges
 from ntp.state.checksum import checksum, flat_bytes, raw
 from ntp.state.storage.mapping import Mapping
 
-FORMAT = 1
+FORMAT = 2
+FROZEN, DIGEST = (
+    "frozen",
+    "digest",
+)  # a part's reference to its frozen weights, and their file's name
 _DTYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
@@ -50,12 +55,17 @@ class StoredPiece:
     runs: Runs = ()
 
 
+def format_of(has_frozen: bool) -> int:
+    """Format 2 adds only frozen weights that are stored apart."""
+    return 2 if has_frozen else 1
+
+
 def check_format(found: object, path: Path) -> None:
     if isinstance(found, int) and found > FORMAT:
         raise UsageError(
             f"{path} has checkpoint format {found}, and this ntp reads up to {FORMAT}. Upgrade ntp."
         )
-    if found != FORMAT:
+    if found not in (1, 2):
         raise UnreadableError(f"{path} states no format")
 
 
@@ -104,7 +114,9 @@ def _header(
         p.key: {"dtype": str(p.values.dtype)[6:], "dim": p.dim, "runs": p.runs, **sum}
         for p, sum in zip(pieces, sums, strict=True)
     }
-    text = json.dumps({"format": FORMAT, **about, "pieces": places})
+    text = json.dumps(
+        {"format": format_of(FROZEN in about or DIGEST in about), **about, "pieces": places}
+    )
     crc32 = str(zlib.crc32(text.encode()))
     header: dict[str, Any] = {"__metadata__": {"ntp": text, "crc32": crc32}}
     size = 0
@@ -182,16 +194,17 @@ class LocalPart:
 class Parts:
     """Reads units from an archive's parts with that `identity`, and from `more` if need be.
 
-    Holds one piece in memory at a time.
+    Frozen weights must come after a part that refers to them. Holds one piece in memory at a time.
     """
 
     def __init__(
-        self, parts: Iterable[Part], identity: dict[str, int], more: Iterable[Part] = ()
+        self, parts: Iterable[Part], identity: dict[str, Any], more: Iterable[Part] = ()
     ) -> None:
         self.about: dict[str, Any] = {}
         self._identity, self._more = identity, iter(more)
         self._pieces: dict[str, list[tuple[Part, dict[str, Any]]]] = {}
         self._skipped: list[str] = []
+        self._frozen: set[str] = set()  # that the parts so far refer to
         for part in parts:
             self._add(part)
 
@@ -224,7 +237,7 @@ class Parts:
         self, part: Part, key: str, place: dict[str, Any], dim: int | None, spans: Spans
     ) -> list[Tensor]:
         try:
-            return part.read(key, place, dim, spans)
+            return part.read(place["key"], place, dim, spans)
         except DamagedError as error:
             self._skipped.insert(0, str(error))
             return []
@@ -248,9 +261,11 @@ class Parts:
             self._skipped.append(f"{Path(part.name).name}: {error}")
             return
         check_format(about.get("format"), Path(part.name))
-        if self._identity.items() <= about.items():
-            for key, place in about.pop("pieces").items():
-                self._pieces.setdefault(key, []).append((part, place))
+        if self._identity.items() <= about.items() or about.get(DIGEST) in self._frozen:
+            for key, place in about.pop("pieces").items():  # format 1 may have wrappers' names
+                known = self._pieces.setdefault(private.plain_name(key), [])
+                known.append((part, place | {"key": key}))
+            self._frozen.add(about.get(FROZEN, ""))
             self.about.update(about)
 
     def _missing(self, key: str) -> UnreadableError:

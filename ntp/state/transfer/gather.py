@@ -9,6 +9,7 @@ from torch import Tensor
 from ntp.comm.group import Group
 from ntp.layout.layout import Move, StageGroup
 from ntp.layout.units import combined, without
+from ntp.parallel.plans.registry import Entry
 from ntp.state.live.holdings import Holdings, StateTensor
 from ntp.state.transfer.chunks import Chunk, Corrupt, chunked, pieces_of
 
@@ -20,7 +21,7 @@ def gather_weights(
     leader: int,
     chunk_bytes: int,
     corrupt: Corrupt,
-    wanted: Callable[[Tensor], bool],
+    wanted: Callable[[Entry], bool],
 ) -> dict[str, Tensor] | None:
     """All of the leader's group call this. Tied names get one tensor, as in `state_dict`."""
     model, geometry = holdings.model, holdings.model.geometry
@@ -32,7 +33,7 @@ def gather_weights(
             moves[space].append(Move(worker, leader, space, units))
         covered = combined(covered, share)
 
-    entries = [entry for entry in model.entries if wanted(entry.tensor)]
+    entries = [entry for entry in model.entries if wanted(entry)]
     pieces = [
         piece
         for entry in entries
@@ -51,5 +52,9 @@ def gather_weights(
             entry.placement.copy(whole, entry.placement.whole, view.cpu(), piece.cut)
     if not receives:
         return None
-    stored = model.module.state_dict(keep_vars=True)
-    return OrderedDict((name, wholes[id(t)]) for name, t in stored.items() if id(t) in wholes)
+    everything = len(entries) == len(model.entries)
+    return OrderedDict(
+        (name, wholes.get(id(value), value))
+        for name, value in model.state_dict().items()
+        if id(value) in wholes or (everything and name.endswith("_extra_state"))
+    )
