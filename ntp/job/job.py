@@ -23,7 +23,7 @@ from ntp.job.data import Collate, Samples, check_dataset
 from ntp.job.evaluation import evaluate
 from ntp.job.generation import Generation
 from ntp.job.loader import Loader
-from ntp.job.resuming import Setup
+from ntp.job.resuming import ScriptSetup
 from ntp.job.runtime import Runtime
 from ntp.job.step import Step, Work, check_closed, is_settled
 from ntp.job.stopwatch import DATA, EVALUATION, LOOP, SAVING, STEP
@@ -151,7 +151,7 @@ class Job:
                 "which would miss changes to their state. Set loader.prefetch=0."
             )
         self._samples = Samples(dataset, collate, micro_batch, self.config.run.seed, shuffle)
-        setup = Setup(self._samples, shape, clip, scheduler, fixed=not carried)
+        setup = ScriptSetup(self._samples, shape, clip, scheduler, fixed=not carried)
         return self._loop(sharded, shape, self._samples, setup, clip)
 
     def evaluate(self, fn: Callable[[Any], Any], dataset: Any, *, micro_batch: int) -> float:
@@ -231,7 +231,7 @@ class Job:
         optimizer: ShardedOptimizer,
         shape: JobShape,
         samples: Samples,
-        setup: Setup,
+        setup: ScriptSetup,
         clip: float | None,
     ) -> Iterator[Step]:
         runtime, stopwatch = self._runtime, self._runtime.stopwatch
@@ -266,7 +266,7 @@ class Job:
         self._left_with = runtime.state.holdings.digest()
         stopwatch.switch(LOOP)
 
-    def _load(self, loader: Loader, samples: Samples, setup: Setup, clip: float | None) -> Work:
+    def _load(self, loader: Loader, samples: Samples, setup: ScriptSetup, clip: float | None) -> Work:
         """Take up the layout if it is new, and get this replica's batches from its first worker."""
         member, stopwatch = self._member, self._runtime.stopwatch
         generation = member.adopt(overlap=self.config.reshard.mode == "overlapped")

@@ -22,7 +22,7 @@ from ntp.state.storage.parts import LocalPart, Parts
 _SAMPLED_STEPS = (0, 1, 10, 100, 1000, 10_000, 100_000)
 
 
-class Setup:
+class ScriptSetup:
     """What a resumed job takes from its script, and not from the checkpoint."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Restorer:
         assignment: Assignment,
         channel: Channel,
         holdings: Holdings,
-        setup: Setup,
+        setup: ScriptSetup,
     ) -> None:
         self._config, self._assignment, self._channel = config, assignment, channel
         self._holdings, self._setup = holdings, setup

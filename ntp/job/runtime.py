@@ -28,7 +28,7 @@ from ntp.job import injection
 from ntp.job.flops import count_flops
 from ntp.job.generation import Generation
 from ntp.job.pace import Pace
-from ntp.job.resuming import Restorer, Setup
+from ntp.job.resuming import Restorer, ScriptSetup
 from ntp.job.saving import Saver
 from ntp.job.state import TrainingState
 from ntp.job.stopwatch import Stopwatch
@@ -77,7 +77,7 @@ class Runtime:
         self.client.listen(self._hear)
         self.client.beat(recovery.beat_s, self._pulse)
 
-    def join(self, optimizer: ShardedOptimizer, shape: m.JobShape, setup: Setup) -> None:
+    def join(self, optimizer: ShardedOptimizer, shape: m.JobShape, setup: ScriptSetup) -> None:
         """At `job.steps`. Returns when this worker is a member of a generation."""
         config, assignment, holdings = self.config, self._assignment, Holdings(optimizer)
         channel = self.client.channel

@@ -22,7 +22,7 @@ from ntp.control.protocol.due_work import DueWork
 from ntp.control.service.assignment import Assignment
 from ntp.control.service.channel import Channel
 from ntp.faults.injector import Injector
-from ntp.job.resuming import Setup
+from ntp.job.resuming import ScriptSetup
 from ntp.layout.layout import Layout
 from ntp.layout.units import REPLICATED, Holding
 from ntp.parallel.saved_form import export_plan
@@ -45,7 +45,7 @@ class Saver:
         channel: Channel,
         holdings: Holdings,
         injector: Injector,
-        setup: Setup,
+        setup: ScriptSetup,
     ) -> None:
         self._config, self._assignment, self._channel = config, assignment, channel
         self._optimizer, self._holdings, self._injector = holdings.optimizer, holdings, injector

@@ -3,9 +3,10 @@
 config layout.replicas=2 layout.tp=2     the first line
 ready 0 1 [weights=7] [count=9]          `all` for every worker
 report 0 1 [votes=3] [step=3] [boundary] [error] [group=name:size:issued]
-commit 0 step=2 | lost 3 | probed 3 pass | finished 0 1 votes=5 | wait 10 | bug
+commit 0 step=2 | lost 3 | probed 3 pass | finished 0 1 votes=5 | wait 10 | bug [step=3]
 beat 0 1 [progress=5] [waiting] [steady] | drain 3 | restore 3 | preempt | saved 0 1 step=4
-prepared 0 1 [group=name:size] [proposal=1]
+prepared 0 1 [group=name:size] [proposal=1] | sealed [error] | delivered 0 votes=5 [returned]
+`saved` may add generation=1 and of=3, its writers; `finished` may add `altered`.
 A report may add snapshot=step:slot, or unreadable.
 """
 
@@ -28,7 +29,7 @@ class Scenario:
         self.config = resolve(overrides)
         self.controller = Controller(self.config, 0)
         self.geometry = Geometry(SPACES, Grid(self.config.layout.replicas, self.config.layout.tp))
-        self.now = 0
+        self.now, self.sealing = 0, []
         self.lives = dict.fromkeys(range(self.config.layout.workers), 0)
         self.held = {worker: self.geometry.built_by(worker) for worker in self.lives}
 
@@ -40,9 +41,12 @@ class Scenario:
             self.now += workers[0]
         simple = {
             "wait": m.Tick(),
-            "bug": m.Failed("Traceback"),
+            "bug": m.Failed("Traceback", saves=True, step=int(options.get("step", 0))),
             "preempt": m.Preempted("preempted"),
         }
+        if verb == "sealed":
+            error = "No space left" if "error" in options else None
+            simple[verb] = m.Sealed(self.sealing.pop(0), error=error)
         for worker in [None] if verb in simple else workers:
             message = simple.get(verb) or self.message(verb, worker, options)
             # As through the store, except that a tick never travels.
@@ -96,10 +100,11 @@ class Scenario:
             ),
             "drain": m.Drain(worker, 1),
             "restore": m.Restore(worker, 1),
-            "saved": m.Saved(*who, m.Archive(m.CHECKPOINT, step, 0, 0), self.config.layout.workers),
+            "saved": m.Saved(*who, m.Archive(m.CHECKPOINT, step, 0, int(options.get("generation", 0))), int(options.get("of", self.config.layout.workers))),
+            "delivered": m.Delivered(*who, votes, "returned" in options),
             "commit": m.Committed(*who, self.result(step)),
             "probed": m.Probed(worker, who[1] - 1, "pass" in options),
-            "finished": m.Finished(*who, votes),
+            "finished": m.Finished(*who, votes, altered="altered" in options),
         }[verb]
 
     def result(self, step):
@@ -112,7 +117,7 @@ class Scenario:
         if isinstance(action, Answer):
             return f"answer: {action.refusal or 'accepted'}"
         if isinstance(action, Seal):
-            assert self.controller.handle(m.Sealed(action.archive), self.now) == []
+            self.sealing.append(action.archive)
             return f"seal step {action.archive.step}"
         if isinstance(action, Discard):
             return f"discard step {action.archive.step}"
@@ -141,6 +146,7 @@ class Scenario:
             more = f"; back to the {record.restore.kind} of step {record.restore.step}"
         if record.proposal and record.state == m.RUN:
             more += f"; proposal {record.proposal.number}: {record.proposal.layout.degrees}"
+        more += "; to save and end" * record.closes
         more += "" if record.final_votes is None else f"; last vote {record.final_votes}"
         return f"publish {record.generation} {record.state}, leader {record.leader}{more}"
 

@@ -18,12 +18,13 @@ SEEDS = range(500)
 
 def test_the_invariants_hold_and_the_job_ends():
     seen = sum(map(simulate, SEEDS), Counter())
-    assert seen["finished"] > 0.9 * len(SEEDS)
+    assert seen["finished"] + seen["a save after a bug"] > 0.9 * len(SEEDS)
     for rare in (
         *("a roll forward", "a regrouping", "a corruption", "a partition"),
         *("a restore from a snapshot", "a restore from a checkpoint", "a prepared group was used"),
         *("a takeover in run", "a takeover in pause", "a takeover in halt"),
         *("an evicted worker woke", "a deposed controller woke", "a parked worker handed over"),
+        *("a save after a bug", "a save after a break", "another leader got the weights"),
     ):
         assert seen[rare], f"no run reached {rare}"
 

@@ -8,7 +8,7 @@ class Invariants:
         self.world = world
         self.processes = []  # all that ever ran
         self.next_step = 0  # as the log has it
-        self._flips = 0
+        self._flips, self._written = 0, False
         self._blind = False  # a flip may have gone where no audit can see it
         self._unwitnessed = False  # a controller died, and so may the commits that it was sent
         self._lost = set()
@@ -117,13 +117,23 @@ class Invariants:
         assert self._blind or not _wrong([s for _, s in parts]), "a checkpoint is corrupt"
 
     def delivered(self, process):
-        """A worker got the final weights."""
+        """A worker wrote the final weights."""
+        self._written = True
         assert process.state.step == self.world.steps
         assert self._blind or not process.state.tainted, "the final weights are corrupt"
 
     def ended(self, record):
         """It finishes, unless there is nothing to go back to, or no host left that may train."""
+        world = self.world
+        saved = max((archive.step for archive in world.checkpoints), default=0)
+        if record.reason.startswith("a bug"):
+            world.seen["a save after a bug"] += saved == self.next_step > 0
+            assert saved == self.next_step or world.faults, "a bug lost committed steps"
+            return
         if record.exit_code == 0:
+            assert saved >= world.steps, "exit 0 without the last checkpoint"
+            assert self._written, "exit 0 without the final weights"
+            world.seen["a save after a break"] += world.breaks
             self.world.seen["finished"] += 1
             assert self.next_step == self.world.steps or self._unwitnessed
             return

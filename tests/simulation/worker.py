@@ -1,5 +1,6 @@
 """A worker that runs the real protocol in a greenlet. Its state is a step number and a share."""
 
+import contextlib
 import functools
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,10 @@ from ntp.control.protocol.member import Member
 from ntp.errors import Interrupted, JobEnded
 from ntp.layout import ranges
 from ntp.layout.units import REPLICATED, Holding, combined, without
+
+
+class BugError(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,7 @@ class Worker:
         self.alive, self.frozen, self.unkillable, self.stuck = True, False, False, False
         self.state, self.held = State(), world.geometry.built_by(self.worker).weights
         self.meeting = self.result = self.waiting_for = self._arriving = self._staged = None
+        self.buggy = self._in_users_code = False
         self.place = None  # in the user's code
         self._moves, self._writes, self._planned, self._unreadable = 0, 0, None, False
         self._greenlet = greenlet(self._main)
@@ -117,18 +123,42 @@ class Worker:
         try:
             self.client.send(m.Started(*self.who, 0))
             self._sleep(world.random.random())
-            member.enrol(self, m.Ready(*self.who, world.shape, host=self.host.first))
+            member.enrol(self, self._ready())
             overlap = world.config.reshard.mode == "overlapped"
-            for generation in member.tries(world.steps, lambda: member.adopt(overlap)):
+            for generation in member.tries(world.shape.count, lambda: member.adopt(overlap)):
                 committed = generation is not None and self._step()
-                self._sleep(world.delay())
+                self._users_code(world.delay())
                 if world.calls == "always" or (world.calls == "committed" and committed):
                     self._call(("call", self.progress.yields))
-            if self._call("final") and self.progress.step == world.steps:
-                world.invariants.delivered(self)
+                if world.breaks and committed and self.progress.step == world.steps:
+                    break
+            self._take_final_weights()
             member.finish()
+        except BugError:
+            with contextlib.suppress(JobEnded):
+                member.fail(m.Failed("a bug"))
+                self.block(lambda: False, None)
+            self.die()
         except JobEnded:
             self.die()
+
+    def _ready(self):
+        world = self.world
+        first = world.config.snapshot_every > 0 and world.record.generation < 0
+        if first:
+            world.buffers[self.worker][m.AS_BUILT.slot] = m.AS_BUILT, (self.held, self.state)
+        return m.Ready(*self.who, world.shape, host=self.host.first, snapshot=first)
+
+    def _take_final_weights(self):
+        """As `Job.full_state_dict` does, and then the script writes them."""
+        while self._call("final"):
+            holder = self._holder
+            if self.member.await_delivery(holder):
+                if holder == self.who and self.progress.step == self.world.steps:
+                    self.point()
+                    self.world.invariants.delivered(self)
+                return
+            self.world.seen["another leader got the weights"] += 1
 
     def _step(self):
         """As `Step._end` does."""
@@ -136,7 +166,7 @@ class Worker:
         try:
             self.place = "step", self.progress.yields
             member.open_step()
-            self._sleep(0.3 + self.world.delay())
+            self._users_code(0.3 + self.world.delay())
             totals = member.vote(self.prepare(member.due, self.progress))
         except Interrupted:
             totals = member.await_verdict()
@@ -154,6 +184,7 @@ class Worker:
     def _call(self, place):
         def work(generation):
             self.place = place
+            self._holder = self.record.leader, dict(self.record.members)[self.record.leader]
             return self.prepare(self.member.due, self.progress)
 
         return self.member.call(work)
@@ -330,6 +361,9 @@ class Worker:
                 doom[1](self)
         while self.frozen or self.stuck or not self.alive:
             self._greenlet.parent.switch()
+        if self.buggy and self._in_users_code:
+            self.buggy = False
+            raise BugError
 
     def block(self, over, what):
         self.waiting_for = what
@@ -341,6 +375,14 @@ class Worker:
         until = self.world.now + seconds
         self.world.at(until, self.resume)
         self.block(lambda: self.world.now >= until, None)
+
+    def _users_code(self, seconds):
+        self._sleep(seconds)
+        self._in_users_code = True
+        try:
+            self.point()
+        finally:
+            self._in_users_code = False
 
     def resume(self):
         if self.alive and not (self.frozen or self.stuck):

@@ -88,7 +88,8 @@ class Driver:
     def _seal(self, archive):
         if self.alive:
             self.world.checkpoints.append(archive)
-            self.host.sender.outbox.send(m.Sealed(archive))
+            self.world.inboxes[self.world.record.term].append(m.Sealed(archive))
+            self.world.wake(self.world.record.term)
 
 
 class Host:
@@ -165,8 +166,10 @@ class World:
         recovery.hang_timeout_s, recovery.host_timeout_s, recovery.slow_timeout_s = 8, 5, 12
         recovery.max_attempts, recovery.start_timeout_s, recovery.probe_timeout_s = 99, 200, 10
         self.steps, self.calls = rng.randint(3, 9), rng.choice(["never", "committed", "always"])
+        self.breaks = rng.random() < 0.2  # after `steps`, out of a longer loop
+        config.preemption.grace_s = 30
         self.geometry = Geometry(SPACES, Grid(layout.replicas, layout.tp))
-        self.shape = m.JobShape(SPACES, 100, self.steps, 6)
+        self.shape = m.JobShape(SPACES, 100, self.steps + self.breaks, 6)
 
         self.now, self._events, self._order = 0.0, [], itertools.count()
         self.record, self.inboxes = m.Record(), defaultdict(deque)
@@ -182,10 +185,12 @@ class World:
         self.hosts = [Host(self, first, min(size, layout.workers - first)) for first in firsts]
         self.driver = Driver(self, self.hosts[0], self.record)
         self.drivers = [self.driver]
-        self._faults = rng.randint(0, 6)
+        self.faults = rng.randint(0, 6)
         kinds = rng.sample(FAULTS, rng.randint(1, len(FAULTS)))  # few kinds make for deep runs
-        for _ in range(self._faults):
+        for _ in range(self.faults):
             self.at(rng.uniform(0, rng.choice([4, 15, 40])), getattr(self, f"_{rng.choice(kinds)}"))
+        if rng.random() < 0.08:
+            self.at(rng.uniform(0, 6), self._bug)
         self.at(0, self._second)
 
     def run(self):
@@ -250,6 +255,9 @@ class World:
             fate(self.workers[worker])
         else:
             self.doom[worker] = [self.random.randrange(10), fate]
+
+    def _bug(self):
+        self.workers[self.random.randrange(self.config.layout.workers)].buggy = True
 
     def _kill(self):
         self._at_some_point(lambda process: process.die())

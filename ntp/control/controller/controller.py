@@ -107,8 +107,10 @@ class Controller:
         except UsageError as error:
             self._fail(m.Failed(str(error), 2, saves=True))
         except StateLostError as error:
-            reason = str(error) if self.record.notes.ending else self._diagnosis.end_reason(error)
-            self._fail(m.Failed(reason, saves=self.record.notes.ending is None))
+            if ending := self.record.notes.ending:
+                self._end(*self._last_save.end(ending, explain.NO_COPY))
+            else:
+                self._fail(m.Failed(self._diagnosis.end_reason(error), saves=True))
         else:
             return True
         return False
@@ -192,7 +194,10 @@ class Controller:
     def _begin(self, planner: Planner, record: m.Record, item_bytes: tuple[int, ...]) -> None:
         """Complete a new generation's record, log it, and reset what is kept by generation."""
         roster, diagnosis = self._roster, self._diagnosis
-        progress = replace(record.progress, unsaved_step=None)
+        progress, ending = replace(record.progress, unsaved_step=None), record.notes.ending
+        begins_to_save = not self.record.closes and progress.step > self._restore_points.saved_step
+        if ending and ending.exit_code and begins_to_save:
+            self._log("warning", message=explain.saving_first(ending, progress.step))
         if diagnosis.losses or record.restore or record.closes:  # one under way may never be whole
             saved_step = min(self._restore_points.saved_step, progress.step)
             progress = replace(progress, saved_step=saved_step)
@@ -259,8 +264,6 @@ class Controller:
             elif not self.record.closes:
                 self._halt()
         elif failure.saves and self._last_save.is_due(self.record, step):
-            cause = failure.reason.splitlines()[-1]
-            self._log("warning", message=f"saving step {step}, and then the job ends: {cause}")
             self._save_and_end(m.Ending(failure.reason, failure.exit_code, step))
         else:
             self._end(failure.reason, failure.exit_code)

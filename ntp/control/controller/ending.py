@@ -35,7 +35,7 @@ class LastSave:
         ending, points = record.notes.ending, self._restore_points
         assert ending is not None
         if record.closes and points.saved_step >= record.progress.step:
-            return self.end(ending, "no live worker had them")
+            return self.end(ending, explain.NO_COPY)
         if record.closes and points.failure and points.failure[0].generation == record.generation:
             return self.end(ending, points.failure[1])
         waited_s, patience_s = now - self._since, self._config.recovery.patience_s

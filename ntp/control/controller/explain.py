@@ -15,6 +15,7 @@ STILL_CORRUPT = (
     "That happened recovery.max_attempts times at one step, and no one worker can be blamed. Test "
     "those devices, and check that the loop changes parameters only through the optimizer."
 )
+NO_COPY = "no whole and sound copy was left"
 _MOST_NAMED = 8
 
 
@@ -76,6 +77,10 @@ def left_early(finished: Collection[int]) -> str:
 def preempted(why: str, saved: bool, saved_step: int) -> str:
     how = "" if saved else ", and its last steps were not saved in preemption.grace_s"
     return f"{why}{how}; the same run.dir resumes at step {saved_step}"
+
+
+def saving_first(ending: Ending, step: int) -> str:
+    return f"saving step {step}, and then the job ends: {ending.reason.splitlines()[-1]}"
 
 
 def unsaved(ending: Ending, saved_step: int, why: str) -> str:

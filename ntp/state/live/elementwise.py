@@ -120,7 +120,7 @@ class _Trial:
                 raise self._not_elementwise()
             if _has_elements(state) and state.shape != parameter.shape:
                 raise self._not_elementwise()
-            if isinstance(state, Tensor) and type(state) not in (Tensor, nn.Parameter):
+            if isinstance(state, Tensor) and type(state) not in (Tensor, type(parameter.detach())):
                 raise self._immovable()
         traits.states_per_element = max(traits.states_per_element, sum(map(_has_elements, states)))
         return parameter.detach().cpu()
