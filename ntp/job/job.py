@@ -266,7 +266,9 @@ class Job:
         self._left_with = runtime.state.holdings.digest()
         stopwatch.switch(LOOP)
 
-    def _load(self, loader: Loader, samples: Samples, setup: ScriptSetup, clip: float | None) -> Work:
+    def _load(
+        self, loader: Loader, samples: Samples, setup: ScriptSetup, clip: float | None
+    ) -> Work:
         """Take up the layout if it is new, and get this replica's batches from its first worker."""
         member, stopwatch = self._member, self._runtime.stopwatch
         generation = member.adopt(overlap=self.config.reshard.mode == "overlapped")

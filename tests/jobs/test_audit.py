@@ -98,7 +98,7 @@ def test_a_garbled_snapshot_does_not_spread_to_sound_workers():
         write = saving.map_part
 
         def garbled(mapping, pieces, about):
-            if os.getpid() == pid_of(0):
+            if about["generation"] >= 0 and os.getpid() == pid_of(0):
                 pieces = [replace(p, values=p.values + 1) if p.dim == 0 else p for p in pieces]
             return write(mapping, pieces, about)
 
@@ -120,7 +120,8 @@ def test_a_checkpoint_garbled_on_its_way_from_the_device_is_not_kept():
         nccl_rules.install()
         saving.replace = lambda piece, values: replace(piece, values=values + (piece.dim == 0))
 
-    run = Case(steps=1).check(*shape(1, 1), *STRICT, faults=0, setup=garbling_device)
+    run = Case(steps=1).run(*shape(1, 1), *STRICT, setup=garbling_device)
+    assert run.code == 1 and "The last checkpoint, of step 1, was not saved" in run.output
     assert "garbled on its way from the device" in run.output and run.events("checkpoint") == []
 
 

@@ -11,14 +11,15 @@ import pytest
 import torch
 from pytest import approx
 
-from ntp.control.service.log_writer import LogWriter
+from ntp.control.service.log_file import LogFile
 from ntp.goodput.account import report
+from ntp.goodput.folder import hold_folder
 from ntp.job.flops import count_flops
 from ntp.job.stopwatch import DATA, LOOP, STEP, Stopwatch
 from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
 from ntp.recipe.llama import Llama, Shape
-from tests.support.launching import inject, launch, shape
+from tests.support.launching import TIMEOUT_S, inject, launch, shape
 from tests.support.logs import Log
 from tests.support.tiny import Rows, steps
 
@@ -85,15 +86,22 @@ def test_a_vote_finds_the_longest_hold_up_among_many_workers(others_s):
 
 def test_a_long_log_is_taken_in_a_little_at_a_time(capfd):
     log = Log().start().steps(1200).end()
-    journal = LogWriter(log.dir, "next", 0, lambda: None)
+    (log.dir / "lock").touch()
     config = {"layout": {"replicas": 2, "tp": 3}}
-    journal.write("start", time=log.now + 800, config=config, device="cpu", dir="run")
-    assert journal.fresh_goodput() is None
-    assert journal.fresh_goodput() == approx(1200 / 2004.5)
-    step = {"step": 1200, "skipped": False, "productive_s": 1.0}
-    journal.write("step", time=log.now + 801, tokens=10**30, **step)  # no figure stops the job
-    journal.write("end", time=log.now + 801, exit_code=0, reason="finished")
-    assert "goodput 59.8%: 1200 steps and 6,000 tokens in 2005.5 s" in capfd.readouterr().err
+    with hold_folder(log.dir) as folder:
+        file = LogFile(folder, lambda: None, print)
+
+        def settled(event=None, **fields):
+            file.write({"event": event, **fields}) if event else file.tick()
+            assert file.tasks.drain(TIMEOUT_S)
+            return file.goodput
+
+        settled("start", time=log.now + 800, config=config, device="cpu", dir="run")
+        assert [settled(), settled(), settled()] == [None, None, approx(1200 / 2004.5)]
+        step = {"step": 1200, "skipped": False, "productive_s": 1.0}
+        settled("step", time=log.now + 801, tokens=10**30, **step)  # no figure stops the job
+        settled("end", time=log.now + 801, exit_code=0, reason="finished")
+    assert "goodput 59.8%: 1200 steps and 6,000 tokens in 2005.5 s" in capfd.readouterr().out
 
 
 def test_the_count_of_flops_against_torchs_own():

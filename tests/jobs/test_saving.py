@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import time
@@ -18,6 +19,7 @@ from safetensors.torch import load_file
 
 import ntp
 from ntp.state.storage import export as exporting
+from ntp.state.storage import writing
 from tests.support import clock, families, nccl_rules
 from tests.support.families import with_lora
 from tests.support.launching import (
@@ -289,7 +291,7 @@ def test_a_kill_in_a_save_leaves_the_old_checkpoint_and_saves_again():
     assert saved_steps() == ["step-00000007"]
 
 
-def test_a_full_disk_costs_a_checkpoint_and_not_the_job():
+def test_a_full_disk_costs_a_checkpoint_and_fails_the_job_only_if_that_was_its_last():
     def fill_disk():
         fsync = os.fsync
 
@@ -301,23 +303,24 @@ def test_a_full_disk_costs_a_checkpoint_and_not_the_job():
         os.fsync = failing
 
     settings = [*shape(1, 2), "checkpoint.every=2", "checkpoint.keep=1"]
-    run = Case(steps=4).check(*settings, faults=0, setup=fill_disk)
-    assert "step 4 was not saved: No space left" in run.output
-    assert saved_steps() == ["step-00000002"]
+    run = Case(steps=4).run(*settings, setup=fill_disk)
+    assert run.code == 1 and "The last checkpoint, of step 4, was not saved: No space" in run.output
+    assert saved_steps() == ["step-00000002"] and (run.dir / "weights.pt").exists()
+    run = Case(steps=5).check(*settings, faults=0, setup=fill_disk)
+    assert run.output.count("step 4 was not saved: No space left") > 1
+    assert saved_steps() == ["step-00000005"]
 
 
 def test_training_and_a_reshard_go_on_during_a_save():
     def slow_disk():
-        from ntp.job import saving
-
-        write = saving.write_part
+        write = writing.write_part
 
         def late(fd, pieces, about):
             if about["step"] == 3:
                 wait_until(lambda: len(read_events("run", "step")) == 5, "two more steps")
             return write(fd, pieces, about)
 
-        saving.write_part = late
+        writing.write_part = late
 
     case = Case(steps=5, regrown_by=(4,))
     case.check(*shape(2, 3), "checkpoint.every=3", inject((4, 1)), faults=1, setup=slow_disk)
@@ -347,9 +350,9 @@ def test_a_different_job_in_the_same_folder_is_refused_by_name(changes, words):
 def test_a_newer_format_is_refused_by_name(name):
     Case(steps=1).run(*shape(1, 1)).succeeded()
     path = Path("run", name)
-    path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
+    path.write_text(re.sub(r'"format": \d', '"format": 3', path.read_text()))
     Path("run.log").unlink()
-    Case(steps=2).run(*shape(1, 1)).refused("format 2", path.name)
+    Case(steps=2).run(*shape(1, 1)).refused("format 3", path.name)
 
 
 @pytest.mark.parametrize(

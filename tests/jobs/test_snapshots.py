@@ -98,7 +98,9 @@ def test_copies_that_the_device_garbles_are_never_used():
             Path("garble").touch()
 
     settings = [*shape(1, 2), *STRICT, "checkpoint.every=1", inject((1, 2, "commit"))]
-    run = Case(steps=3, after_step=garble_from_step_2).check(*settings, faults=1, setup=garble)
+    case = Case(steps=3, after_step=garble_from_step_2)
+    case.compare(run := case.run(*settings, setup=garble))
+    assert run.code == 1, "its last checkpoint is missing"
     assert restores(run) == [("snapshot", 2), ("snapshot", 1)]
     assert "garbled on its way from the device" in run.output
     assert saved_steps() == ["step-00000001"]
@@ -128,7 +130,7 @@ def test_a_buffer_that_changes_under_the_copy_is_saved_as_it_was():
 
     def copy_late():
         def late(buffer, pieces, about):
-            wait_until(Path("changed").exists, "the forward pass")
+            wait_until(lambda: about["generation"] < 0 or Path("changed").exists(), "the pass")
             assert next(piece.values for piece in pieces if piece.key == "passes") == about["step"]
             map_part(buffer, pieces, about)
 

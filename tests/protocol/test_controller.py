@@ -100,7 +100,11 @@ class Scenario:
             ),
             "drain": m.Drain(worker, 1),
             "restore": m.Restore(worker, 1),
-            "saved": m.Saved(*who, m.Archive(m.CHECKPOINT, step, 0, int(options.get("generation", 0))), int(options.get("of", self.config.layout.workers))),
+            "saved": m.Saved(
+                *who,
+                m.Archive(m.CHECKPOINT, step, 0, int(options.get("generation", 0))),
+                int(options.get("of", self.config.layout.workers)),
+            ),
             "delivered": m.Delivered(*who, votes, "returned" in options),
             "commit": m.Committed(*who, self.result(step)),
             "probed": m.Probed(worker, who[1] - 1, "pass" in options),

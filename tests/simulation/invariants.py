@@ -139,6 +139,9 @@ class Invariants:
             return
         self.world.seen["stopped"] += 1
         unsaved = "no whole snapshot" in record.reason or "no audited" in record.reason
+        if record.reason.startswith("The last checkpoint"):  # the step before a break is not redone
+            assert world.faults and world.breaks, record.reason
+            return
         nobody = "its host was" in record.reason and "No worker is left" in record.reason
         assert nobody or (unsaved and not self.world.checkpoints), record.reason
 

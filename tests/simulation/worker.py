@@ -256,6 +256,7 @@ class Worker:
             self.world.seen["a prepared group was used"] += 1
         self._arriving = self._staged = self._planned = None
         self._unreadable = False
+        self.place = None if successor.closes else self.place
         self.held = dict(successor.resets).get(self.worker, self.held)
 
     def complete(self, report):

@@ -22,6 +22,7 @@ from pytest import approx
 from ntp.config.loading import resolve
 from ntp.errors import UsageError
 from ntp.goodput.account import report
+from ntp.goodput.folder import hold_folder
 from ntp.launcher import sinks
 from tests.support import forking
 from tests.support.launching import (
@@ -178,9 +179,11 @@ def test_wandb_logs_offline_and_asks_for_nothing(trouble, monkeypatch, capfd, re
             monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")
             server.shutdown()
             server.server_close()
-        kept = sinks.Sinks(resolve(["wandb.project=p"]), log.dir.resolve())
-        kept.keep(True, pytest.fail)
-        kept.finish(hurried=lambda: False)
+        (log.dir / "lock").touch()
+        with hold_folder(log.dir.resolve()) as folder:
+            kept = sinks.Sinks(resolve(["wandb.project=p"]), folder)
+            kept.keep(True, pytest.fail)
+            kept.finish(hurried=lambda: False)
     assert [child.exit_code for child in kept.children] == [0]
     assert "wandb logs offline" in capfd.readouterr().err
     assert len(wandb_run(log.dir)[2]) == 4

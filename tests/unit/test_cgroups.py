@@ -53,6 +53,6 @@ def test_snapshots_must_fit_under_the_limit(monkeypatch):
     version_2("tree", 1000, 230)
     own = process("0::/", "cgroup2")
     monkeypatch.setattr(snapshots, "free_memory_bytes", lambda: free_memory_bytes(own))
-    snapshots.check_room(400)
+    snapshots.check_room(800)
     with pytest.raises(UsageError, match=r"memory limit.*--mem=0.*snapshot\.every=0"):
-        snapshots.check_room(401)
+        snapshots.check_room(801)

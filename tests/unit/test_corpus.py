@@ -45,7 +45,8 @@ SAVED = {
 def test_files_read_alike_however_they_were_saved(name, way):
     data = SAVED[way](LINES if name == "a.txt" else RECORDS)
     Path(name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-    assert bytes(read(name)) == EXPECTED
+    paragraphs = (name, way) == ("a.txt", "blank lines")  # which in plain text are data
+    assert bytes(read(name)) == (data if paragraphs else EXPECTED)
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,16 @@ import subprocess
 import sys
 from datetime import timedelta
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import clip_grad
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import MixtralConfig, MixtralForCausalLM
+from transformers import Glm4MoeForCausalLM, MixtralConfig, MixtralForCausalLM
 
 from ntp import private
 from ntp.config.versions import release
@@ -144,3 +147,40 @@ def test_experts_skip_the_routes_to_other_workers(mixtral):
     mixtral.set_experts_implementation("batched_mm")
     assert private.set_expert_parallel(experts) or release(sys.modules["transformers"]) == (5, 17)
     assert not experts(torch.ones(1, 8), torch.tensor([[2]]), torch.zeros(1, 1)).any()
+
+
+def test_the_names_and_modules_inside_wrappers():
+    layer = nn.Linear(1, 1)
+    model = torch.compile(nn.Sequential(torch.compile(checkpoint_wrapper(layer))))
+    assert [private.plain_name(name) for name, _ in model.named_parameters()] == [
+        "0.weight",
+        "0.bias",
+    ]
+    assert private.unwrapped(private.unwrapped(model)[0]) is layer
+
+
+def test_a_load_is_seen_in_each_module(monkeypatch):
+    monkeypatch.setattr(nn.Module, "_load_from_state_dict", nn.Module._load_from_state_dict)
+    model, seen = nn.Sequential(nn.Linear(1, 1)), []
+    private.before_loading(lambda module, state, prefix: seen.append((module, prefix, len(state))))
+    model.load_state_dict(model.state_dict())
+    assert seen == [(model, "", 2), (model[0], "0.", 2)]
+
+
+def test_a_saved_lora_config_is_told_from_a_new_one():
+    peft.LoraConfig().save_pretrained("adapter")
+    assert private.was_read_from_json(peft.LoraConfig.from_pretrained("adapter"))
+    assert not private.was_read_from_json(peft.LoraConfig(bias="none"))
+
+
+def test_changes_in_place_are_counted():
+    x = torch.ones(1)
+    assert private.count_changes(x) + 1 == private.count_changes(x.mul_(2))
+
+
+def test_what_transformers_ignores_and_how_it_saves(mixtral):
+    assert private.keys_to_ignore(mixtral) == []
+    assert private.keys_to_ignore(Glm4MoeForCausalLM), "its layer for predicting further tokens"
+    mixtral.save_pretrained("saved")
+    tensors = private.as_saved(mixtral, mixtral.state_dict())
+    torch.testing.assert_close(tensors, load_file("saved/model.safetensors"), rtol=0, atol=0)

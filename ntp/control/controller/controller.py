@@ -269,6 +269,7 @@ class Controller:
             self._end(failure.reason, failure.exit_code)
 
     def _save_and_end(self, ending: m.Ending) -> None:
+        self.record = self._proposals.withdraw(self.record)
         self.record = self._last_save.begin(self.record, ending, self._now)
         self._roster.closing = True
 

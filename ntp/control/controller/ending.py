@@ -28,7 +28,7 @@ class LastSave:
     def begin(self, record: m.Record, ending: m.Ending, now: float) -> m.Record:
         self._since = now
         state = m.HALT if ending.exit_code or record.state == m.HALT else m.PAUSE
-        return replace(record, state=state, proposal=None, final_votes=None).noting(ending=ending)
+        return replace(record, state=state, final_votes=None).noting(ending=ending)
 
     def outcome(self, record: m.Record, now: float) -> End | None:
         """None while it is under way."""
