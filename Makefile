@@ -39,7 +39,8 @@ simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation
 
 soak: .venv/.dev
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.soak.injected
+	$(BIN)/python -m tests.soak.outside
 	$(BIN)/python -m pytest --numprocesses=2 -m soak
 
 bench: .venv/.dev .venv/peers

@@ -210,6 +210,7 @@ class Job:
         if self._samples is not None and self._member.record.generation >= 0:
             self._runtime.state.between_steps = False
             self._note_changes()
+            self._went_back()
         self._member.finish(self._altered)
 
     def _note_changes(self) -> None:
@@ -292,14 +293,19 @@ class Job:
             yield
         if self._left_with is not None:
             self._left_with = self._runtime.state.holdings.digest()
-        reached = self._reached if self._step is None else self._step.index + self._step.committed
-        if self._member.active and self._member.progress.step < reached:
-            if not self._looping:
-                raise StateLostError(
-                    "A fault after the loop lost the last steps. Run the job again with the same "
-                    "run.dir, to resume from its latest checkpoint."
-                )
+        if self._went_back():
             self._rewound = self._rewound or self._runtime.state.optimizer.describe()
+
+    def _went_back(self) -> bool:
+        """Whether a restore has undone steps that the script saw. Raises if it left the loop."""
+        reached = self._reached if self._step is None else self._step.index + self._step.committed
+        went_back = self._member.active and self._member.progress.step < reached
+        if went_back and not self._looping:
+            raise StateLostError(
+                "A fault at the loop's end lost the last steps. Run the job again with the same "
+                "run.dir, to resume from its latest checkpoint."
+            )
+        return went_back
 
 
 def _whole(name: str, value: Any) -> int:

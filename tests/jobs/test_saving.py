@@ -1,6 +1,5 @@
-"""Snapshots, checkpoints, resuming, preemption and export."""
+"""Snapshots, checkpoints, and preemption."""
 
-import json
 import os
 import pickle
 import re
@@ -10,21 +9,15 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-import peft
 import pytest
 import torch
-import transformers
-from safetensors import safe_open
 from safetensors.torch import load_file
 
-import ntp
 from ntp.state.storage import export as exporting
 from ntp.state.storage import writing
-from tests.support import clock, families, nccl_rules
-from tests.support.families import with_lora
+from tests.support import clock, nccl_rules
 from tests.support.launching import (
     LOOP,
-    command,
     descendants,
     finish,
     inject,
@@ -61,8 +54,10 @@ def test_a_single_replica_loses_at_most_one_step(phase):
     case = Case(steps=8, micro_batch=6, regrown_by=(3, 7), shuffle=True, optimize=scheduled)
     faults = inject((0, 1, phase), (1, 4, phase), (2, 7, phase))
     run = case.check(*shape(1, 3), faults, faults=3)
-    undone = [event["lost_steps"] for event in run.events("layout")]
-    assert max(undone) <= 1 and (phase != "optimizer" or sum(undone) == 3)
+    reached = 0
+    for event in run.events("step", "layout"):
+        assert event["event"] == "step" or event["lost_steps"] == reached - event["step"] <= 1
+        reached = event["step"] + (event["event"] == "step")
 
 
 def test_every_holder_of_a_unit_is_lost():
@@ -254,6 +249,9 @@ DAMAGE = {
     "a flipped value": flip(-2000),
     "a flipped header": flip(10),
     "a missing part": lambda folder: (folder / "part-00001.safetensors").unlink(),
+    "a cursor out of range": lambda folder: (folder / "manifest.json").write_text(
+        '{"format": 1, "step": 3, "cursor": 1e999}'
+    ),
     "a bad manifest": lambda folder: (folder / "manifest.json").write_text("{"),
 }
 
@@ -380,38 +378,3 @@ def test_the_grace_period_is_kept_when_a_worker_is_stuck():
     process.terminate()
     run = finish(process)
     assert run.code == 75 and "were not saved" in run.output
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "mixtral", "glm4_moe"])
-def test_from_pretrained_loads_an_export(family, monkeypatch):
-    # In float32, to which from_pretrained rounds GLM's router whatever was saved.
-    case = Case(families.builder(family, torch.float32), steps=2)
-    case.run(*shape(2, 3), inject((1, 1))).succeeded(1)
-    monkeypatch.setattr(exporting, "FILE_BYTES", 10_000)
-    assert len(exporting.export(Path("run"), Path("out"), pytest.fail)["files"]) > 3
-    loaded, notes = transformers.AutoModelForCausalLM.from_pretrained(
-        "out", output_loading_info=True
-    )
-    assert not any(notes.values())
-    weights = torch.load("run/weights.pt")
-    torch.testing.assert_close(loaded.state_dict(), weights, rtol=0, atol=0)
-
-
-def test_peft_loads_an_exported_adapter():
-    base = families.builder("llama")
-    Case(lambda: with_lora(base(), bias="all"), steps=2).run(*shape(1, 3)).succeeded()
-    exporting.export(Path("run"), Path("out"), pytest.fail)
-    torch.manual_seed(0)
-    loaded = peft.PeftModel.from_pretrained(base(), "out").state_dict()
-    torch.testing.assert_close(loaded, torch.load("run/weights.pt"))
-
-
-def test_the_export_command():
-    Case(llama(2, 1, 50_257, 1, 2), tokens(), steps=1).run(*shape(1, 7)).succeeded()
-    result = json.loads(command("-m", "ntp", "export", "run", "out", "--json").output)
-    assert result == {"step": 1, "dir": "out", "files": ["model.safetensors"]}
-    with safe_open("out/model.safetensors", "pt") as file:
-        assert file.get_slice("model.embed_tokens.weight").get_shape() == [50_257, 4]
-    command("-m", "ntp", "export", "run", "out").refused("not an empty folder")
-    with pytest.raises(ntp.UsageError, match="no whole checkpoint"):
-        exporting.export(Path("nowhere"), Path("other"), pytest.fail)

@@ -211,19 +211,11 @@ def test_dropout_masks():
 
 
 def test_fused_weights_and_moments_return_bit_for_bit():
-    def build():
-        model = base()
-        for name, parameter in model.named_parameters():
-            if name.endswith(("qkv_proj.weight", "gate_up_proj.weight")):
-                parameter.data[:] = torch.arange(len(parameter))[:, None] / 64
-        return model
-
     def freeze_after_first(model, index):
         for parameter in model.parameters():
             parameter.requires_grad_(index == 0 or parameter.dim() == 1)
 
-    base = families.builder("phi3")
-    case = Case(build, steps=4, regrown_by=(3,), before_step=freeze_after_first)
+    case = Case(families.builder("phi3"), steps=4, regrown_by=(3,), before_step=freeze_after_first)
     run = case.check(*shape(2, 4), inject((5, 1)), faults=1)
     for worker in range(8):
         first, last = (pickle.loads((run.dir / f"state-{s}-{worker}").read_bytes()) for s in (0, 3))

@@ -5,46 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ntp
-from ntp.layout.grid import Grid
-from ntp.parallel.model import ShardedModel
-from ntp.parallel.weights.filling import source_for
 from ntp.recipe.llama import Llama
 from tests.support import families
-from tests.support.families import with_lora
+from tests.support.families import filled, on_meta, stock, with_lora
 from tests.support.launching import inject, shape
 from tests.support.parity import Case, llama
-
-
-def on_meta(build):
-    def built():
-        with torch.device("meta"):
-            return build()
-
-    return built
-
-
-def filled(build, tp=1, weights=None, init=None, plan=None):
-    """Each worker's model, merged back into one state dict."""
-    merged = {}
-    for worker in range(tp):
-        model = ShardedModel(on_meta(build)(), plan, Grid(1, tp), torch.device("cpu"))
-        share = model.geometry.built_by(worker).weights
-        model.shard(share, source_for(model, share, weights, init, seed=0))
-        for entry in model.entries:
-            placement = entry.placement
-            whole = merged.setdefault(entry.name, torch.full(placement.shape, torch.nan).double())
-            placement.copy(whole, placement.whole, entry.tensor, placement.cut(share))
-    return merged, model.module
-
-
-def stock(family, **changes):
-    settings = families.config(family, **changes)
-    return lambda: transformers.AutoModelForCausalLM.from_config(settings)
 
 
 @pytest.mark.parametrize("files", ["one", "indexed"])

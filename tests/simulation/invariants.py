@@ -139,8 +139,8 @@ class Invariants:
             return
         self.world.seen["stopped"] += 1
         unsaved = "no whole snapshot" in record.reason or "no audited" in record.reason
-        if record.reason.startswith("The last checkpoint"):  # the step before a break is not redone
-            assert world.faults and world.breaks, record.reason
+        if record.reason.startswith(("The last checkpoint", "lost the last steps")):
+            assert world.faults and (world.breaks or self._flips), "only a loop can redo a step"
             return
         nobody = "its host was" in record.reason and "No worker is left" in record.reason
         assert nobody or (unsaved and not self.world.checkpoints), record.reason

@@ -133,10 +133,12 @@ class Worker:
                 if world.breaks and committed and self.progress.step == world.steps:
                     break
             self._take_final_weights()
+            if self.active and self.progress.step < world.steps:
+                raise BugError("lost the last steps")
             member.finish()
-        except BugError:
+        except BugError as error:
             with contextlib.suppress(JobEnded):
-                member.fail(m.Failed("a bug"))
+                member.fail(m.Failed(str(error)))
                 self.block(lambda: False, None)
             self.die()
         except JobEnded:
@@ -364,7 +366,7 @@ class Worker:
             self._greenlet.parent.switch()
         if self.buggy and self._in_users_code:
             self.buggy = False
-            raise BugError
+            raise BugError("a bug")
 
     def block(self, over, what):
         self.waiting_for = what

@@ -1,10 +1,14 @@
 """Tiny stock transformers models, with head and expert counts that small degrees do not divide."""
 
 import peft
+import tokenizers
 import torch
 import transformers
 from torch.utils.data import default_collate
 
+from ntp.layout.grid import Grid
+from ntp.parallel.model import ShardedModel
+from ntp.parallel.weights.filling import source_for
 from tests.support.parity import Case, randomized
 
 _COMMON = {
@@ -77,3 +81,39 @@ class SameMicroBatches(Case):
 def with_lora(model, targets="all-linear", **options):
     settings = peft.LoraConfig(r=3, target_modules=targets, task_type="CAUSAL_LM", **options)
     return peft.get_peft_model(model, settings)
+
+
+def on_meta(build):
+    def built():
+        with torch.device("meta"):
+            return build()
+
+    return built
+
+
+def filled(build, tp=1, weights=None, init=None, plan=None, warn=print):
+    """Each worker's model, merged back into one state dict."""
+    merged = {}
+    for worker in range(tp):
+        model = ShardedModel(on_meta(build)(), plan, Grid(1, tp), torch.device("cpu"), warn=warn)
+        share = model.geometry.built_by(worker).weights
+        model.shard(share, source_for(model, share, weights, init, seed=0))
+        for entry in model.entries:
+            placement = entry.placement
+            whole = merged.setdefault(entry.name, torch.full(placement.shape, torch.nan).double())
+            placement.copy(whole, placement.whole, entry.tensor, placement.cut(share))
+    return merged, model.module
+
+
+def stock(family, **changes):
+    settings = config(family, **changes)
+    return lambda: transformers.AutoModelForCausalLM.from_config(settings)
+
+
+def tokenizer():
+    """Of the words w0 to w59, from the id 3 on."""
+    words = ["<unk>", "<s>", "</s>", *(f"w{index}" for index in range(60))]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")

@@ -215,6 +215,18 @@ def descendants(pid):
     return found - {pid}
 
 
+def all_but_the_store(supervisor):
+    """Its live descendants."""
+
+    def is_store(pid):
+        with contextlib.suppress(OSError):
+            return any(
+                "tcpstore" in x.read_text() for x in Path(f"/proc/{pid}/task").glob("*/comm")
+            )
+
+    return {pid for pid in descendants(supervisor) if alive(pid) and not is_store(pid)}
+
+
 def fault(kind, worker, step, **more):
     return {"kind": kind, "worker": worker, "step": step, **more}
 
@@ -224,4 +236,4 @@ def restores(run):
 
 
 def saved_steps(folder="run"):
-    return sorted(path.name for path in Path(folder, "checkpoints").iterdir())
+    return sorted(path.name for path in Path(folder, "checkpoints").glob("step-*"))

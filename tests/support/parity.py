@@ -105,18 +105,24 @@ class Case:
             generation = job._runtime.member.record.generation
             with step:
                 for batch in step.batches:
-                    loss = self.loss(model, batch, step.index)  # stays alive across a resize
-                    step.backward(loss, self.weight(batch))
+                    loss = self.backward(model, batch, step)  # noqa: F841 (it outlives a resize)
                 if step.index + 1 in self.regrown_by:
                     await_returns(job)
             if step.committed:
                 self.before_dump(job, step)
-                _dump(job, step, optimizer, generation)
+                self.dump(job, step, optimizer, generation)
             self.after_step(job, step)
         weights = job.full_state_dict()
         assert (weights is not None) == job.is_leader
         if job.is_leader:
             torch.save(weights, job.run_dir / "weights.pt")
+
+    def backward(self, model, batch, step):
+        step.backward(loss := self.loss(model, batch, step.index), self.weight(batch))
+        return loss
+
+    def dump(self, *arguments):
+        _dump(*arguments)
 
     def run(self, *overrides, setup=None, name="run"):
         stay_out = not self.regrown_by and not any("rejoin" in key for key in overrides)

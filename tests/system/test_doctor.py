@@ -66,6 +66,7 @@ def test_a_saved_matrix(examine, data):
         ("| NVIDIA-SMI 570.86 |\nGPU0 is fine, thanks", "no row for GPU0"),
         (MATRIX * 2, "2 matrices"),
         (MATRIX.replace("GPU3\tSYS\tSYS\tPIX", "GPU3\tSYS\tPIX"), "line 5"),
+        (MATRIX.replace("0-7\t0", "0-70"), "run together"),
         (MATRIX[: MATRIX.index("GPU3\tSYS")], "no row for GPU3"),
         ("x" * 2**21, "too large"),
         (None, "Cannot read"),

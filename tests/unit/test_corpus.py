@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 
@@ -120,15 +119,12 @@ def test_the_cache_follows_the_file():
 
 
 def test_a_hugging_face_model_with_its_tokenizer_under_torchrun():
-    words = [f"w{index}" for index in range(60)]
-    vocabulary = {word: index for index, word in enumerate(["<unk>", "<s>", "</s>", *words])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    words = [f"w{index}" for index in range(7)]
+    tokenizer = families.tokenizer()
     tokenizer.save_pretrained("model")
     original = families.builder("llama", torch.float32)()
     original.save_pretrained("model")
-    Path("a.jsonl").write_text(f"{json.dumps({'body': ' '.join(words[:7])})}\n" * 200)
+    Path("a.jsonl").write_text(f"{json.dumps({'body': ' '.join(words)})}\n" * 200)
 
     run = command(
         *torchrun(2),

@@ -1,6 +1,7 @@
 """Seals and deletes checkpoints for the controller, each in a thread that may wait for ever."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Protocol
@@ -10,6 +11,8 @@ from torch.distributed import DistError
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Seal
 from ntp.control.service.channel import Channel, DeposedError
+
+_TURN_S = 3.0  # seals keep their order, unless one is stuck
 
 
 class CheckpointStore(Protocol):
@@ -33,6 +36,7 @@ class Sealer:
         self._checkpoints, self._channel, self._term, self._keep = checkpoints, channel, term, keep
         self._sealing: set[m.Archive] = set()
         self._threads: list[threading.Thread] = []
+        self._latest: threading.Event | None = None  # set when the latest seal has been answered
 
     def known(self, starting: bool) -> list[m.Archive]:
         """The checkpoints there are. Only a job that is `starting` asks the disk."""
@@ -44,7 +48,8 @@ class Sealer:
 
     def seal(self, seal: Seal) -> None:
         self._sealing.add(seal.archive)
-        self._start(lambda: self._seal(seal))
+        earlier, self._latest = self._latest, threading.Event()
+        self._start(functools.partial(self._seal, seal, earlier, self._latest))
 
     def discard(self, archive: m.Archive) -> None:
         self._start(lambda: self._checkpoints.discard(archive))
@@ -56,8 +61,10 @@ class Sealer:
             thread.join(timeout_s)
             timeout_s *= not thread.is_alive()
 
-    def _seal(self, seal: Seal) -> None:
+    def _seal(self, seal: Seal, earlier: threading.Event | None, done: threading.Event) -> None:
         problem = None
+        if earlier is not None:
+            earlier.wait(_TURN_S)
         try:
             self._checkpoints.seal(seal.archive, self._keep)
             self._channel.facts.set_checkpoints(self._checkpoints.find())
@@ -66,6 +73,7 @@ class Sealer:
         self._sealing.discard(seal.archive)
         self._channel.latest()
         self._channel.send(m.Sealed(seal.archive, seal.size, problem))
+        done.set()
         if problem is None:
             self._sweep(seal.archive.step)
 

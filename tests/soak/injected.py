@@ -1,4 +1,4 @@
-"""`make soak`: one job through hundreds of mixed random faults. An argument gives the seed."""
+"""One long job through hundreds of injected faults: `python -m tests.soak.injected [SEED]`."""
 
 import contextlib
 import json
@@ -12,13 +12,14 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
-from torch.utils.data import default_collate
 
 import ntp
+from tests.soak.job import BATCH, DATA, optimizer_for
+from tests.soak.reference import distance, one_process
 from tests.support.launching import Run, inject, shape
-from tests.support.parity import LONG_TOLERANCE, llama, tokens
+from tests.support.parity import LONG_TOLERANCE, llama
 
-STEPS, BATCH, SPARED = 1500, 7, 0
+STEPS, SPARED = 1500, 0
 RATES = {
     ("kill", "forward"): 0.03,
     ("kill", "backward"): 0.03,
@@ -33,11 +34,6 @@ RATES = {
     ("freeze", "sync"): 0.004,
     ("slow", "commit"): 0.01,
 }
-DATA, build = tokens(), llama(6, 2, layers=2)
-
-
-def optimizer_for(model):
-    return torch.optim.AdamW(model.parameters(), lr=1e-4, eps=1e-6)
 
 
 def kill_the_controller():
@@ -52,7 +48,7 @@ def kill_the_controller():
 def train(job):
     if job.worker == SPARED:  # it lives through everything, so its leaks would add up
         job._runtime.injector._faults.clear()
-    model = job.parallelize(build())
+    model = job.parallelize(llama(6, 2, layers=2)())
     options = {"count": STEPS, "global_batch": BATCH, "micro_batch": 4, "clip": 0.5}
     for step in job.steps(DATA, optimizer_for(model), **options):
         with step:
@@ -75,19 +71,6 @@ def train(job):
         torch.save(weights, job.run_dir / "weights.pt")
 
 
-def distance_from_one_process(weights, seed):
-    torch.manual_seed(seed)
-    model = build()
-    optimizer = optimizer_for(model)
-    for step in range(STEPS):
-        order = ntp.sample_order(len(DATA), step * BATCH, BATCH, seed=seed)
-        model(**default_collate([DATA[index] for index in order])).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        optimizer.step()
-        optimizer.zero_grad()
-    return max(float((weights[k] - v).abs().max()) for k, v in model.state_dict().items())
-
-
 def main(seed):
     folder = Path(tempfile.mkdtemp(prefix="ntp-soak-"))
     faults = [
@@ -102,7 +85,9 @@ def main(seed):
     run = Run(0, "", folder)
     fired, restores = run.events("fault"), [e for e in run.events("layout") if e["restored"]]
     print(f"{len(run.events('controller'))} controllers were killed and replaced")
-    gap = distance_from_one_process(torch.load(folder / "weights.pt"), seed)
+    gap = distance(
+        torch.load(folder / "weights.pt"), one_process(llama(6, 2, layers=2), STEPS, seed)
+    )
     print(f"{len(fired)} faults and {len(restores)} restores; the weights are off by {gap:.1e}")
     usage = [json.loads(line) for line in (folder / "usage").read_text().splitlines()]
     quarter, grown = len(usage) // 4, []
