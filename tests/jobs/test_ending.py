@@ -74,7 +74,9 @@ def test_a_break_after_an_evaluation_that_went_back_is_no_success():
 @pytest.mark.parametrize("layout", [(1, 2), (2, 2)], ids=str)
 def test_a_bug_ends_the_job_once_its_committed_steps_are_saved(place, layout):
     def check(here, index):
-        assert (here, own.worker, index) != (place, 1, 3), "a bug"
+        if (here, own.worker, index) == (place, 1, 3):
+            wait_until(lambda: len([*Path("run").glob("state-2-*")]) == 2 * layout[0], "the others")
+            raise AssertionError("a bug")
 
     def loss(model, batch, index):
         check("forward", index)

@@ -1,7 +1,7 @@
 """Runs that each released format wrote must go on opening. Add folders, and never rewrite one.
 
 Each has four steps of tests/scripts/stored.py at 2 x 2, with a kill, and in losses.json the losses
-of seven steps of one worker without a fault.
+of seven steps of one worker without a fault. From format 2 on, it had `--frozen`.
 """
 
 import json
@@ -23,7 +23,8 @@ def test_a_stored_run_is_reported_exported_and_resumed(stored):
     assert export(Path("run"), Path("weights"), print)["step"] == 4
     assert load_file("weights/model.safetensors")["lm_head.weight"].shape == (20, 8)
 
-    run = command(ROOT / "tests/scripts/stored.py", 7, "run.dir=run", *shape(1, 2)).succeeded()
-    assert "resuming at step 4" in run.output
+    script = [ROOT / "tests/scripts/stored.py", 7, *["--frozen"] * (stored.name != "format-1")]
+    run = command(*script, "run.dir=run", *shape(1, 2)).succeeded()
+    assert "resuming at step 4" in run.output and run.events("resume")[0]["step"] == 4
     expected = json.loads((stored / "losses.json").read_text())
     assert [event["loss"] for event in run.events("step")] == pytest.approx(expected, abs=1e-6)

@@ -1,4 +1,7 @@
-"""The program that wrote the runs in tests/stored. Its first argument is the number of steps."""
+"""The program that wrote the runs in tests/stored. Its first argument is the number of steps.
+
+With `--frozen` as its second, the embedding does not train.
+"""
 
 import sys
 
@@ -10,6 +13,7 @@ from ntp.recipe.llama import Llama, Shape
 
 def train(job):
     model = job.parallelize(Llama(Shape(20, 8, 1, 2, 2, 8)).double())
+    model.model.embed_tokens.requires_grad_("--frozen" not in sys.argv)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     data = [{"input_ids": ids, "labels": ids} for ids in torch.arange(256).view(32, 8) ** 2 % 19]
@@ -21,4 +25,4 @@ def train(job):
 
 
 if __name__ == "__main__":
-    ntp.run(train, ["run.device=cpu", *sys.argv[2:]])
+    ntp.run(train, ["run.device=cpu", *(word for word in sys.argv[2:] if word != "--frozen")])

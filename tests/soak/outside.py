@@ -1,7 +1,7 @@
 """Jobs of several shapes, struck from outside: `python -m tests.soak.outside [SEED [FAULTS]]`.
 
-Any process but a supervisor or the store may be killed or stopped, at any moment from launch to exit. The disk
-of run.dir is slow, stuck or full for a while, and in most jobs stdout is closed.
+Any process but a supervisor or the store may be killed or stopped, at any moment from launch to
+exit. The disk of run.dir is slow, stuck or full for a while, and most jobs lose their stdout.
 """
 
 import contextlib
