@@ -27,7 +27,7 @@ from ntp.terminal import say
 _POLL_S = 0.1
 _CALM_POLL_S = 0.25  # while all of its workers run. A death wakes it at once
 _GRACE_S = 3.0  # for the controller to log a signal and end the job
-_MOST_RESTARTS = 5  # of an agent that is killed again and again as it starts
+_AGENT_FAILS_S = 60.0  # for so long, an agent that is killed as it starts is started again
 
 
 class _SupervisorEnds(Exception):
@@ -52,7 +52,7 @@ class Supervisor:
         self._agent_main = agent
         self._agent: Child | None = None
         self._agent_silence = Silence(2 * max(_POLL_S, config.recovery.host_beat_s))
-        self._agent_starts: list[float] = []
+        self._agent_started = self._agent_last_lived = -math.inf
         self._monitor_main, self._monitor_due = monitor, 0.0
         self._monitor: Child | None = None
         self._folder, self._sinks = folder, Sinks(config, folder)
@@ -144,9 +144,12 @@ class Supervisor:
         if self._agent_main is None:
             return
         now, ended = time.monotonic(), self._agent
-        self._agent_starts = [at for at in self._agent_starts if now - at < _GRACE_S] + [now]
-        if ended and ((ended.exit_code or 0) > 0 or len(self._agent_starts) > _MOST_RESTARTS):
-            reason = f"the agent of worker {self._host.first}'s host {ended.fate}"
+        if now - self._agent_started < _POLL_S:
+            return
+        if now - self._agent_started >= _GRACE_S:
+            self._agent_last_lived = now
+        if ended and ((ended.exit_code or 0) > 0 or now - self._agent_last_lived > _AGENT_FAILS_S):
+            reason = f"the agent of worker {self._host.first}'s host cannot run: {ended.fate}"
             alone = self._host.count == self._config.layout.workers
             controls = self._channel.latest().controller == self._host.first
             if alone or (controls and ended.exit_code == BUG):  # which the next would meet too
@@ -155,7 +158,7 @@ class Supervisor:
                 self._log_end(reason, 1)
             raise _SupervisorEnds(reason)
         self._agent_silence.after(now)
-        self._agent = Child(self._agent_main)
+        self._agent, self._agent_started = Child(self._agent_main), now
 
     def _keep_monitor(self) -> None:
         absent = self._monitor is None or self._monitor.poll() is not None

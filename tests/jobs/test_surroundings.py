@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ntp.goodput.folder import claim_run_dir
+from ntp.launcher import launch, supervisor
 from ntp.state.storage import mapping
 from tests.support.launching import (
     all_but_the_store,
@@ -142,6 +143,26 @@ def test_all_of_a_supervisors_children_die_together():
     case = Case(after_step=kill_all, processes=True)
     run = case.check(*shape(1, 2), "recovery.rejoin_after_s=0", "loader.prefetch=0", faults=0)
     assert run.events("controller") and restores(run)[-1] in [("snapshot", 3), ("snapshot", 4)]
+
+
+@pytest.mark.parametrize("deaths", [8, 10**6], ids=["for a while", "always"])
+def test_an_agent_that_is_killed_as_it_starts(deaths):
+    def fragile_agent():
+        run_agent = launch.run_agent
+
+        def fragile(*arguments):
+            if any(first_time(f"death-{index}") for index in range(deaths)):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return run_agent(*arguments)
+
+        launch.run_agent = fragile
+        supervisor._AGENT_FAILS_S *= deaths == 8
+
+    run = Case(steps=1, processes=True).run(*shape(1, 1), setup=fragile_agent)
+    assert Path("death-7" if deaths == 8 else "death-0").exists()
+    assert (run.code, "cannot run: killed" in run.output) == (
+        (0, False) if deaths == 8 else (1, True)
+    )
 
 
 @pytest.mark.parametrize("state", ["closed", "full", "never read"])
