@@ -7,6 +7,7 @@ Each life shorter than `stable_after_s` doubles the wait, and too many in a row 
 """
 
 import math
+import signal
 import time
 from dataclasses import replace
 
@@ -60,7 +61,10 @@ class WorkerProcess:
                 unfit = self._channel.store.check([unfit_key(self._assignment.worker)])
                 self._start(now, probe=unfit or not self._probe_passed)
         elif self._probing:
-            if self.child.poll() is not None or now > self._kill_at:
+            if self.child.poll() == -signal.SIGKILL and now <= self._kill_at:  # not by its device
+                self.child.abandon()
+                self.child = self._spawner.start(replace(self._assignment, probe=True))
+            elif self.child.poll() is not None or now > self._kill_at:
                 self._conclude_probe(self.child, now)
         elif self.child.dying():
             self._channel.send(Lost(*self._assignment.who, self.child.fate))

@@ -103,3 +103,21 @@ def test_each_short_life_doubles_the_wait_until_quarantine(lives_s, probe_s, wai
     assert [probe.quarantined for probe in probes] == [False] * len(waits_s) + [True]
     stays_s = [probe.stay_out_s for probe in probes]
     assert stays_s[-1] is None and stays_s[1] == max(0, 8 - probe_s), "what is left of the wait"
+
+
+@pytest.mark.parametrize(("kills", "passed"), [(3, True), (99, False)])
+def test_a_probe_that_is_killed_from_outside_is_repeated_until_its_deadline(kills, passed):
+    channel, began, codes = Mock(), time.monotonic(), iter([-9] * (1 + kills) + [0])
+    channel.store.add.return_value = 1
+
+    def start(assignment):
+        code = next(codes)
+        return Mock(exit_code=code, poll=lambda: code, fate="killed")
+
+    recovery = RecoveryConfig(rejoin_after_s=None, probe_timeout_s=10)
+    process = WorkerProcess(
+        Assignment(0, None, None, None), SimpleNamespace(start=start), channel, recovery
+    )
+    for now in range(20):
+        process.advance(began + now, Record())
+    assert [call.args[0].passed for call in channel.send.mock_calls[1:]] == [passed]
