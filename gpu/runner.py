@@ -15,7 +15,7 @@ from typing import Any
 
 from tests.support.launching import kill_family
 
-_LAST_WORDS_S = 8  # from SIGINT, at which pytest reports, to SIGKILL
+_STACK_DUMP_S = 8  # from SIGINT, at which pytest reports, to SIGKILL
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Runner:
     def __init__(self, target: str, folder: Path, limit_s: float) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self._target = folder, target
-        self._deadline = time.monotonic() + limit_s - _LAST_WORDS_S
+        self._deadline = time.monotonic() + limit_s - _STACK_DUMP_S
         self._log = (folder / f"{target}.log").open("a", buffering=1)
         self.facts: dict[str, Any] = {}
         self._results: list[dict[str, Any]] = []
@@ -110,4 +110,4 @@ class Runner:
 def _interrupt(process: subprocess.Popen) -> None:
     os.killpg(process.pid, signal.SIGINT)
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_LAST_WORDS_S)
+        process.wait(_STACK_DUMP_S)

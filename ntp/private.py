@@ -50,14 +50,28 @@ def before_loading(callback: Callable[[nn.Module, Mapping[str, Any], str], None]
     nn.Module._load_from_state_dict = load  # type: ignore[method-assign, assignment]
 
 
+def registered(module: nn.Module, name: str) -> Tensor | nn.Module | None:
+    """Its parameter or child. A wrapper's `__getattr__` may not work while it is being built."""
+    return module._parameters.get(name, module._modules.get(name))
+
+
 def was_read_from_json(lora_config: Any) -> bool:
     """peft keeps no other sign of that: a literal in a script is interned, and JSON's is not."""
     return lora_config.bias is not sys.intern("".join(list(lora_config.bias)))
 
 
+def was_loaded_by_transformers(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
 def count_changes(tensor: Tensor) -> int:
     """In place, and not through `.data`."""
     return tensor._version
+
+
+def inner_schedulers(scheduler: object) -> list[Any]:
+    """Those that a `SequentialLR` or a `ChainedScheduler` is made of."""
+    return list(getattr(scheduler, "_schedulers", ()))
 
 
 def count_gradient_hooks(tensor: Tensor) -> int:

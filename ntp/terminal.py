@@ -1,8 +1,19 @@
 """Messages and tables for the terminal."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Sequence
+
+
+def reopen_closed_streams() -> None:
+    """As after `2>&-`, where the next file to be opened would get the stream's lines."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
 
 
 def say(line: str) -> None:

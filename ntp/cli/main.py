@@ -12,7 +12,7 @@ from pathlib import Path
 from ntp.cli import doctor, experiment, plan, report, simulate
 from ntp.cli.parsers import add_address, add_command
 from ntp.errors import UsageError
-from ntp.terminal import say
+from ntp.terminal import reopen_closed_streams, say
 
 _TRAIN_EPILOG = """\
 examples:
@@ -26,6 +26,7 @@ docs/settings.md lists every setting; so does --settings, with the values that w
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    reopen_closed_streams()
     parser = argparse.ArgumentParser(
         prog="ntp", description="An elastic runtime for nonuniform tensor-parallel training."
     )

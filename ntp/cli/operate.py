@@ -13,7 +13,7 @@ from torch.distributed import DistError
 
 from ntp.comm.lookups import stop_reverse_lookups
 from ntp.comm.store import Address, listen, serve
-from ntp.control.protocol.messages import Drain, Restore
+from ntp.control.protocol.messages import Drain, Readmit
 from ntp.control.service.channel import ADDRESS_FILE, Channel
 from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, last_event
@@ -62,7 +62,7 @@ def request(run_dir: Path, worker: int, drain: bool) -> dict[str, Any]:
     if not 0 <= worker < workers:
         raise UsageError(f"The job has no worker {worker}: they are 0 to {workers - 1}.")
     number = channel.store.add("requests", 1)
-    channel.send((Drain if drain else Restore)(worker, number))
+    channel.send((Drain if drain else Readmit)(worker, number))
     deadline = time.monotonic() + _ANSWER_S
     while (answer := channel.facts.take_answer(number)) is None:
         if time.monotonic() > deadline:

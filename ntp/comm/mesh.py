@@ -28,8 +28,8 @@ _POLL_S = 0.02
 class Mesh:
     """One worker's groups, by key.
 
-    `prepare` and `drop_prepared` belong to the thread that hears the controller, `halt` and `pulse`
-    to any, and the rest to the training thread.
+    `build_ahead` and `drop_prepared` belong to the thread that hears the controller, `halt` and
+    `pulse` to any, and the rest to the training thread.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class Mesh:
                 if group.state()[1] is not None or group.broken:
                     group.abort()
 
-    def settle(self) -> None:
+    def check_results(self) -> None:
         """Raise unless every result so far is real. Call after waiting for the device."""
         self._transport.catch_up(self.device)
         for group in self._groups.values():
@@ -157,7 +157,7 @@ class Mesh:
         finally:
             self._builder = None
 
-    def prepare(
+    def build_ahead(
         self, prefix: str, keys: Iterable[GroupKey], on_done: Callable[[dict[str, int]], None]
     ) -> None:
         """Build groups for a later generation, beside the training. `begin` takes them by name.

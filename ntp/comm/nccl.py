@@ -1,7 +1,8 @@
 """NCCL. This has never run on a GPU: the tests drive it through a stand-in with NCCL's rules.
 
 - A wait only orders streams, and an aborted collective looks finished, with garbage in its output.
-  So no result is trusted until the device has been read and nothing was aborted: see `Mesh.settle`.
+  So no result is trusted until the device has been read and nothing was aborted: see
+  `Mesh.check_results`.
 - torch's `Work` is never used. Asking one holds the GIL while CUDA may block, one counts as
   completed while its kernel spins, and waiting on a failed one aborts in line. Each communicator
   runs on a stream of ours instead, and an event follows each collective.

@@ -73,7 +73,8 @@ def _resumed(event: Event) -> Iterator[str]:
             f"warning: {one['name']} is {one['checkpoint']} in the checkpoint, and {one['script']} "
             f"in the script; the {one['used']}'s is used"
         )
-    if any(one["used"] == "checkpoint" for one in event["differences"]):
+    kept = (one["name"] for one in event["differences"] if one["used"] == "checkpoint")
+    if any("group" in name or "schedul" in name for name in kept):
         yield "resume.settings=script would take the script's rates and schedule"
     if event["count"] < event["step"]:
         yield (

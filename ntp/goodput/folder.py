@@ -71,6 +71,8 @@ def claim_run_dir(setting: str | None) -> Iterator[Path]:
             folder = _new_folder() if setting is None else Path(setting).expanduser()
             folder.mkdir(parents=True, exist_ok=True)
             check_log(folder)
+            if os.path.lexists(saves := folder / "checkpoints") and not saves.is_dir():
+                raise UsageError(f"{saves} is no folder, nor a link to one. Move it away.")
             lock = stack.enter_context((folder / _LOCK).open("a+b"))
             if not _await_lock(lock, folder):
                 raise UsageError(

@@ -25,7 +25,7 @@ from ntp.job.generation import Generation
 from ntp.job.loader import Loader
 from ntp.job.resuming import ScriptSetup
 from ntp.job.runtime import Runtime
-from ntp.job.step import Step, Work, check_closed, is_settled
+from ntp.job.step import Step, Work, check_outside_step, is_idle
 from ntp.job.stopwatch import DATA, EVALUATION, LOOP, SAVING, STEP
 from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
@@ -151,7 +151,7 @@ class Job:
                 "which would miss changes to their state. Set loader.prefetch=0."
             )
         self._samples = Samples(dataset, collate, micro_batch, self.config.run.seed, shuffle)
-        setup = ScriptSetup(self._samples, shape, clip, scheduler, fixed=not carried)
+        setup = ScriptSetup(self._samples, shape, clip, fixed=not carried)
         return self._loop(sharded, shape, self._samples, setup, clip)
 
     def evaluate(self, fn: Callable[[Any], Any], dataset: Any, *, micro_batch: int) -> float:
@@ -207,6 +207,8 @@ class Job:
 
     def _finish(self) -> NoReturn:
         """`train` has returned."""
+        if self._member.stepping:
+            raise UsageError("train ended inside `with step:`. Leave the loop between two steps.")
         if self._samples is not None and self._member.record.generation >= 0:
             self._runtime.state.between_steps = False
             self._note_changes()
@@ -224,7 +226,7 @@ class Job:
                 f"{what} needs all workers, and they meet only in job.steps. Call it between "
                 "steps or after the loop; at the top of step 0 it sees the untrained model."
             )
-        check_closed(self._step, what)
+        check_outside_step(self._step, what)
         return self._samples
 
     def _loop(
@@ -252,14 +254,14 @@ class Job:
             try:
                 yield self._step
             except GeneratorExit:  # by `break`, or by an exception
-                if is_settled(self._step):
+                if is_idle(self._step):
                     self._left_with = runtime.state.holdings.digest()
                 raise
             finally:
                 self._looping = False
             runtime.state.between_steps = False
             stopwatch.switch(STEP)
-            check_closed(self._step, "job.steps", entered=True)
+            check_outside_step(self._step, "job.steps", entered=True)
             if self._rewound is not None:  # the user's code after that call is about to run again
                 optimizer.adopt_settings(self._rewound)
                 self._rewound = None

@@ -131,6 +131,10 @@ def _report(
         failure = Failed(f"{error}{_call_site(error)}", 2)
     elif isinstance(error, StateLostError):
         failure = Failed(str(error))
+    elif isinstance(error, SystemExit) and isinstance(error.code, int):
+        failure = Failed(f"{where} called sys.exit({error.code})", error.code % 256 or 1)
+    elif isinstance(error, SystemExit):
+        failure = Failed(str(error.code))
     traceback.clear_frames(error.__traceback__)  # with the activations that it may hold
     try:
         if member is None:

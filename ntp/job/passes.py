@@ -139,7 +139,7 @@ class Passes(Observer):
                 f"step.backward takes a tensor of one element, not {type(loss).__name__} "
                 f"{getattr(loss, 'shape', '')}. A model returns a loss only if it is given labels."
             )
-        self._sync.prepare()
+        self._sync.refresh_trainable()
         samples = self._sizes[self._done]
         # The user's mean over nothing has NaN for a gradient. The model's own loss does not.
         weight, self._sync.void = self._losses.add(loss, weight, samples)
@@ -188,7 +188,7 @@ class Passes(Observer):
         return {"squared_norm": squared_norm, **losses}
 
     def _advance_transfer(self, coming: int) -> None:
-        """The group's next collective follows the chunks, so they go under the long blocks."""
+        """Issue chunks only before a long region, as the group's next collective waits for them."""
         self._edges += 1
         if self._transfer is not None and coming in self._model.long_regions:
             with self._transferring():

@@ -19,14 +19,12 @@ from ntp.state.storage import contents, remote, snapshots
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.parts import LocalPart, Parts
 
-_SAMPLED_STEPS = (0, 1, 10, 100, 1000, 10_000, 100_000)
-
 
 class ScriptSetup:
     """What a resumed job takes from its script, and not from the checkpoint."""
 
     def __init__(
-        self, samples: Samples, shape: m.JobShape, clip: float | None, scheduler: Any, fixed: bool
+        self, samples: Samples, shape: m.JobShape, clip: float | None, fixed: bool
     ) -> None:
         """`fixed` is whether a sample is the same each time that it is read."""
         self._samples, self._fixed, self.count = samples, fixed, shape.count
@@ -37,7 +35,6 @@ class ScriptSetup:
             "the dataset's length": shape.dataset_size,
         }
         self.values = {name: str(value) for name, value in values.items()}
-        self.values |= dict(_schedule(scheduler, shape.count))
 
     def describe(self) -> dict[str, Any]:
         data = None
@@ -58,14 +55,6 @@ class ScriptSetup:
             with contextlib.suppress(Exception):  # a step will meet it too, if it matters
                 if (new := zlib.crc32(same.load(start, count))) != old:
                     yield m.Difference("the data's checksum", f"{old:08x}", f"{new:08x}", "script")
-
-
-def _schedule(scheduler: Any, count: int) -> Iterator[tuple[str, str]]:
-    """A `LambdaLR`'s function is not state, so it is known by some of its values."""
-    for function in getattr(scheduler, "lr_lambdas", ())[:1]:
-        for step in (step for step in _SAMPLED_STEPS if step < count):
-            with contextlib.suppress(Exception):
-                yield f"the schedule's factor at step {step}", f"{float(function(step)):.6g}"
 
 
 class Restorer:

@@ -99,6 +99,7 @@ class Runtime:
             self._nvlink,
             count_flops(holdings.model),
             first and saver.save_as_built(),
+            optimizer.settings_digest,
         )
         self.member.enrol(self.state, ready)
 

@@ -50,7 +50,7 @@ class TrainingState(State[Generation]):
         self._stopwatch, self._injector = stopwatch, injector
         self._record = m.Record()
         self._generation: Generation | None = None
-        self._unreadable = False  # the record's `restore`
+        self._unreadable = False  # the archive to restore could not be read
         self._objects: bytes | None = None  # the user's, as they were when the open step began
         self._digests: dict[str, float] = {}  # of those, for the next vote
         self.between_steps = False  # a step has committed, and the loop's body has yet to end
@@ -60,11 +60,12 @@ class TrainingState(State[Generation]):
         self._objects, self.between_steps = self.optimizer.save_objects(), False
         self.holdings.buffers.remember()
 
-    def end_step(self, committed: bool) -> None:
+    def keep_step(self) -> None:
+        self._objects, self.between_steps = None, True
+
+    def undo_unless_kept(self) -> None:
         objects, self._objects = self._objects, None
-        if committed:
-            self.between_steps = True
-        elif objects is not None:
+        if objects is not None:
             self.optimizer.clear_gradients()
             self.optimizer.load_objects(objects)
             self.holdings.buffers.roll_back()
@@ -86,7 +87,7 @@ class TrainingState(State[Generation]):
     def save(self, due: DueWork) -> None:
         assert self._generation is not None
         if self.optimizer.names:
-            unsure = self._record.closes and self.between_steps and self._record.restore is None
+            unsure = self._record.saves_only and self.between_steps and self._record.restore is None
             self._digests = agreement.digest_sums(self.optimizer.digest_objects(), unsure)
         with self._stopwatch.on(CHECKPOINT):
             if self._objects is None:
@@ -121,7 +122,7 @@ class TrainingState(State[Generation]):
         with phase("read"):
             sums = sums or {"loss": torch.zeros((), dtype=torch.float64, device=mesh.device)}
             numbers, evidence, skew = checks.read(list(sums.values()))
-        mesh.settle()
+        mesh.check_results()
         if transfer is not None and not evidence.bad_transfers:
             self.holdings.filled()
             generation.transfer = None
@@ -172,9 +173,9 @@ class TrainingState(State[Generation]):
         now, then = (
             Membership(geometry, x.layout, x.moves, worker).keys for x in (record, proposal)
         )
-        self._mesh.prepare(f"{record.generation + 1}/{proposal.number}", then - now, on_done)
+        self._mesh.build_ahead(f"{record.generation + 1}/{proposal.number}", then - now, on_done)
 
-    def complete(self, report: m.Report) -> m.Report:
+    def fill_report(self, report: m.Report) -> m.Report:
         if report.at_boundary and self._stopwatch.own_s(LOOP) > _WORTH_A_LINE_S:
             self._log_interlude(RECOVERY)  # the user's time, which is no part of the incident
         groups = self._mesh.quiesce()
@@ -188,14 +189,14 @@ class TrainingState(State[Generation]):
             unreadable=self._unreadable,
         )
 
-    def let_go(self, successor: m.Record) -> None:
+    def drop_generation(self, successor: m.Record) -> None:
         if self._generation is not None:
             self._generation.close()
         self._record, self._generation, self._unreadable = successor, None, False
         self.saver.abandon()
         self._digests = {}
-        if successor.closes:  # and so no open step will be left in the usual way
-            self.end_step(committed=False)
+        if successor.saves_only:  # and so no open step will be left in the usual way
+            self.undo_unless_kept()
         if (share := dict(successor.resets).get(self._mesh.worker)) is not None:
             self.holdings.reset(Holding.of(share))
         self._stopwatch.reset()

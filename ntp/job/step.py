@@ -72,7 +72,7 @@ class Step:
         self._trace.enter_context(traced(runtime.config.profile, *where))
         self._began = time.monotonic()
         runtime.state.begin_step()
-        if self._work is not None and not member.runs(self._work.generation):
+        if self._work is not None and not member.is_current(self._work.generation):
             self._work = None  # a call since the yield met a fault, and the batches are stale
         if self._work is None:
             self._bindings.enter_context(model.context.halted())
@@ -130,7 +130,7 @@ class Step:
             except BaseException as failure:
                 self._error = failure
                 raise
-            self._runtime.state.end_step(committed=False)
+            self._runtime.state.undo_unless_kept()
             self._runtime.stopwatch.switch(LOOP)
         return True
 
@@ -168,7 +168,7 @@ class Step:
                     # Publish: the model gets the new weights. It may be repeated.
                     state.optimizer.publish()
             self.committed = True
-            state.end_step(committed=True)
+            state.keep_step()
             member.committed(self._result(totals, verdict_s))
         member.follow_verdict()
         member.note_leader()
@@ -218,7 +218,7 @@ class Step:
         return halted and isinstance(error, Exception) and not is_device_error(error)
 
 
-def check_closed(step: Step | None, what: str, entered: bool = False) -> None:
+def check_outside_step(step: Step | None, what: str, entered: bool = False) -> None:
     """Before `what`, which all workers do together. With `entered`, the step must have run."""
     if step is None:
         return
@@ -230,6 +230,6 @@ def check_closed(step: Step | None, what: str, entered: bool = False) -> None:
         raise UsageError(f"Step {step.index} was never entered: put its work inside `with step:`.")
 
 
-def is_settled(step: Step) -> bool:
+def is_idle(step: Step) -> bool:
     """Whether nothing of it can still be running on the device, so that a read will not hang."""
     return step._state != "open" and step._error is None and not step._runtime.mesh.halted

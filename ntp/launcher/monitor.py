@@ -159,7 +159,9 @@ class _Watcher:
             self._clean_polls = 0
             channel.store.set(unfit_key(self._worker), "")
         if verdict != IGNORE:
-            ailing = m.Ailing(self._worker, self._gpu.uuid, reading, detail, verdict, time.time())
+            ailing = m.HealthReport(
+                self._worker, self._gpu.uuid, reading, detail, verdict, time.time()
+            )
             channel.send(ailing)
 
     def _judge_fitness(self, now: Sample, found: dict[str, str]) -> None:

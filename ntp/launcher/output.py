@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ntp.background import Background
+from ntp.terminal import reopen_closed_streams
 
 _STUCK_S = 2.0
 _MOST_WRITES = 10_000
@@ -42,6 +43,7 @@ class _LossyFile(io.RawIOBase):
 @contextlib.contextmanager
 def lossy_output() -> Iterator[None]:
     """For this process and its forks. A stream that is not the real one, a notebook's, stays."""
+    reopen_closed_streams()
     before = {}
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         stream = getattr(sys, name)

@@ -21,7 +21,7 @@ from ntp.launcher.child import Child
 from ntp.launcher.monitor import RESTORE_S
 from ntp.launcher.rendezvous import Rendezvous
 from ntp.launcher.sinks import Sinks
-from ntp.launcher.worker_process import WorkerProcess, life_key
+from ntp.launcher.worker_process import WorkerProcess, incarnation_key
 from ntp.terminal import say
 
 _POLL_S = 0.1
@@ -178,7 +178,7 @@ class Supervisor:
         dead = [worker for worker, pid in pids.items() if not _exists(pid)]
         leaving = dead and (self._host.count < self._config.layout.workers or 0 in dead)
         for worker in self._host.workers if leaving else dead:
-            life = self._channel.store.add(life_key(worker), 0) - 1
+            life = self._channel.store.add(incarnation_key(worker), 0) - 1
             self._channel.send(Lost(worker, life, "a supervisor of its host died"))
         if leaving:
             self._channel.flush()

@@ -21,10 +21,10 @@ from ntp.launcher.spawn import Spawner
 
 _PROBE_AGAIN_S = 1.0, 30.0  # at first, and at most
 _PROBE_DELAY_S = 1.0  # at most, from a death to its probe: the survivors need the host first
-_LAST_WORDS_S = 1.0  # for an evicted worker to write down its stacks
+_STACK_DUMP_S = 1.0  # for an evicted worker to write down its stacks
 
 
-def life_key(worker: int) -> str:
+def incarnation_key(worker: int) -> str:
     return f"lives/{worker}"
 
 
@@ -79,7 +79,7 @@ class WorkerProcess:
         elif now > self._kill_at:
             self.child.kill()
         elif self._assignment.who in record.evicted:
-            self._kill_at = min(self._kill_at, now + _LAST_WORDS_S)
+            self._kill_at = min(self._kill_at, now + _STACK_DUMP_S)
 
     def _probe_if_due(self, now: float, due: float) -> None:
         if self.child is not None and self.child.poll() is not None:  # it has let go of the device
@@ -96,7 +96,7 @@ class WorkerProcess:
 
     def _start(self, now: float, probe: bool) -> None:
         if not probe:  # counted in the store, since this host may have been launched before
-            life = self._channel.store.add(life_key(self._assignment.worker), 1) - 1
+            life = self._channel.store.add(incarnation_key(self._assignment.worker), 1) - 1
             self._assignment = replace(self._assignment, incarnation=life)
         self.child = self._spawner.start(replace(self._assignment, probe=probe))
         self._probing, self._started_at, self._probe_at = probe, now, None

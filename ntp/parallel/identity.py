@@ -12,12 +12,13 @@ from ntp import private
 from ntp.layout.units import Space
 from ntp.parallel.plans.families import from_transformers
 
+STARTING_WEIGHTS = "the model that training began from"
 _BOOKKEEPING = re.compile(
-    r"^_|name|version|^output_|return_dict|use_cache|architectures|dtype|quantiz|implementation"
-    r"|id2label|label2id|problem_type|training|chunk_size|inference_mode|checkpointing"
+    r"^_|name|version|^output_(att|hid)|return_dict|use_cache|architectures|dtype|quantiz|implementation"
+    r"|label2id|problem_type|training|chunk_size|inference_mode|checkpointing"
 )
-_TUNABLE = re.compile(r"drop|token_id|initializer|loss|max_position|jitter")
-_STRUCTURAL = re.compile(r"head|eps$|theta|window|lora_alpha|use_rslora")
+_TUNABLE = re.compile(r"drop|token_id|initializer|loss|max_position|jitter|label|^output_")
+_STRUCTURAL = re.compile(r"head|eps$|theta|window|lora_alpha|alpha_pattern|use_rslora")
 
 
 def identify_model(
@@ -34,7 +35,12 @@ def identify_model(
             fixed = name.partition(".")[0] in declared and not _TUNABLE.search(name)
             (structure if fixed else options)[f"config.{name}"] = value
     holders = [(type(part).__name__, vars(part)) for part in root.modules() if _is_own(part)]
-    holders += [(f"adapter {k}", vars(v)) for k, v in getattr(module, "peft_config", {}).items()]
+    for name, adapter in getattr(module, "peft_config", {}).items():
+        patterns = str(sorted((getattr(adapter, "alpha_pattern", None) or {}).items()))
+        holders.append((f"adapter {name}", vars(adapter) | {"alpha_pattern": patterns}))
+    adapted: list[Any] = [part for part in root.modules() if hasattr(part, "reset_lora_parameters")]
+    if active := {name for layer in adapted for name in layer.active_adapters}:
+        structure["the active adapter"] = ", ".join(sorted(active))
     values: dict[str, set[str]] = {}
     for owner, attributes in holders:
         for name, value in _flat({k: v for k, v in attributes.items() if _is_scalar(v)}):

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import os
 import statistics
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,7 +16,7 @@ from ntp import private
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
 from ntp.layout.units import Geometry, Share
-from ntp.parallel.identity import identify_model
+from ntp.parallel.identity import STARTING_WEIGHTS, identify_model
 from ntp.parallel.layers.blocks import ShardedAttention, ShardedMLP
 from ntp.parallel.layers.experts import ShardedExperts
 from ntp.parallel.layers.items import counter_for
@@ -33,6 +35,8 @@ from ntp.parallel.plans.registry import Entry, Registry, matching
 
 # Gives a tensor's units. The default cuts them from the tensor that the user built.
 Source = Callable[[Entry, Cut], Tensor]
+
+_SAMPLED_ELEMENTS = 256
 
 
 class Sharded(Protocol):
@@ -110,6 +114,19 @@ class ShardedModel:
             if hasattr(type(module), "save_pretrained"):
                 _guard_saving(module)
         self.resized(share)
+        self.options[STARTING_WEIGHTS] = self._describe_weights()
+
+    def _describe_weights(self) -> str:
+        """Alike in every worker and layout: their source, and a checksum of the replicated ones."""
+        named = getattr(getattr(self.root, "config", None), "name_or_path", None)
+        source, digest = str(self.origin or named or ""), 0
+        for entry in self.parameters:
+            if not (entry.placement.segments or entry.tensor.is_meta):
+                first = entry.tensor.detach().flatten()[:_SAMPLED_ELEMENTS]
+                digest = zlib.crc32(repr(first.tolist()).encode(), digest)
+        return (
+            f"{os.path.abspath(source) if os.path.isdir(source) else source} ({digest:08x})".strip()
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The module's, of its very tensors, and under the names that it has without wrappers."""

@@ -25,6 +25,8 @@ def export_plan(model: ShardedModel) -> dict[str, Any]:
         plan["stem"], saved = "adapter_model", adapter_tensors(model)
         for folder, name in _folders(model).items():
             settings = {**configs[name].to_dict(), "inference_mode": True}
+            base = getattr(getattr(root, "config", None), "name_or_path", None) or None
+            settings["base_model_name_or_path"] = settings["base_model_name_or_path"] or base
             text = json.dumps(settings, default=sorted, indent=2)
             plan["files"][f"{folder}adapter_config.json"] = text
     elif hasattr(getattr(root, "config", None), "to_json_string"):

@@ -19,8 +19,9 @@ from ntp.recipe.settings import DataConfig
 from ntp.recipe.text import Passage, passages, suffix
 from ntp.recipe.tokens import TOKEN_SUFFIXES, TokenFile
 
-_CACHE_FORMAT = 2  # in every key, so that a change of the reading rules makes new files
+_CACHE_FORMAT = 3  # in every key, so that a change of the reading rules makes new files
 _BATCH_CHARS = 1 << 20
+_LINE_BEFORE = "a\n"
 
 
 class Tokenizer:
@@ -40,12 +41,22 @@ class Tokenizer:
     def encode(self, batch: list[Passage]) -> np.ndarray:
         """A document ends with the end-of-text token or, in bytes, with a newline."""
         if self.inner is None:
-            texts = (t + "\n" if ends and not t.endswith("\n") else t for t, ends in batch)
+            texts = (t + "\n" if ends and not t.endswith("\n") else t for t, _, ends in batch)
             return np.frombuffer("".join(texts).encode(), np.uint8)
-        encoded = self.inner([text for text, _ in batch], add_special_tokens=False, verbose=False)
-        end = [] if self.inner.eos_token_id is None else [self.inner.eos_token_id]
-        rows = (ids + end * ends for ids, (_, ends) in zip(encoded.input_ids, batch, strict=True))
+        # A tokenizer may mark the start of a text, so a later passage gets a line before it.
+        padded = [_LINE_BEFORE, *(_LINE_BEFORE * (not p.begins) + p.text for p in batch)]
+        before, *encoded = self._ids(padded)
+        rows = []
+        for ids, passage in zip(encoded, batch, strict=True):
+            if not passage.begins:
+                apart = ids[: len(before)] == before
+                ids = ids[len(before) :] if apart else self._ids([passage.text])[0]
+            closed = passage.ends and self.inner.eos_token_id is not None
+            rows.append(ids + [self.inner.eos_token_id] * closed)
         return np.fromiter(itertools.chain.from_iterable(rows), self.dtype)
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return list(self.inner(texts, add_special_tokens=False, verbose=False).input_ids)
 
 
 def prepare(
@@ -82,7 +93,7 @@ def cache_dir(data: DataConfig) -> Path:
 def _python_manual(cache: Path, tokenizer: Tokenizer, vocab: int) -> TokenFile:
     from pydoc_data.topics import topics
 
-    text = ((topic, True) for topic in topics.values())
+    text = map(Passage, topics.values())
     file = _tokenized(cache, ("pydoc", sys.version), text, tokenizer, "Python's manual")
     _check_ids(cache, file.path.name, file, vocab, lambda _: None)
     return file
@@ -112,7 +123,7 @@ def _batches(text: Iterable[Passage]) -> Iterator[list[Passage]]:
     size = 0
     for passage in text:
         batch.append(passage)
-        size += len(passage[0]) + 64
+        size += len(passage.text) + 64
         if size >= _BATCH_CHARS:
             yield batch
             batch, size = [], 0

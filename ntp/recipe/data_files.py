@@ -11,7 +11,9 @@ from ntp.recipe.text import JSON_SUFFIXES, suffix
 from ntp.recipe.tokens import TOKEN_SUFFIXES
 
 _NO_DATA = re.compile(
-    r"(readme|licen[sc]e|copying|notice|citation|datasheet)([._-].*)?"
+    r"(readme|licen[sc]e|copying|notice|citation|datasheet)([_-][^.]*)?(\.(txt|md|rst|cff|bib))?"
+    r"|vocab\.(txt|json)|merges\.txt|tokenizer(_config)?\.(json|model)|special_tokens_map\.json"
+    r"|nohup\.out|.*\.(bak|orig|old|tmp|swp|part|incomplete)"
     r"|_(success|metadata|common_metadata|started.*|committed.*)|thumbs\.db|desktop\.ini"
     r"|(dataset_(infos?|dict)|state|meta|metadata|manifest|index|stats|config)\.(json|ya?ml|pkl)"
     r"|(md5|sha1|sha256)sums?(\.txt)?|.*(\.(crc|md5|sha1|sha256|lock|idx)|~)",

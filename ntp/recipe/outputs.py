@@ -1,5 +1,6 @@
 """The folders that `ntp train` writes in `run.dir`: each appears whole, and over no input."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -9,8 +10,7 @@ from pathlib import Path
 from ntp import UsageError
 
 MODEL_FOLDER = "model"
-_WEIGHTS = re.compile(r".*\.safetensors(\.index\.json)?")
-_OF_A_RUN = ("events.jsonl", "checkpoints")
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def check(run_dir: Path, name: str, inputs: Mapping[Path, str]) -> None:
@@ -24,10 +24,17 @@ def check(run_dir: Path, name: str, inputs: Mapping[Path, str]) -> None:
                 "another run.dir."
             )
     used = folder.is_file() or any(folder.glob("*"))
-    if used and not any((run_dir / own).exists() for own in _OF_A_RUN):
+    if used and not _has_run(run_dir):
         raise UsageError(
             f"{run_dir / name} is no run's, and this job would write over it. Name another run.dir."
         )
+
+
+def _has_run(run_dir: Path) -> bool:
+    with contextlib.suppress(OSError), (run_dir / "events.jsonl").open("rb") as log:
+        if log.readline(64).startswith(b'{"event": "start"'):
+            return True
+    return any(run_dir.glob("checkpoints/step-*/manifest.json"))
 
 
 def replace(folder: Path, write: Callable[[Path], object]) -> None:

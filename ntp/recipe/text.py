@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 from ntp import UsageError
 from ntp.decoding import is_text, open_text
@@ -13,12 +15,25 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MAX_LINE_CHARS = 64 << 20
 _PASSAGE_CHARS = 64 << 10
 
-# A stretch of a document, and whether the document ends with it.
-Passage = tuple[str, bool]
+LFS_POINTER = "version https://git-lfs."
+
+
+class Passage(NamedTuple):
+    """A stretch of a document."""
+
+    text: str
+    begins: bool = True
+    ends: bool = True
+
+
+def refuse_pointer(path: Path) -> NoReturn:
+    raise UsageError(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
 
 
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """Without `.gz`, or what `split` adds to JSON Lines."""
+    name = re.sub(r"(?<=\.jsonl)[._-]?(\d+|[a-z]{2})$", "", path.name.lower().removesuffix(".gz"))
+    return Path(name).suffix
 
 
 def passages(path: Path, field: str, on_read: Callable[[int], None]) -> Iterator[Passage]:
@@ -27,18 +42,20 @@ def passages(path: Path, field: str, on_read: Callable[[int], None]) -> Iterator
     if suffix(path) in JSON_SUFFIXES:
         for number, line in lines:
             if line.strip() and (text := _field(line, field, f"{path}, line {number}")):
-                yield text, True
+                yield Passage(text)
         return
     block: list[str] = []
-    size, blank = 0, True
+    size, blank, begins = 0, True, True
     for _, line in lines:
-        if size >= _PASSAGE_CHARS and not blank:
-            yield "".join(block), False
-            block, size = [], 0
+        # A tokenizer may join white space across a newline, so a cut avoids that if it can.
+        clean = size >= _PASSAGE_CHARS and line[:1].strip() and block[-1][-2:-1].strip()
+        if (clean or size >= 16 * _PASSAGE_CHARS) and not blank:
+            yield Passage("".join(block), begins, ends=False)
+            block, size, begins = [], 0, False
         block.append(f"{line}\n")
         size, blank = size + len(line) + 1, blank and not line.strip()
     if not blank:
-        yield "".join(block), True
+        yield Passage("".join(block), begins)
 
 
 def _lines(path: Path, on_read: Callable[[int], None]) -> Iterator[tuple[int, str]]:
@@ -71,6 +88,8 @@ def _check(line: str, path: Path, number: int) -> None:
             f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters. "
             "Split it into several lines."
         )
+    if number == 1 and line.startswith(LFS_POINTER):
+        refuse_pointer(path)
     if "\0" in line or not is_text(line):
         raise _not_text(path, number)
 

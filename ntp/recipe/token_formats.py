@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ntp import UsageError
+from ntp.recipe.text import LFS_POINTER, refuse_pointer
 
 Extent = tuple[np.dtype, int, int]  # the type, the bytes before the first token, and the count
 
@@ -22,6 +23,8 @@ def extent(path: Path, dtype: str) -> Extent:
     try:
         with path.open("rb") as file:
             head, size = file.read(_LLM_C_HEADER), path.stat().st_size
+        if head.startswith(LFS_POINTER.encode()):
+            refuse_pointer(path)
         if size and (path.suffix.lower() == ".npy" or head.startswith(b"\x93NUMPY")):
             return _numpy(path)
         if (index := path.with_suffix(".idx")).is_file():

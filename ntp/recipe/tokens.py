@@ -61,7 +61,7 @@ def _mapped(path: Path) -> mmap.mmap:
 
 
 def _read(file: TokenFile, start: int, stop: int) -> np.ndarray:
-    mapped, count = _mapped(file.path), min(stop, file.length) - start
+    mapped, count = _mapped(file.path.absolute()), min(stop, file.length) - start
     offset = file.offset + start * file.dtype.itemsize
     ids = np.frombuffer(mapped, file.dtype, count, offset).astype(np.int64)
     # Unmap what the read brought in, or the resident size would grow with the corpus.

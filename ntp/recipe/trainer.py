@@ -2,11 +2,13 @@
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import default_collate
@@ -92,8 +94,11 @@ class Recipe:
 
         weights = job.full_state_dict() if loop.save or loop.verify else None
         if weights is not None and loop.save:
-            folder = job.run_dir / outputs.MODEL_FOLDER
-            outputs.replace(folder, functools.partial(self.model.save, model, weights))
+            try:
+                folder = job.run_dir / outputs.MODEL_FOLDER
+                outputs.replace(folder, functools.partial(self.model.save, model, weights))
+            except (OSError, SafetensorError) as error:
+                sys.exit(f"Cannot write the weights: {getattr(error, 'strerror', None) or error}.")
             _say(f"saved the weights in {folder}")
         if weights is not None and loop.verify:
             self._verify(weights)

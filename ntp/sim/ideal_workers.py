@@ -144,7 +144,7 @@ class IdealWorkers:
 
     def _prepared(self) -> m.Record:
         while self.record.state == m.RUN and (proposal := self.record.proposal) is not None:
-            self._send(m.Prepared(*who, proposal.number) for who in proposal.members)
+            self._send(m.GroupsBuilt(*who, proposal.number) for who in proposal.members)
         return self.record
 
     def _reports(self, record: m.Record) -> Iterable[m.Report]:

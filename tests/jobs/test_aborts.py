@@ -44,7 +44,7 @@ def workers(survive, doom=None, timeout_s=NEVER_S, **behaviour):
             doom(mesh)
         else:
             mesh.form([TRIO])
-            mesh.settle()
+            mesh.check_results()
             meet(mesh, "formed", 3)
             die()
         os._exit(0)
@@ -74,7 +74,7 @@ def meet(mesh, name, count=2):
 
 def form(mesh):
     mesh.form([TRIO, PAIR, IDLE])
-    mesh.settle()
+    mesh.check_results()
     meet(mesh, "formed", 3)
 
 
@@ -102,7 +102,7 @@ def goes_on(mesh, keep=()):
         for size in (4, 1000):  # each of NCCL's algorithms
             mesh[key].all_reduce(total := ones(mesh, size)).wait()
             assert total.tolist() == [2] * size
-    mesh.settle()
+    mesh.check_results()
 
 
 @pytest.mark.parametrize("error", ["none", "hidden", "shown"])
@@ -117,7 +117,7 @@ def test_in_a_read_behind_a_tp_collective_with_buckets_queued_behind_it(error):
             for bucket in buckets:
                 bucket.wait()
             assert activations.tolist() == [77] * 4
-            mesh.settle()
+            mesh.check_results()
         assert list(mesh.quiesce()) == [idle]
         goes_on(mesh, [idle])
 

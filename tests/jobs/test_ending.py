@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,47 @@ def test_a_bug_ends_the_job_once_its_committed_steps_are_saved(place, layout):
     assert saved_steps() == ["step-00000003"] and run.events("lost") == []
     Path("run.log").unlink()
     assert restores(Case().check(*shape(1, 3), faults=0)) == [("checkpoint", 3)]
+
+
+@pytest.mark.parametrize(
+    ("place", "code", "expected", "words"),
+    [
+        ("forward", 0, 2, ""),
+        ("between steps", 0, 2, "others that have returned from train"),
+        ("between steps", 3, 3, "called sys.exit(3)"),
+        ("between steps", "it diverged", 1, "error: it diverged"),
+    ],
+)
+def test_one_worker_calls_sys_exit(place, code, expected, words):
+    def leave(here, index):
+        if (here, own.worker, index) == (place, 0, 2):
+            sys.exit(code)
+
+    def loss(model, batch, index):
+        leave("forward", index)
+        return model(**batch).loss
+
+    case = Case(loss=loss, after_step=lambda job, step: leave("between steps", step.index + 1))
+    run = case.run(*shape(1, 2), "recovery.hang_timeout_s=9999")
+    assert run.code == expected and words in run.output and "Traceback" not in run.output
+    assert saved_steps() == ["step-00000002"]
+
+
+def test_a_break_before_the_step_is_entered_is_no_mistake():
+    class BreaksEarly(Case):
+        def train(self, job):
+            model = job.parallelize(self.build())
+            options = {"count": 9, "global_batch": 2, "micro_batch": 2}
+            for step in job.steps(self.data, adamw(model)[0], **options):
+                if step.index == 2:
+                    if job.worker:
+                        wait_until(lambda: job._runtime.client.record.final_votes, "worker 0")
+                    break
+                with step:
+                    self.backward(model, step.batches[0], step)
+
+    BreaksEarly().run(*shape(1, 2)).succeeded()
+    assert saved_steps() == ["step-00000002"]
 
 
 def test_a_job_that_cannot_get_past_a_step_saves_those_before_it():

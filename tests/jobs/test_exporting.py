@@ -1,6 +1,7 @@
 """What is saved is what plain transformers or peft would have saved."""
 
 import json
+import shutil
 from pathlib import Path
 
 import peft
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import ntp
+from ntp.recipe import outputs
 from ntp.state.storage import export as exporting
 from tests.support import families
 from tests.support.families import with_lora
@@ -116,6 +118,26 @@ def test_the_generation_config_and_the_tokenizer_are_kept():
     over_its_input = ["run.dir=run", *settings, "model.name=run/model"]
     command("-m", "ntp", "train", *over_its_input).refused("would write over")
     assert Path("run/model/model.safetensors").read_bytes() == before
+
+
+def test_only_a_runs_own_weights_are_replaced():
+    for name in ("checkpoints/theirs.pt", "model/model.safetensors", "model/head.safetensors"):
+        Path(name).parent.mkdir(exist_ok=True), Path(name).touch()
+    with pytest.raises(ntp.UsageError, match="is no run's"):
+        outputs.check(Path(), "model", {})
+    outputs.replace(Path("model"), lambda folder: (folder / "new").touch())
+    assert sorted(path.name for path in Path("model").iterdir()) == ["head.safetensors", "new"]
+
+
+def test_an_export_outlasts_the_deletion_of_its_checkpoint(monkeypatch):
+    def deleted_first(*arguments):
+        shutil.rmtree("run/checkpoints")
+        write(*arguments)
+
+    Case(steps=1).run(*shape(1, 2)).succeeded()
+    write = exporting._write
+    monkeypatch.setattr(exporting, "_write", deleted_first)
+    assert export()["step"] == 1
 
 
 def test_a_frozen_base_is_written_once_and_restored():

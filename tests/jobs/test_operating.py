@@ -41,7 +41,7 @@ def test_a_frozen_worker_is_evicted_and_does_nothing_when_it_wakes(phase):
     def never_kill():  # as when its supervisor cannot be reached
         from ntp.launcher import worker_process
 
-        worker_process._LAST_WORDS_S = 999
+        worker_process._STACK_DUMP_S = 999
         clock.install()
 
     case = Case(steps=5, after_step=wake_it, processes=True)

@@ -42,6 +42,11 @@ OTHER_MODELS = {
         lambda: lambda: with_lora(stock()(), lora_alpha=1),
         "lora_alpha",
     ),
+    "one layer's scale": (
+        lambda: lambda: with_lora(stock()()),
+        lambda: lambda: with_lora(stock()(), alpha_pattern={"q_proj": 64}),
+        "alpha_pattern",
+    ),
 }
 
 
@@ -61,6 +66,7 @@ def test_each_difference_is_told_with_the_side_that_won():
     assert differences(run) == {
         **dict.fromkeys(("lr of group 0", "weight_decay of group 0"), "checkpoint"),
         "the scheduler's T_max": "checkpoint",
+        "the model that training began from": "checkpoint",
         **dict.fromkeys(("count", "global_batch", "run.seed", "the data's checksum"), "script"),
     }
     assert run.events("resume")[-1]["groups"][0]["lr"] == pytest.approx(1.5e-3)
@@ -78,6 +84,32 @@ def test_the_scripts_rates_and_schedule_can_be_chosen():
     run = longer.run(*shape(1, 2)).succeeded()
     assert differences(run) == {}
     assert run.events("resume")[-1]["groups"][0]["lr"] == pytest.approx(0.25)
+
+
+class Linear:
+    def __init__(self, length):
+        self.length = length
+
+    def __call__(self, step):
+        return max(0, 1 - step / self.length)
+
+
+@pytest.mark.parametrize("kind", ["a function", "an object, which has state"])
+def test_a_change_to_only_the_schedules_function_is_seen(kind):
+    def decaying(length):
+        def optimize(model):
+            factor = Linear(length)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            function = (lambda step: factor(step)) if kind == "a function" else factor
+            return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, function)
+
+        return Case(optimize=optimize, steps=2)
+
+    decaying(2).run(*shape(1, 1)).succeeded()
+    winner = "script" if kind == "a function" else "checkpoint"
+    assert differences(decaying(4).run(*shape(1, 1))) == {"the schedule's function": winner}
+    run = decaying(4).run(*shape(1, 1), "resume.settings=script").succeeded()
+    assert run.events("resume")[-1]["groups"][0]["lr"] == 0.05
 
 
 @pytest.mark.parametrize("left", ["nothing", "its end"])

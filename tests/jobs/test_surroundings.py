@@ -3,10 +3,12 @@
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 
+from ntp.comm import lookups
 from ntp.goodput.folder import claim_run_dir
 from ntp.launcher import launch, supervisor
 from ntp.state.storage import mapping
@@ -183,6 +185,23 @@ def test_lines_are_lost_and_the_job_is_not(state):
 
     case = Case(steps=3, after_step=chatter, processes=True)
     case.check(*shape(2, 1), inject((1, 1)), faults=1, setup=spoil_output)
+
+
+def test_a_job_starts_with_no_stdout_or_stderr():
+    def close():
+        os.close(1), os.close(2)
+        sys.stdout = sys.stderr = None
+        lookups.stop_reverse_lookups.cache_clear()
+
+    Case(steps=1, processes=True).check(*shape(1, 1), faults=0, setup=close)
+
+
+def test_the_users_files_among_the_checkpoints_stay():
+    os.mkdir("run"), os.symlink("nowhere", "run/checkpoints")
+    Case(steps=1).run(*shape(1, 1)).refused("is no folder")
+    Path("run/nowhere/frozen").mkdir(parents=True)
+    (theirs := Path("run/checkpoints/frozen/encoder.safetensors")).touch()
+    assert Case(steps=1).run(*shape(1, 1)).code == 0 and theirs.exists()
 
 
 def test_a_replacement_that_fails_to_start_is_tried_again():

@@ -97,3 +97,32 @@ def test_a_loss_that_reads_a_shard_is_refused_before_the_first_update():
     run = Case(llama(), loss=penalized).run(*shape(1, 2))
     run.refused("reads a shard as if it were the whole")
     assert run.events("step") == []
+
+
+def test_a_loss_beside_the_models_own_gets_a_warning():
+    def own_loss(model, batch, step):
+        return model(**batch).logits.square().mean()
+
+    case = Case(loss=own_loss, steps=1, parallelize={"gather_logits": True})
+    (warning,) = read_warnings(case.run(*shape(1, 2)).succeeded().dir)
+    assert "is not the model's own" in warning
+
+
+def test_rates_from_the_sizes_of_shards_are_refused():
+    def by_width(model):
+        groups = [{"params": [p], "lr": 1 / p.shape[-1]} for p in model.parameters()]
+        return torch.optim.SGD(groups), None
+
+    Case(optimize=by_width).run(*shape(1, 3)).refused("read that before job.parallelize")
+
+
+def test_a_hook_that_changes_gradients_gets_a_warning():
+    def centred(model):
+        def centre(*_):
+            model.lm_head.weight.grad -= model.lm_head.weight.grad.mean()
+
+        (optimizer := torch.optim.SGD(model.parameters())).register_step_pre_hook(centre)
+        return optimizer, None
+
+    (warning,) = read_warnings(Case(optimize=centred, steps=2).run(*shape(1, 2)).succeeded().dir)
+    assert "sees only shards" in warning

@@ -131,3 +131,55 @@ def test_an_adapter_that_rewrites_its_base_is_refused_over_files():
     model = with_lora(stock("qwen2")(), init_lora_weights="pissa")
     with pytest.raises(ntp.UsageError, match="'pissa' needs whole, real weights"):
         filled(lambda: model, weights="saved")
+
+
+def with_adapter(model):
+    return peft.PeftModel.from_pretrained(model, "adapter")
+
+
+def resized_after_a_load(model):
+    model.load_state_dict(load_file("saved/model.safetensors"))
+    model.resize_token_embeddings(70, mean_resizing=False)
+    return model
+
+
+def without_its_first_layer(model):
+    del model.model.layers[0]
+    return model
+
+
+CHANGES = {
+    "load_adapter": (lambda model: (model.load_adapter("adapter"), model)[1], "load_adapter"),
+    "a merge": (lambda model: with_adapter(model).merge_and_unload(), "was merged or removed"),
+    "a resize": (resized_after_a_load, "was resized"),
+    "pruning": (without_its_first_layer, "was built as layer 1"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_that_the_meta_device_would_drop_is_refused(change):
+    base = families.builder("qwen2", torch.float32, num_hidden_layers=2)
+    base().save_pretrained("saved")
+    with_lora(base()).save_pretrained("adapter")
+    build, (alter, words) = on_meta(stock("qwen2", num_hidden_layers=2)), CHANGES[change]
+    Case(lambda: alter(build()), parallelize={"weights": "saved"}).run(*shape(1, 1)).refused(words)
+
+
+def test_a_real_head_in_place_of_a_meta_one_is_kept():
+    def with_new_head(model):
+        model.lm_head = torch.nn.Linear(20, 67, bias=False)
+        model.lm_head.weight.data = torch.arange(67 * 20.0).view(67, 20).sin()
+        return model.double()
+
+    original = saved_with(lambda weights: None)
+    build = on_meta(stock("qwen2"))
+    case = Case(lambda: with_new_head(build()), parallelize={"weights": "saved"}, steps=1)
+    case.reference_build = lambda: with_new_head(original)
+    case.check(*shape(1, 2), faults=0)
+
+
+def test_an_adapter_beside_the_weights_is_not_ignored():
+    with_lora(saved_with(lambda weights: None)).save_pretrained("saved")
+    with pytest.raises(ntp.UsageError, match="an adapter beside its weights"):
+        filled(stock("qwen2"), weights="saved")
+    filled(stock("qwen2"), weights="saved/model.safetensors")

@@ -87,7 +87,7 @@ class Scenario:
         if verb == "prepared":
             name, _, size = options.get("group", "").partition(":")
             number = int(options.get("proposal", record.notes.proposals))
-            return m.Prepared(*who, number, ((name, int(size)),) if name else ())
+            return m.GroupsBuilt(*who, number, ((name, int(size)),) if name else ())
         if verb == "lost":
             self.lives[worker] += 1
             return m.Lost(*who, "killed")
@@ -99,7 +99,7 @@ class Scenario:
                 "steady" in options,
             ),
             "drain": m.Drain(worker, 1),
-            "restore": m.Restore(worker, 1),
+            "restore": m.Readmit(worker, 1),
             "saved": m.Saved(
                 *who,
                 m.Archive(m.CHECKPOINT, step, 0, int(options.get("generation", 0))),
@@ -150,7 +150,7 @@ class Scenario:
             more = f"; back to the {record.restore.kind} of step {record.restore.step}"
         if record.proposal and record.state == m.RUN:
             more += f"; proposal {record.proposal.number}: {record.proposal.layout.degrees}"
-        more += "; to save and end" * record.closes
+        more += "; to save and end" * record.saves_only
         more += "" if record.final_votes is None else f"; last vote {record.final_votes}"
         return f"publish {record.generation} {record.state}, leader {record.leader}{more}"
 

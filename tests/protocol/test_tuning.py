@@ -112,14 +112,14 @@ def test_a_slow_spell_shorter_than_the_window_moves_nothing():
 
 def test_an_ailment_is_heeded_once_however_often_it_is_told():
     fleet = PacedWorkers()
-    fleet.tell(xid := m.Ailing(3, "GPU-3", "xid_79", "Xid 79", "evict", 10))
-    fleet.tell(rows := m.Ailing(9, "GPU-9", "row_remap_failed", "a row", "drain", 11))
+    fleet.tell(xid := m.HealthReport(3, "GPU-3", "xid_79", "Xid 79", "evict", 10))
+    fleet.tell(rows := m.HealthReport(9, "GPU-9", "row_remap_failed", "a row", "drain", 11))
     fleet.tell(m.Probed(3, 0, False))
     fleet.run(1)
     assert fleet.controller.record.layout.degrees == (7, 7)
     fleet.lives[3] += 1
     fleet.enrol(3)
-    fleet.tell(m.Restore(9, 1))
+    fleet.tell(m.Readmit(9, 1))
     fleet.run(1)
     fleet.take_over()
     fleet.tell(xid)

@@ -250,7 +250,7 @@ class Worker:
         self.state, self.held = world.invariants.merged([s for _, s in found]), self._share
         world.seen[f"a restore from a {archive.kind}"] += 1
 
-    def let_go(self, successor):
+    def drop_generation(self, successor):
         for name in successor.keep:
             members = self.world.proposed[name]
             assert set(members) <= set(successor.members), "a group was kept without a member"
@@ -258,10 +258,10 @@ class Worker:
             self.world.seen["a prepared group was used"] += 1
         self._arriving = self._staged = self._planned = None
         self._unreadable = False
-        self.place = None if successor.closes else self.place
+        self.place = None if successor.saves_only else self.place
         self.held = dict(successor.resets).get(self.worker, self.held)
 
-    def complete(self, report):
+    def fill_report(self, report):
         self.place = self.place if self.member.stepping else None
         self.point()
         return replace(report, held=Holding.of(self.held), unreadable=self._unreadable)

@@ -274,7 +274,7 @@ class World:
     def _drain(self):
         worker = self.random.randrange(self.config.layout.workers)
         self.inboxes[self.record.term].append(m.Drain(worker, 0))
-        self.at(CALM_BY_S, lambda: self.inboxes[self.record.term].append(m.Restore(worker, 0)))
+        self.at(CALM_BY_S, lambda: self.inboxes[self.record.term].append(m.Readmit(worker, 0)))
 
     def _between_actions(self, fate):
         driver, countdown = self.driver, iter([None] * self.random.randrange(4))

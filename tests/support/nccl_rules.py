@@ -280,12 +280,13 @@ class _Kernel(stream_order.Kernel):
             with _spoiling:
                 for kernel in list(stream_order.kernels):
                     kernel._spoil()
+            released = False  # a peer's sockets close before it is seen to be dead
+            while all(map(alive, group._pids)) and not released:
+                released = group._aborted.wait(_POLL_S) or self._peer_aborted()
             if not all(map(alive, group._pids)):
                 if behaviour.error_after_s is not None and group._error_at is None:
                     group._error_at = time.monotonic() + behaviour.error_after_s
                 group._aborted.wait()
-            while not (group._aborted.wait(_POLL_S) or self._peer_aborted()):
-                pass
         self._output = self._input = None
         self.end()
 

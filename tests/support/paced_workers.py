@@ -75,7 +75,7 @@ class PacedWorkers:
     def _regroup(self):
         while (record := self.controller.record).state == m.RUN and record.proposal:
             for who in record.proposal.members:
-                self.tell(m.Prepared(*who, record.proposal.number))
+                self.tell(m.GroupsBuilt(*who, record.proposal.number))
         if record.state != m.RUN:
             trained = record.layout.holdings(self.planner.geometry)
             for who in record.members:

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import default_collate
 
 import ntp
-from ntp.control.protocol.messages import HALT, RUN, Prepared, Ready
+from ntp.control.protocol.messages import HALT, RUN, GroupsBuilt, Ready
 from ntp.layout import ranges
 from ntp.parallel.plans.families import from_transformers
 from ntp.recipe.llama import Llama, Shape
@@ -202,7 +202,7 @@ def await_gate(job):
         return replaced and (job.run_dir / f"gate-{record.generation}").exists() and record
 
     def send_in_turn(message):
-        if isinstance(message, Prepared):  # which would bring the pause
+        if isinstance(message, GroupsBuilt):  # which would bring the pause
             wait_until(lambda: all(map(Path.exists, ready.values())), "the other replacements")
         send(message)
         if isinstance(message, Ready):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -108,6 +109,20 @@ def test_bad_token_files():
         with pytest.raises(ntp.UsageError, match=words):
             read(name)
     assert read("a.bin", vocab=701) == [1, 2, 700, 3]
+
+
+@pytest.mark.parametrize("splitter", ["Metaspace", "ByteLevel"])
+def test_a_long_text_gets_the_tokens_that_it_would_whole(splitter, monkeypatch):
+    whole = "one two\n\n\nthree \nfour\n  five\nsix\n" * 9
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = getattr(tokenizers.pre_tokenizers, splitter)()
+    backend.train_from_iterator([*whole.split("\n"), "a", "\n", "\n\n"])
+    inner = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    monkeypatch.setattr(text, "_PASSAGE_CHARS", 7)
+    Path("a.txt").write_text(whole)
+    passages = list(text.passages(Path("a.txt"), "", print))
+    assert len(passages) > 9
+    assert corpus.Tokenizer(inner).encode(passages).tolist() == inner.encode(whole)
 
 
 def test_the_cache_follows_the_file():

@@ -47,6 +47,13 @@ class NormalizesSomeGroups(Plain):
         return parameter.grad / (parameter.grad.norm() if group.get("normalize") else 1)
 
 
+class NormalizesByName(Plain):
+    def direction(self, parameter, group):
+        return parameter.grad / (
+            parameter.grad.norm() if "o_proj" in group["param_names"][0] else 1
+        )
+
+
 class KeepsBlocks(Plain):
     """As 8-bit optimizers do, for tensors that are large enough."""
 
@@ -107,6 +114,12 @@ def test_refused(make, words):
     model = sharded()
     with pytest.raises(ntp.UsageError, match=words):
         ShardedOptimizer(model, make(model.module.parameters()), None, {})
+
+
+def test_one_that_goes_by_names_is_tried_with_each():
+    model = sharded()
+    with pytest.raises(ntp.UsageError, match="not element-wise"):
+        ShardedOptimizer(model, NormalizesByName(model.module.named_parameters()), None, {})
 
 
 def test_one_that_swaps_the_weights_needs_them_in_fp32():

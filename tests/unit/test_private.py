@@ -157,6 +157,8 @@ def test_the_names_and_modules_inside_wrappers():
         "0.bias",
     ]
     assert private.unwrapped(private.unwrapped(model)[0]) is layer
+    assert private.registered(layer, "bias") is layer.bias and not private.registered(layer, "no")
+    assert private.registered(nn.Sequential(layer), "0") is layer
 
 
 def test_a_load_is_seen_in_each_module(monkeypatch):
@@ -184,3 +186,15 @@ def test_what_transformers_ignores_and_how_it_saves(mixtral):
     mixtral.save_pretrained("saved")
     tensors = private.as_saved(mixtral, mixtral.state_dict())
     torch.testing.assert_close(tensors, load_file("saved/model.safetensors"), rtol=0, atol=0)
+
+
+def test_what_transformers_has_loaded_is_marked(mixtral):
+    mixtral.save_pretrained("saved")
+    assert private.was_loaded_by_transformers(mixtral.from_pretrained("saved").lm_head.weight)
+    assert not private.was_loaded_by_transformers(mixtral.lm_head.weight)
+
+
+def test_the_parts_of_a_scheduler():
+    part = torch.optim.lr_scheduler.ConstantLR(torch.optim.SGD([torch.ones(1)]))
+    assert private.inner_schedulers(torch.optim.lr_scheduler.ChainedScheduler([part])) == [part]
+    assert private.inner_schedulers(part) == []

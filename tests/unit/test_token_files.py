@@ -54,8 +54,9 @@ def test_a_header_gives_the_type():
         (np.array(IDS, "int64").tobytes(), "its ids are wider"),
         (b"PK\x03\x04 as torch.save writes", "an archive"),
         (b"\x93NUMPY\x01\x00\x10\x00{'descr': ((((( \n", "Cannot read"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
-    ids=["int32", "int64", "zip", "a garbled header"],
+    ids=["int32", "int64", "zip", "a garbled header", "a pointer"],
 )
 def test_what_is_no_uint16_is_refused(data, words):
     Path("a.bin").write_bytes(data)
@@ -64,10 +65,19 @@ def test_what_is_no_uint16_is_refused(data, words):
 
 
 def test_only_the_data_in_a_folder_is_read():
-    others = ["README.md", "_SUCCESS", "a.jsonl.crc", "dataset_info.json", "prepare.py"]
+    others = [
+        "README.md",
+        "_SUCCESS",
+        "a.jsonl.bak",
+        "dataset_info.json",
+        "prepare.py",
+        "vocab.txt",
+    ]
     Path("data/run").mkdir(parents=True)
-    for name in ("a.jsonl", "run/events.jsonl", *others):
+    data = [Path("data", name) for name in ("a.jsonl", "b.jsonl.00", "citation_pairs.jsonl")]
+    for name in (*(path.name for path in data), "run/events.jsonl", *others):
         Path("data", name).write_text("" if name == "_SUCCESS" else '{"text": "a"}')
     paths, skipped = data_files.find("data", [Path("data/run").resolve()])
-    assert (paths, [path.name for path in skipped]) == ([Path("data/a.jsonl")], others)
+    assert (paths, [path.name for path in skipped]) == (data, others)
+    assert read("data/b.jsonl.00") == list(b"a\n")
     assert read("data/README.md") == list(b'{"text": "a"}\n'), "a file that is named is data"

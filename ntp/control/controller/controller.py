@@ -5,7 +5,7 @@
     RUN   --all have built the proposal's groups, or are late with them; preemption--> PAUSE
     RUN, PAUSE --a worker is lost or hung, or a collective fails--> HALT
     PAUSE, HALT --every live member has reported--> RUN, in the next generation
-    any   --all have finished; a bug; no copy or archive of a unit is left--> ended, see `ending`
+    any   --all have finished; a bug; no copy or archive of a unit is left--> ended, see `last_save`
 
 `handle` first notes what a message says, and then makes whichever transition is due. A recovery is
 `_lose`, then `_take_report` for each survivor, then `_next_generation`.
@@ -23,7 +23,7 @@ from ntp.config.settings import Config
 from ntp.config.verdicts import DRAIN, EVICT
 from ntp.control.controller import explain, next_generation
 from ntp.control.controller.diagnosis import Diagnosis
-from ntp.control.controller.ending import LastSave
+from ntp.control.controller.last_save import LastSave
 from ntp.control.controller.liveness import Liveness
 from ntp.control.controller.log_events import History, layout_line, resume_line, step_lines
 from ntp.control.controller.proposals import Proposals
@@ -61,7 +61,7 @@ class Controller:
         self._first: m.Ready | None = None  # which all others must agree with
         self._reports: dict[int, m.Report] = {}
         self._unfired = set(range(len(config.faults.inject))) - history.fired
-        self._ailing: dict[int, m.Ailing] = {}  # to be drained as soon as they can be
+        self._to_drain: dict[int, m.HealthReport] = {}  # to be drained as soon as they can be
         self._last_loss_at = self._preempted_at = now
         self._roster = roster = Roster(config.layout, record)
         self._commits = Commits(history.next_step)
@@ -151,6 +151,8 @@ class Controller:
             raise UsageError(explain.left_early(roster.finished))
         if roster.finished:
             return self._end("finished", 0)
+        if len({ready.settings for ready in roster.waiting.values()}) > 1:
+            raise UsageError(explain.SETTINGS_DIFFER)
         try:
             if self.planner is None or self._first is None:
                 raise StateLostError("No worker reached job.steps.")
@@ -195,10 +197,14 @@ class Controller:
         """Complete a new generation's record, log it, and reset what is kept by generation."""
         roster, diagnosis = self._roster, self._diagnosis
         progress, ending = replace(record.progress, unsaved_step=None), record.notes.ending
-        begins_to_save = not self.record.closes and progress.step > self._restore_points.saved_step
+        begins_to_save = (
+            not self.record.saves_only and progress.step > self._restore_points.saved_step
+        )
         if ending and ending.exit_code and begins_to_save:
             self._log("warning", message=explain.saving_first(ending, progress.step))
-        if diagnosis.losses or record.restore or record.closes:  # one under way may never be whole
+        if (
+            diagnosis.losses or record.restore or record.saves_only
+        ):  # one under way may never be whole
             saved_step = min(self._restore_points.saved_step, progress.step)
             progress = replace(progress, saved_step=saved_step)
         record = replace(record, progress=progress)
@@ -206,10 +212,10 @@ class Controller:
             away = {*self._liveness.stranded(range(roster.size), self._now), *roster.cut_off()}
             record = replace(record, away=tuple(sorted({roster.hosts.get(w, w) for w in away})))
         keep = record.keep + self._proposals.take_built(record)
-        record = replace(record, stop=record.closes or bool(record.notes.preempted), keep=keep)
+        record = replace(record, stop=record.saves_only or bool(record.notes.preempted), keep=keep)
         if record.final_votes == record.progress.votes:
             self._warn_of_late_losses()
-        elif not record.closes or record.restore or record.layout != self.record.layout:
+        elif not record.saves_only or record.restore or record.layout != self.record.layout:
             reason = diagnosis.reason(record, self._reports.values(), self._tuner.reason)
             trained = [report for w, report in self._reports.items() if w in roster.active]
             self._actions.append(
@@ -217,7 +223,7 @@ class Controller:
                     planner.geometry, record, reason, self._commits.next, trained, item_bytes
                 )
             )
-            if not (record.regroup or record.closes):
+            if not (record.regroup or record.saves_only):
                 self._actions += self._tuner.begin(planner, record.layout)
         self.record, self._reports = record.noting(speeds=tuple(planner.speeds.items())), {}
         self._commits.next = record.progress.step
@@ -242,8 +248,6 @@ class Controller:
         if self.record.stop and self._commits.next < count:
             return self._end_preempted(saved=self._restore_points.saved_step >= self._commits.next)
         self._warn_of_late_losses()
-        for index in sorted(self._unfired):
-            self._log("warning", message=f"faults.inject[{index}] never fired")
         if (holder := self.record.notes.holder) is not None:
             ending = replace(ending, reason=explain.holder_lost(holder), exit_code=1)
         if not self._last_save.is_due(self.record, ending.step):
@@ -261,7 +265,7 @@ class Controller:
         if ending is not None:
             if not failure.saves:
                 self._end(*self._last_save.end(ending, failure.reason.splitlines()[-1]))
-            elif not self.record.closes:
+            elif not self.record.saves_only:
                 self._halt()
         elif failure.saves and self._last_save.is_due(self.record, step):
             self._save_and_end(m.Ending(failure.reason, failure.exit_code, step))
@@ -278,6 +282,8 @@ class Controller:
         self._end(explain.preempted(why, saved, saved_step), PREEMPTED)
 
     def _end(self, reason: str, exit_code: int) -> None:
+        for index in () if exit_code else sorted(self._unfired):
+            self._log("warning", message=f"faults.inject[{index}] never fired")
         self._actions += self._tuner.end()
         self._log("end", reason=reason, exit_code=exit_code)
         # Members that remain are let exit by themselves; supervisors kill all the others.
@@ -298,7 +304,7 @@ class Controller:
             case m.Drain():
                 refusal = self._drain(message.worker, "asked for")
                 self._actions.append(Answer(message.request, refusal))
-            case m.Restore():
+            case m.Readmit():
                 self._roster.restore(message.worker)
                 self._log("restore", worker=message.worker)
                 self._consider_pause()
@@ -307,9 +313,9 @@ class Controller:
                 self._end(message.reason, 2)
             case m.Refused():
                 self._log("warning", message=f"a host could not join: {message.reason}")
-            case m.Ailing():
+            case m.HealthReport():
                 self._log("health", **asdict(message))
-                self._heed(message)
+                self._apply_health(message)
             case m.Power():
                 self._actions += self._tuner.read_back(message)
             case m.Energy():
@@ -360,7 +366,7 @@ class Controller:
                 self._lose(message)
             case m.Ready():
                 self._enrol(message)
-            case m.Prepared():
+            case m.GroupsBuilt():
                 self._proposals.hear(self.record, message)
             case m.Report() if message.generation == generation:
                 self._take_report(message)
@@ -379,6 +385,7 @@ class Controller:
                 first = self.record.final_votes is None and not roster.closing
                 if first and worker in roster.active:
                     self._amend(final_votes=message.votes)
+                    self.record = self.record.noting(final_yields=message.yields)
             case m.Delivered() if (
                 worker in roster.members and message.votes >= self.record.delivered
             ):
@@ -446,17 +453,17 @@ class Controller:
             if self._tuner.reason:
                 self._consider_pause()
 
-    def _heed(self, ailing: m.Ailing) -> None:
+    def _apply_health(self, report: m.HealthReport) -> None:
         """Act on a health verdict once: it is repeated to each new controller."""
-        worker, heeded = ailing.worker, dict(self.record.notes.ailments)
-        if ailing.verdict not in (DRAIN, EVICT) or ailing.time <= heeded.get(worker, 0):
+        worker, applied = report.worker, dict(self.record.notes.ailments)
+        if report.verdict not in (DRAIN, EVICT) or report.time <= applied.get(worker, 0):
             return
-        if ailing.verdict == DRAIN and self._drain(worker, ailing.detail):
-            self._ailing[worker] = ailing
+        if report.verdict == DRAIN and self._drain(worker, report.detail):
+            self._to_drain[worker] = report
             return
-        self.record = self.record.noting(ailments=tuple({**heeded, worker: ailing.time}.items()))
-        if ailing.verdict == EVICT and worker in self._roster.lives:
-            self._evict(worker, ailing.detail)
+        self.record = self.record.noting(ailments=tuple({**applied, worker: report.time}.items()))
+        if report.verdict == EVICT and worker in self._roster.lives:
+            self._evict(worker, report.detail)
 
     def _drain(self, worker: int, why: str) -> str:
         """Take the worker out at the next pause. Returns the reason if that is refused."""
@@ -490,10 +497,11 @@ class Controller:
             roster.out |= dict.fromkeys(roster.awaited(), "lost")
         if quiet_s >= 2 * recovery.probe_timeout_s:
             self._diagnosis.give_up_probes()
-        for worker in list(self._ailing):
-            self._heed(self._ailing.pop(worker))
+        for worker in list(self._to_drain):
+            self._apply_health(self._to_drain.pop(worker))
         present = [*roster.members, *roster.waiting]
-        for worker, why in liveness.hung(present, roster.active, now).items():
+        hurried_s = max(2 * recovery.beat_s, grace_s / 2) if self.record.notes.preempted else None
+        for worker, why in liveness.hung(present, roster.active, now, hurried_s).items():
             self._evict(worker, why, silent_s=liveness.silent_s(worker, now))
         idle = self.record.state == m.HALT or roster.closing or self._all_finished()
         if not idle and (deadlock := liveness.deadlock(roster.active)):

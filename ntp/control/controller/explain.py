@@ -125,3 +125,9 @@ def crossings(layout: Layout, links: Links) -> str:
         f"takes an estimated {there_ms:.2g} ms there, and {inside_ms:.2g} ms over {best.name}. "
         "Choose a layout.tp that divides the GPUs of a domain; `ntp doctor` shows those"
     )
+
+
+SETTINGS_DIFFER = (
+    "The workers' optimizers or schedulers have different settings. If those follow from a "
+    "parameter's size, read that before job.parallelize: afterwards it is a shard's."
+)

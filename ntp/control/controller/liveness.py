@@ -50,8 +50,14 @@ class Liveness:
         """A new generation: all members have just been heard from, and none is waiting yet."""
         self._heard, self._beats = dict.fromkeys(members, now), {}
 
-    def hung(self, present: Collection[int], active: Collection[int], now: float) -> dict[int, str]:
-        """Each worker to evict, and why."""
+    def hung(
+        self,
+        present: Collection[int],
+        active: Collection[int],
+        now: float,
+        most_silent_s: float | None,
+    ) -> dict[int, str]:
+        """Each worker to evict, and why. A job that must save soon has a `most_silent_s`."""
         hang_s, slow_s = self._recovery.hang_timeout_s, self._recovery.patience_s
         beats = [self._beats[worker] for worker in present if worker in self._beats]
         holds_others_up = any(beat.waiting_for for beat in beats if beat.worker in active)
@@ -60,6 +66,7 @@ class Liveness:
             limit_s = hang_s if beat.steady and holds_others_up else slow_s
             if not beat.waiting_for and self._idle_s(beat.worker) >= limit_s:
                 found[beat.worker] = f"stuck for {limit_s:g} s"
+        hang_s = min(hang_s, most_silent_s or hang_s)
         silent = (worker for worker in present if now - self._heard.get(worker, now) >= hang_s)
         return found | dict.fromkeys(silent, f"silent for {hang_s:g} s")
 

@@ -212,7 +212,7 @@ def _closing(
     tainted: bool,
 ) -> Record:
     """Of a generation that only saves. It takes no step, so any layout will do if none fits."""
-    record = replace(record, stop=True, closes=True, final_votes=None)
+    record = replace(record, stop=True, saves_only=True, final_votes=None)
     try:
         return next_record(planner, record, reports, roster, fallback, tainted)
     except NoLayoutError:

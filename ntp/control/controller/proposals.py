@@ -20,10 +20,10 @@ class Proposals:
 
     def __init__(self, roster: Roster, tuner: Tuner, timeout_s: float, now: float) -> None:
         self._roster, self._tuner, self._timeout_s = roster, tuner, timeout_s
-        self._prepared: dict[int, m.Prepared] = {}  # for the record's proposal
+        self._prepared: dict[int, m.GroupsBuilt] = {}  # for the record's proposal
         self._proposed_at = now
 
-    def hear(self, record: m.Record, prepared: m.Prepared) -> None:
+    def hear(self, record: m.Record, prepared: m.GroupsBuilt) -> None:
         if record.proposal is not None and prepared.proposal == record.proposal.number:
             self._prepared[prepared.worker] = prepared
 

@@ -34,7 +34,7 @@ def due_work(config: Config, record: Record, progress: Progress, final: bool) ->
     """What is due at the start of a step, or with `final` at the end of the loop."""
     step, snapshot, checkpoint = progress.step, None, None
     every, last, failed = config.snapshot_every, progress.snapshot, progress.unsaved_step
-    rests = record.closes or not (final or failed is None or step - failed >= _BACK_OFF * every)
+    rests = record.saves_only or not (final or failed is None or step - failed >= _BACK_OFF * every)
     if every and not rests and (last is None or step - last.step >= (1 if final else every)):
         slot = 0 if last is None else 1 - last.slot
         snapshot = Archive(SNAPSHOT, step, progress.cursor, record.generation, slot)

@@ -75,8 +75,8 @@ class State(Protocol[G]):
     def build_ahead(self, record: m.Record, on_done: Callable[[dict[str, int]], None]) -> None:
         """Start to build the groups that the record's proposal has, and its layout has not."""
 
-    def complete(self, report: m.Report) -> m.Report:
+    def fill_report(self, report: m.Report) -> m.Report:
         """Wait until nothing is in flight, and add what the worker holds."""
 
-    def let_go(self, successor: m.Record) -> None:
+    def drop_generation(self, successor: m.Record) -> None:
         """Drop the generation, any save that no vote confirmed, and what the record resets."""

@@ -13,7 +13,7 @@ Every call that all workers make ends in the same way, which `Step._end` shows f
 - A halted worker reports what it finished and what it holds, and then obeys only the verdict.
 - The new layout is taken up later, by `adopt`, at the start of the next such call.
 - A proposal's groups are built beside all that, and used only if the next record says to keep them.
-- A record that closes the job is obeyed wherever it is met, and that call never returns.
+- A record that only saves is obeyed wherever it is met, and that call never returns.
 """
 
 import contextlib
@@ -46,26 +46,27 @@ class Member(Generic[G]):
         self.worker = who[0]
         self.record = m.Record()  # the one obeyed; the client may have a later one
         self.progress = m.Progress()
-        self.due = DueWork()  # that the next vote confirms
+        self.due = DueWork()  # the saves and the audit that are due at the next vote
         self.active = False  # it has a seat in the layout
         self.stepping = False  # inside a step, until that commits or is given up
         self.is_leader = who == (0, 0)
         self._config, self._who, self._client, self._groups = config, who, client, groups
         self._generation: G | None = None
         self._ballot: Ballot | None = None  # of a vote that it entered, and that has not passed
-        self._verdict: m.Record | None = None  # heard, and not yet followed
+        self._next_record: m.Record | None = None  # heard, and not yet followed
         self._call_votes: int | None = None  # the count when the present call began
         self._snapshot: m.Archive | None = None  # the latest begun
         self._last_step: m.StepResult | None = None
-        self._alarm = False
+        self._loading = False  # the next try's batches
+        self._found_corruption = False
         self._changing = False  # its state may be half way between two that are sound
-        self._holding: int | None = None  # the vote at which it got the final weights
-        self._proposal: int | None = None  # the number of the latest record's
+        self._final_weights_vote: int | None = None  # the vote at which it got the final weights
+        self._proposal: int | None = None  # the number of the latest proposal
 
     def enrol(self, state: State[G], ready: m.Ready) -> None:
         self._state = state
         self._client.send(ready)
-        self._obey(self._client.wait(lambda r: self._who in r.members, None, "a place"))
+        self._enter_generation(self._client.wait(lambda r: self._who in r.members, None, "a place"))
 
     def tries(
         self,
@@ -84,13 +85,17 @@ class Member(Generic[G]):
             if self._caught_up:
                 if self.progress.step >= count or self.record.stop:
                     with closing():
-                        if self._close_loop(count):
+                        if self._end_loop(count):
                             return
                     continue
                 try:
+                    self._loading = True
+                    self._fail_if_peer_returned(self._client.record)
                     work.append(load())
                 except Interrupted:
                     continue
+                finally:
+                    self._loading = False
             self.progress = replace(self.progress, yields=self.progress.yields + 1)
             yield work.pop() if work else None
 
@@ -105,11 +110,11 @@ class Member(Generic[G]):
             self._changing = True
             self._generation, self._changing = self._state.take_up(self.record), False
         if self.active and self.record.is_moving(self.progress) and not overlap:
-            self._needs_all()
+            self._begin_joint_call()
             self.vote(self._plain_ballot())
         return self._generation
 
-    def runs(self, generation: object) -> bool:
+    def is_current(self, generation: object) -> bool:
         return generation is self._generation
 
     def note_leader(self) -> None:
@@ -129,7 +134,7 @@ class Member(Generic[G]):
         self._ballot, self._changing = ballot, ballot.is_step
         totals = self._state.tally(ballot, pause=self._client.record.state == m.PAUSE)
         if totals.garbled or totals.skew:  # all get the same totals, so it passes nowhere
-            self._alarm = True
+            self._found_corruption = True
             self._groups.fail("a vote found corruption")
         return self._pass(totals)
 
@@ -145,13 +150,13 @@ class Member(Generic[G]):
             last_step=self._last_step,
             snapshot=self._snapshot,
             evidence=None if self._ballot is None else self._ballot.evidence,
-            alarm=self._alarm,
+            alarm=self._found_corruption,
         )
-        self._client.send(self._state.complete(report))
+        self._client.send(self._state.fill_report(report))
         # A parked worker reports at once, but a pause comes only at the end of a step.
         recovery = self._config.recovery
         timeout_s = 2 * recovery.backstop_s + recovery.start_timeout_s if self.active else None
-        record = self._verdict = self._client.wait(self._is_later, timeout_s, "a verdict")
+        record = self._next_record = self._client.wait(self._is_later, timeout_s, "a verdict")
         if self._who not in record.members:
             raise JobEnded  # evicted
         passed = self.active and record.progress.votes > self.progress.votes
@@ -167,8 +172,8 @@ class Member(Generic[G]):
 
     def follow_verdict(self) -> None:
         """Leave this generation for the verdict's, if there has been one."""
-        if self._verdict is not None:
-            self._obey(self._verdict)
+        if self._next_record is not None:
+            self._enter_generation(self._next_record)
 
     def call(self, work: Callable[[G], Ballot]) -> m.Totals | None:
         """Repeat `work`, which changes no state, until its vote passes. None if parked."""
@@ -179,7 +184,7 @@ class Member(Generic[G]):
                 generation, adopted = self.adopt(), True
                 if not self.active:
                     return None
-                self._needs_all()
+                self._begin_joint_call()
                 return self.vote(work(generation))
             except Interrupted:
                 if not self.active:
@@ -191,7 +196,7 @@ class Member(Generic[G]):
         """After a call that gave `holder` the final weights. False if it is lost with them."""
         votes = self.progress.votes
         if holder == self._who:
-            self._holding = votes
+            self._final_weights_vote = votes
             return True
         while self.active and self._client.record.delivered < votes:
             if holder not in self.record.members:
@@ -203,7 +208,7 @@ class Member(Generic[G]):
 
     def fail(self, failure: m.Failed) -> None:
         """`train` has raised. Returns only if this worker can be of no help in saving."""
-        saves = self.record.generation >= 0 and not self.record.closes
+        saves = self.record.generation >= 0 and not self.record.saves_only
         self._client.send(replace(failure, saves=saves, step=self.progress.step))
         if saves and self._changing:
             self._client.send(m.Lost(*self._who, "it raised an exception"))
@@ -214,13 +219,15 @@ class Member(Generic[G]):
                 self._stand_by(at_boundary=False)
 
     def finish(self, altered: bool = False) -> NoReturn:
-        """`train` has returned. Others may still need this worker's word on the last vote."""
+        """`train` has returned. Others may still need its report of the last vote."""
         self._deliver(returned=True)
         if self.record.generation >= 0:
             self._state.await_disk()
         progress = self.progress
         self._client.send(
-            m.Finished(*self._who, progress.votes, self._last_step, progress.step, altered)
+            m.Finished(
+                *self._who, progress.votes, self._last_step, progress.step, altered, progress.yields
+            )
         )
         if self.record.generation < 0:
             self._client.wait(lambda _: False, None, "the end")
@@ -231,7 +238,7 @@ class Member(Generic[G]):
         """Each new record, at once, in whichever thread listens."""
         if record.state == m.HALT:
             self._groups.halt(record.generation)
-        self._check_company(record)
+        self._fail_if_peer_returned(record)
         number = None if record.proposal is None else record.proposal.number
         if number != self._proposal:
             self._proposal = number
@@ -242,7 +249,7 @@ class Member(Generic[G]):
 
     def _prepared(self, proposal: int, sizes: dict[str, int]) -> None:
         if proposal == self._proposal:  # only the latest message is repeated to a new controller
-            self._client.send(m.Prepared(*self._who, proposal, tuple(sizes.items())))
+            self._client.send(m.GroupsBuilt(*self._who, proposal, tuple(sizes.items())))
 
     def _await_turn(self, steps_remain: bool) -> None:
         """Between steps: return when this worker is in a generation that may run."""
@@ -271,10 +278,10 @@ class Member(Generic[G]):
             raise JobEnded  # evicted
 
     def _deliver(self, returned: bool) -> None:
-        if self._holding is not None:
-            self._client.send(m.Delivered(*self._who, self._holding, returned))
+        if self._final_weights_vote is not None:
+            self._client.send(m.Delivered(*self._who, self._final_weights_vote, returned))
 
-    def _close_job(self) -> NoReturn:
+    def _save_and_exit(self) -> NoReturn:
         """Save. The controller ends the job when the checkpoint is sealed, or has failed."""
         with contextlib.suppress(Interrupted):
             if self.active:
@@ -284,15 +291,15 @@ class Member(Generic[G]):
         while True:
             self._stand_by(at_boundary=False)
 
-    def _close_loop(self, count: int) -> bool:
-        """Save, and vote once more. One try, as a restore may leave steps to take again."""
+    def _end_loop(self, count: int) -> bool:
+        """Save, and vote once more. False if interrupted, since a restore may have undone steps."""
         finished, in_last_vote = self.progress.step >= count, False
         try:
             self.adopt()
             self._begin_due_work(final=True)
             if self.due.checkpoint is not None:  # it is written once a vote has confirmed it
                 self.vote(self._plain_ballot())
-                self._needs_all()
+                self._begin_joint_call()
             self._state.await_disk()
             in_last_vote = True
             self.vote(self._plain_ballot())
@@ -311,7 +318,7 @@ class Member(Generic[G]):
         return totals
 
     def _begin_due_work(self, final: bool) -> None:
-        self._needs_all()
+        self._begin_joint_call()
         self.due = due_work(self._config, self.record, self.progress, final)
         self._snapshot = self.due.snapshot or self._snapshot
         self._state.save(self.due)
@@ -328,28 +335,37 @@ class Member(Generic[G]):
         self.progress = replace(progress, votes=progress.votes + 1, totals=totals)
         return totals
 
-    def _obey(self, record: m.Record) -> None:
-        self._state.let_go(record)
-        self._generation = self._ballot = self._verdict = self._last_step = None
-        self.due, self._alarm, self.stepping, self._changing = DueWork(), False, False, False
+    def _enter_generation(self, record: m.Record) -> None:
+        self._state.drop_generation(record)
+        self._generation = self._ballot = self._next_record = self._last_step = None
+        self.due, self._found_corruption, self.stepping, self._changing = (
+            DueWork(),
+            False,
+            False,
+            False,
+        )
         if record.restore is not None:  # it may have failed its audit, unknown to a new controller
             self._snapshot = None
         yields = self.progress.yields if self.active else record.progress.yields
         self.record, self.progress = record, replace(record.progress, yields=yields)
         self.active = self.worker in record.layout.seats
         self._groups.begin(record.generation, record.keep)
-        if record.closes:
-            self._close_job()
+        if record.saves_only:
+            self._save_and_exit()
 
-    def _needs_all(self) -> None:
+    def _begin_joint_call(self) -> None:
         """From here to the next vote, it is a mistake for any worker to have left `train`."""
         self._call_votes = self.progress.votes
-        self._check_company(self._client.record)
+        self._fail_if_peer_returned(self._client.record)
 
-    def _check_company(self, record: m.Record) -> None:
-        votes = self._call_votes
+    def _fail_if_peer_returned(self, record: m.Record) -> None:
+        votes, progress = self._call_votes, self.progress
+        if (
+            self._loading and progress.yields >= record.notes.final_yields
+        ):  # a try that it never got
+            votes = progress.votes
         if votes is not None and record.final_votes is not None and votes >= record.final_votes:
-            self._client.send(m.Failed(LEFT_ALONE, 2))
+            self._client.send(m.Failed(LEFT_ALONE, 2, saves=True, step=progress.step))
 
     def _is_later(self, record: m.Record) -> bool:
         return record.generation > self.record.generation

@@ -151,6 +151,7 @@ class Ready(FromWorker):
     nvlink: str = ""  # the same for GPUs that share NVLink
     flops: tuple[float, ...] = ()  # for a token, and for each position of its sequence
     snapshot: bool = False  # it has taken `AS_BUILT`
+    settings: int = 0  # a digest of its optimizer's and its scheduler's
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ class Report(FromWorker):
 
 
 @dataclass(frozen=True)
-class Prepared(FromWorker):
+class GroupsBuilt(FromWorker):
     """The worker has built what it could of a proposal's new groups."""
 
     proposal: int
@@ -223,11 +224,12 @@ class Finished(FromWorker):
     last_step: StepResult | None = None
     step: int = 0  # the next that it would have trained
     altered: bool = False  # the script has changed its weights since the loop
+    yields: int = 0
 
 
 @dataclass(frozen=True)
 class Delivered(FromWorker):
-    """It got the whole weights after the loop, at that vote, and has since come back to ntp."""
+    """The leader got the final weights at that vote, and has since called ntp or returned."""
 
     votes: int
     returned: bool  # from `train`; else it may have yet to write them
@@ -292,7 +294,7 @@ class HostBeat:
 
 
 @dataclass(frozen=True)
-class Ailing:
+class HealthReport:
     """From a host's monitor: the fields of a `health` event."""
 
     worker: int
@@ -368,7 +370,7 @@ class Drain:
 
 
 @dataclass(frozen=True)
-class Restore:
+class Readmit:
     worker: int
     request: int
 
@@ -378,8 +380,8 @@ class Tick:
     """Time has passed."""
 
 
-FromMonitor = Ailing | Power | Energy | Remark
-Request = Failed | Preempted | Drain | Restore
+FromMonitor = HealthReport | Power | Energy | Remark
+Request = Failed | Preempted | Drain | Readmit
 Message = FromWorker | FromMonitor | Request | HostBeat | Refused | Sealed | Tick
 Passing = Beat | HostBeat | Tick | Timed | Energy  # the next will do, if one is lost
 
@@ -423,6 +425,7 @@ class Notes:
     ending: Ending | None = None
     shape: int = 0  # a digest of the `JobShape`
     holder: int | None = None  # the worker that has the final weights, until `train` returns there
+    final_yields: int = 0  # of the first worker that returned from `train`
 
 
 @dataclass(frozen=True)
@@ -446,7 +449,7 @@ class Record:
     away: tuple[int, ...] = ()  # hosts that are not worth asking for their part of it
     regroup: bool = False  # take no step in this layout, but report from between two
     stop: bool = False  # take no more steps: save, and end
-    closes: bool = False  # and do that at once, without running any more of the user's code
+    saves_only: bool = False  # and do that at once, without running any more of the user's code
     # What changes while it runs.
     state: str = RUN
     proposal: Proposal | None = None
@@ -486,8 +489,8 @@ _CLASSES = {
     for cls in (
         *(Fault, Holding, Layout, Memory, Move, Replica, Space, StageGroup),
         *(Archive, Evidence, JobShape, Notes, Progress, Proposal, Record, StepResult, Totals),
-        *(Difference, Ending, HostBeat, Refused, Failed, Preempted, Sealed, Drain, Restore, Tick),
-        *(Ailing, Energy, Power, Remark),
+        *(Difference, Ending, HostBeat, Refused, Failed, Preempted, Sealed, Drain, Readmit, Tick),
+        *(HealthReport, Energy, Power, Remark),
         *FromWorker.__subclasses__(),
     )
 }

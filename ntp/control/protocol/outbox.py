@@ -15,7 +15,7 @@ _COMMITS_KEPT = 1024  # the steps that training may take while there is no contr
 def outlives_sender(message: m.Message) -> bool:
     """Whether a new controller takes it from the old inbox. The others count only from a live
     process, which repeats them in their proper order."""
-    repeated = m.Ready | m.Prepared | m.Committed | m.Report | m.Finished
+    repeated = m.Ready | m.GroupsBuilt | m.Committed | m.Report | m.Finished
     return not isinstance(message, m.Passing | repeated)
 
 

@@ -73,7 +73,7 @@ class Driver:
                 self._log.tick()
                 if (fresh := self._log.goodput) is not None and fresh != goodput:
                     facts.set_goodput(goodput := fresh)
-            if stale and isinstance(message, m.Tick | m.Drain | m.Restore):
+            if stale and isinstance(message, m.Tick | m.Drain | m.Readmit):
                 facts.set_status(controller.status())
                 stale = False
             self._perform(actions)

@@ -78,7 +78,7 @@ class GradientSync:
             for gradient in bucket.gradients:
                 gradient.touched = False
 
-    def prepare(self) -> None:
+    def refresh_trainable(self) -> None:
         """Before the step's first backward pass: the user may have frozen or thawed parameters."""
         if self._prepared:
             return
@@ -119,7 +119,7 @@ class GradientSync:
             self._take_turn()
 
     def launch_rest(self) -> None:
-        self.prepare()
+        self.refresh_trainable()
         while self._turn < len(self._buckets) + 3:
             self._take_turn()
 

@@ -1,6 +1,7 @@
 """How many items each of a model's own losses is a mean over, so that it gets its right weight."""
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,11 @@ class LossItems:
         """`weighted` is whether the user gave its weight."""
         items: Items | None = getattr(loss, _KEY, self._latest)
         found = list(_noted_in(loss)) if self._open > 1 or (self._open and not items) else []
+        if self._open and items and not weighted and not next(_noted_in(loss), None):
+            self._warn(
+                "a loss for step.backward is not the model's own, and is weighted as that one is, "
+                "by its labels. Give it its own: step.backward(loss, weight=...)"
+            )
         if len(found) > 1 and not weighted:
             self._warn(
                 "a loss for step.backward is made of several of the model's losses, and has the "
@@ -54,10 +60,10 @@ class LossItems:
 
 
 def _noted_in(loss: Tensor) -> Iterator[Items]:
-    nodes: list[Any] = [loss.grad_fn]
+    nodes: deque[Any] = deque([loss.grad_fn])
     seen = set()
     while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
+        if (node := nodes.popleft()) is not None and node not in seen:
             seen.add(node)
             if _KEY in node.metadata:
                 yield node.metadata[_KEY]

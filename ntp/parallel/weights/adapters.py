@@ -23,10 +23,12 @@ def check_adapters(model: ShardedModel, fills_base: bool, loaded: set[int]) -> N
                     f"init_lora_weights={kind!r} needs whole, real weights. Load the base with "
                     "from_pretrained, and give job.parallelize no weights= or init=. Or use True."
                 )
-            if unset and not meta_loads.was_watched(down) and private.was_read_from_json(config):
+            unseen = not meta_loads.was_watched(down) and private.was_read_from_json(config)
+            if unset and (unseen or private.was_loaded_by_transformers(down.weight)):
                 raise UsageError(
-                    f"The adapter {name!r} was loaded onto the meta device before ntp.run, which "
-                    "dropped its weights. Call PeftModel.from_pretrained inside train."
+                    f"The adapter {name!r} was loaded onto the meta device before ntp.run or by "
+                    "load_adapter, which dropped its weights. Call PeftModel.from_pretrained "
+                    "inside train."
                 )
 
 

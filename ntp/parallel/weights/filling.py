@@ -30,23 +30,27 @@ def source_for(
     init: Init | None,
     seed: int,
 ) -> Source:
-    """A tensor is what the script loaded into it, else from `weights`, else from `init`."""
+    """A tensor is what the script loaded or put there, else from `weights`, else from `init`."""
     loaded = meta_loads.take(model.module)
     files = None if weights is None else Pretrained(weights, model)
-    on_meta = (e for e in model.entries if e.tensor.is_meta and ".lora_" not in e.name)
-    check_adapters(model, files is not None or any(on_meta), set(loaded))
+    on_meta = any(e.tensor.is_meta and ".lora_" not in e.name for e in model.entries)
+    check_adapters(model, files is not None or on_meta, set(loaded))
     own = _own_init(model)
     initializer = _Initializer(model.module, init if callable(init) else own, seed)
     stored = {id(entry.tensor) for entry in model.entries}
 
     # Nothing is put in the model until all of this is done, so that `init` sees only meta tensors.
-    made, drawn = {}, []
+    made, drawn, kept = {}, [], []
     for entry in model.entries:
         is_adapter, placement = ".lora_" in entry.name, entry.placement
         if (whole := loaded.get(id(entry.tensor))) is not None:
             whole = whole.to(entry.tensor.dtype)
+        elif meta_loads.was_put_in(entry.tensor):
+            whole = entry.tensor.detach()
         elif files is not None and files.has(entry):
             continue
+        elif files is not None and on_meta and not (entry.tensor.is_meta or is_adapter):
+            kept.append(entry.name)
         elif entry.tensor.is_meta and (init or is_adapter):
             whole = initializer.values(entry.name, entry.tensor, own if is_adapter else None)
             drawn += [entry.name] * (not is_adapter)
@@ -63,6 +67,8 @@ def source_for(
         files.configure()
         if drawn:
             model.context.warn(f"{weights} lacks {listed(drawn)}, which init has filled")
+        if kept:
+            model.context.warn(f"{weights} lacks {listed(kept)}, which the script has filled")
     buffers = [
         (buffer, initializer.unstored(name, buffer, own))
         for name, buffer in model.module.named_buffers()

@@ -12,6 +12,7 @@ from ntp import private
 from ntp.errors import UsageError
 from ntp.layout import ranges
 from ntp.parallel.model import ShardedModel
+from ntp.parallel.plans.families import from_transformers
 from ntp.parallel.plans.placement import Cut
 from ntp.parallel.plans.registry import Entry
 from ntp.parallel.weights.files import settings_beside
@@ -42,6 +43,15 @@ class Pretrained:
         for name, tensor in root.state_dict(keep_vars=True).items():
             self._names.setdefault(id(tensor), []).append(name)
         self._check_unused()
+        self._check_layers()
+        names_a_file = os.path.isfile(os.path.expanduser(weights))
+        has_adapter = getattr(model.module, "peft_config", None)
+        if not (names_a_file or has_adapter) and settings_beside(weights, "adapter_config.json"):
+            raise UsageError(
+                f"{weights} has an adapter beside its weights, which from_pretrained would apply. "
+                "Load it with PeftModel.from_pretrained, or merge it and save the result. For the "
+                "base alone, name its safetensors file or index."
+            )
 
     def has(self, entry: Entry) -> bool:
         return bool(self._keys(entry) or self._expert_keys(entry))
@@ -123,6 +133,17 @@ class Pretrained:
         if unused:
             model.context.warn(f"the model does not use {listed(unused)} of {stored.name}")
 
+    def _check_layers(self) -> None:
+        """Tensors are matched by name, and a layer of transformers' knows its first place."""
+        for layer in self._model.layers:
+            parts = layer.module.modules()
+            built = {str(p.layer_idx) for p in parts if from_transformers(p) and _has_index(p)}
+            if built - set(layer.name.split(".")):
+                raise UsageError(
+                    f"{layer.name} was built as layer {min(built)}, and would get another layer's "
+                    "weights. Prune or reorder a model from from_pretrained, and save it once."
+                )
+
     def _spellings(self, names: Iterable[str]) -> list[str]:
         plain = (_OF_PEFT.sub("", private.plain_name(name)) for name in names)
         return [
@@ -147,6 +168,10 @@ class Pretrained:
                 if patterns[0].format(0) in self._stored.places:
                     return patterns
         return []
+
+
+def _has_index(module: object) -> bool:
+    return isinstance(getattr(module, "layer_idx", None), int)
 
 
 def listed(names: list[str]) -> str:

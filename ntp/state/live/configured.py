@@ -1,7 +1,7 @@
 """An optimizer's and a scheduler's settings as a script gave them, to compare on a resume.
 
-Both functions take what `ShardedOptimizer.describe` encodes. Its live rates would not do, since a
-schedule or the loop changes those.
+`configured` and `scripts_groups` take what `ShardedOptimizer.describe` encodes. Its live rates
+would not do, since a schedule or the loop changes those.
 """
 
 import hashlib
@@ -10,8 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ntp import private
+
 _RUNNING = ("last_epoch", "base_lrs", "lr_lambdas", "T_cur", "verbose")
 _LONGEST = 60
+_SAMPLED_STEPS = (*range(1000), *(round(1000 * 1.01**power) for power in range(900)))
+SCHEDULE = "the schedule's function"
 
 
 def configured(description: Mapping[str, Any]) -> dict[str, str]:
@@ -26,6 +30,19 @@ def configured(description: Mapping[str, Any]) -> dict[str, str]:
         found[_name("parameters", index)] = f"{len(trained)} tensors ({_digest(repr(trained))})"
         found |= {_name(key, index): shown(value) for key, value in options.items()}
     return found | dict(_flat(description["scheduler"] or {}, "the scheduler's "))
+
+
+def sampled_schedule(scheduler: Any) -> dict[str, str]:
+    """A `LambdaLR`'s functions are not state, so they are known by their values."""
+    factors = []
+    for part in (scheduler, *private.inner_schedulers(scheduler)):
+        for function in {id(one): one for one in getattr(part, "lr_lambdas", ())}.values():
+            for step in _SAMPLED_STEPS:
+                try:
+                    factors.append(float(f"{function(step):.4g}"))
+                except Exception:  # it is not meant for so many steps
+                    break
+    return {SCHEDULE: shown(factors)} if factors else {}
 
 
 def scripts_groups(

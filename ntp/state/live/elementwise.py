@@ -7,6 +7,7 @@ names. Each piece of a tensor gets a copy to itself, as each worker has.
 import contextlib
 import copy
 import math
+import re
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,7 +43,9 @@ def examine(optimizer: Optimizer, shapes: Mapping[Tensor, tuple[int, ...]]) -> T
     stock = type(optimizer).__module__.startswith("torch.optim.")  # none goes by size or by step
     for group in optimizer.param_groups:
         options = {key: x for key, x in group.items() if key not in ("params", "param_names")}
-        for real in group["params"][: 1 if stock else None]:
+        for index, real in enumerate(group["params"][: 1 if stock else None]):
+            if not stock and "param_names" in group:  # layers that differ in number are alike
+                options["param_names"] = [re.sub(r"\d+", "0", group["param_names"][index])]
             cases: list[tuple[tuple[int, ...], int]]
             cases = [(_SMALL, len(_GRADIENT_SCALES) if stock else _LONG_STEPS)]
             cases += [] if stock else [(_capped(shapes[real]), len(_GRADIENT_SCALES))]

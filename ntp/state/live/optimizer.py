@@ -2,7 +2,9 @@
 
 import contextlib
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +22,7 @@ from ntp.parallel.layers.region import refuse_fp16
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.registry import Entry
 from ntp.state import codec
-from ntp.state.live.configured import configured, scripts_groups
+from ntp.state.live.configured import SCHEDULE, configured, sampled_schedule, scripts_groups
 from ntp.state.live.elementwise import examine, has_modes
 
 MASTER = "<master>"  # beside the optimizer's own keys: the fp32 copy of a bf16 parameter
@@ -52,8 +54,12 @@ class ShardedOptimizer:
         self.states_per_element, self._attributes = traits.states_per_element, traits.attributes
         self._configured: dict[str, str] = {}  # as in the script whose settings are in force
         self._script = self.describe()
-        self._configured = self._scripted = self._configuration(self._decode(self._script))
+        scripted = self._configuration(self._decode(self._script)) | sampled_schedule(scheduler)
+        self._configured = self._scripted = scripted
+        self.settings_digest = zlib.crc32(repr(scripted).encode())  # alike in all workers
+        self._unedited: dict[Tensor, tuple[Tensor, int]] | None = None  # in the first update
         optimizer.register_step_pre_hook(self._refuse_stray_step)
+        optimizer.register_step_pre_hook(self._warn_of_edits)
 
     def states(self, entry: Entry) -> Iterator[tuple[str, Tensor]]:
         """The tensors that have an element for each of the parameter's."""
@@ -89,6 +95,11 @@ class ShardedOptimizer:
                 narrow[parameter] = parameter.data
                 parameter.data = self._masters[parameter]
             parameter.grad = gradient.total
+        if self._unedited is None:
+            grads = (
+                (e.tensor, e.tensor.grad) for e in self.model.parameters if e.placement.segments
+            )
+            self._unedited = {p: (g, private.count_changes(g)) for p, g in grads if g is not None}
         self._stepping = True
         self.optimizer.step()
         self._stepping = False
@@ -175,6 +186,9 @@ class ShardedOptimizer:
         theirs = saved["configured"] = saved.get("configured") or self._configuration(saved)
         ours = self._scripted
         found = [Difference(k, x, ours[k], side) for k, x in theirs.items() if ours.get(k, x) != x]
+        if not (script_wins or any((saved["scheduler"] or {}).get("lr_lambdas", ()))):
+            found = [replace(x, used="script") if x.name == SCHEDULE else x for x in found]
+            theirs |= {name: value for name, value in ours.items() if name == SCHEDULE}
         if not (script_wins and (found or theirs.keys() != ours.keys())):
             self._adopt(saved, share)
             return found
@@ -240,6 +254,15 @@ class ShardedOptimizer:
 
     def _scheduler_epoch(self) -> int | None:
         return getattr(self._scheduler, "last_epoch", None)
+
+    def _warn_of_edits(self, *_: Any) -> None:
+        """It runs after the user's hooks, which no trial of the optimizer can include."""
+        before, self._unedited = self._unedited or {}, {}
+        if any(p.grad is not g or private.count_changes(g) != n for p, (g, n) in before.items()):
+            self.model.context.warn(
+                "a hook of the optimizer changes the gradients, and sees only shards of them. "
+                "That is right only if it treats each element by itself"
+            )
 
     def _refuse_stray_step(self, *_: Any) -> None:
         if not self._stepping:

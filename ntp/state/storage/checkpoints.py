@@ -18,6 +18,7 @@ from ntp.state.storage.parts import LocalPart, Parts, UnreadableError, check_for
 
 _MANIFEST = "manifest.json"
 _RETIRED = ".ntp-is-deleting-this"
+_FROZEN_FILES = f"frozen/{'[0-9a-f]' * 24}.safetensors"
 _UNFIT = (ArithmeticError, KeyError, RecursionError, TypeError, ValueError)
 
 
@@ -64,13 +65,15 @@ class Checkpoints:
             found.append(Archive(CHECKPOINT, step, cursor))
         return found
 
-    def open(self, archive: Archive) -> Parts:
+    def open(self, archive: Archive, held: contextlib.ExitStack | None = None) -> Parts:
+        """With `held`, its files stay readable if a running job deletes them."""
         try:
             folder = self.folder(archive.step)
             paths = [*sorted(folder.glob("*.safetensors")), *self._frozen_of(folder)]
         except OSError as error:
             raise UnreadableError(str(error)) from None
-        return Parts(map(LocalPart, paths), {"step": archive.step, "cursor": archive.cursor})
+        parts = [LocalPart(path) if held is None else LocalPart.held(path, held) for path in paths]
+        return Parts(parts, {"step": archive.step, "cursor": archive.cursor})
 
     def seal(self, archive: Archive, keep: int) -> None:
         """Make it a checkpoint. Only then are older ones retired, but for the newest `keep`."""
@@ -103,7 +106,7 @@ class Checkpoints:
             unfinished = re.fullmatch(r"step-(\d{8,18})\.\d+\.partial", name)
             if name.endswith(_RETIRED) or (unfinished and int(unfinished[1]) < before):
                 shutil.rmtree(self.root / name, ignore_errors=True)
-        files = list(self.root.glob("frozen/*.safetensors"))  # first: a writer refers, then writes
+        files = list(self.root.glob(_FROZEN_FILES))  # first: a writer refers, then writes
         # Twice, since a folder that is renamed during one pass may be missed by it.
         used = {path.stem for _ in range(2) for path in self.root.glob("*/*.frozen")}
         for path in files:

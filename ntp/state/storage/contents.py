@@ -10,6 +10,7 @@ from ntp.errors import UsageError
 from ntp.layout import ranges
 from ntp.layout.layout import Layout
 from ntp.layout.units import Geometry, Holding
+from ntp.parallel.identity import STARTING_WEIGHTS
 from ntp.parallel.plans.placement import Cut, Placement
 from ntp.state.checksum import raw
 from ntp.state.live.holdings import Holdings, StateTensor, is_frozen
@@ -100,7 +101,11 @@ def _place(placement: Placement, cut: Cut) -> tuple[int | None, Runs]:
 
 def _differences(saved: dict[str, str], ours: dict[str, str]) -> list[Difference]:
     """What only one side states is left out: another release of a library may have more."""
-    return [Difference(k, x, ours[k], "script") for k, x in saved.items() if ours.get(k, x) != x]
+    return [
+        Difference(name, old, ours[name], "checkpoint" if name == STARTING_WEIGHTS else "script")
+        for name, old in saved.items()
+        if ours.get(name, old) != old
+    ]
 
 
 def _check_same(saved: dict[str, Any], ours: dict[str, Any], where: str, script_wins: bool) -> None:

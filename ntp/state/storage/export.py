@@ -1,5 +1,6 @@
 """`ntp export`: a checkpoint's weights as safetensors, with one output file in memory at a time."""
 
+import contextlib
 import importlib
 import json
 import math
@@ -17,12 +18,14 @@ from torch import Tensor
 
 from ntp import private
 from ntp.config.hub import TOKENIZER_FOLDER, tokenizer_files
+from ntp.control.protocol.messages import Archive
 from ntp.errors import UsageError
 from ntp.goodput.events import last_step
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.parts import Parts, UnreadableError
 
 FILE_BYTES = 1 << 30
+_MOST_TRIES = 10
 
 
 @dataclass(frozen=True)
@@ -47,19 +50,28 @@ def export(run_dir: Path, out: Path, warn: Callable[[str], None]) -> dict[str, A
     """From the newest checkpoint that is whole. `out` appears only when it is complete."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Name a new one.")
-    checkpoints = Checkpoints(run_dir)
-    for archive in reversed(checkpoints.find()):
+    checkpoints, tried = Checkpoints(run_dir), list[Archive]()
+    while left := [archive for archive in checkpoints.find() if archive not in tried]:
+        tried.append(archive := left[-1])
         try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
-                (staged := Path(scratch, "model")).mkdir()
-                _write(checkpoints.open(archive), staged, run_dir)
+            with contextlib.ExitStack() as held:
+                parts = checkpoints.open(archive, held)
+                out.parent.mkdir(parents=True, exist_ok=True)
+                scratch = tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent)
+                (staged := Path(held.enter_context(scratch), "model")).mkdir()
+                _write(parts, staged, run_dir)
                 files = sorted(str(p.relative_to(staged)) for p in staged.rglob("*") if p.is_file())
                 if out.exists():
                     out.rmdir()
                 shutil.move(staged, out)
         except UnreadableError as error:
-            warn(f"{checkpoints.folder(archive.step)} is damaged: {error}")
+            if checkpoints.folder(archive.step).exists():
+                warn(f"{checkpoints.folder(archive.step)} is damaged: {error}")
+            elif len(tried) >= _MOST_TRIES:
+                raise UsageError(
+                    f"The job in {run_dir} deletes each checkpoint before it is read. Export on "
+                    "its controller's host, or raise checkpoint.keep."
+                ) from None
         except (OSError, SafetensorError) as error:
             raise UsageError(f"Cannot write {out}: {error}. Name another folder.") from None
         else:

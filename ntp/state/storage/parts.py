@@ -4,6 +4,7 @@ A part has pieces of tensors, and says where each lies in the whole, in rows or 
 can be read under any layout. docs/checkpoints.md has the format.
 """
 
+import contextlib
 import json
 import os
 import zlib
@@ -162,10 +163,18 @@ class Part(Protocol):
 @dataclass(frozen=True)
 class LocalPart:
     path: Path
+    label: Path | None = None  # for messages, where `path` is a descriptor's
+
+    @classmethod
+    def held(cls, path: Path, stack: contextlib.ExitStack) -> "LocalPart":
+        try:
+            return cls(Path(f"/proc/self/fd/{stack.enter_context(path.open('rb')).fileno()}"), path)
+        except OSError:  # it is gone, which a read reports; or too many are open
+            return cls(path)
 
     @property
     def name(self) -> str:
-        return str(self.path)
+        return str(self.label or self.path)
 
     def metadata(self) -> dict[str, str]:
         try:
@@ -173,21 +182,21 @@ class LocalPart:
                 raise OSError("it is not a file")
             with safe_open(self.path, "pt") as file:
                 return file.metadata() or {}
-        except (OSError, SafetensorError) as error:
+        except (OSError, RuntimeError, SafetensorError) as error:
             raise UnreadableError(str(error)) from None
 
     def read(self, key: str, place: dict[str, Any], dim: int | None, spans: Spans) -> list[Tensor]:
         try:
             with safe_open(self.path, "pt") as file:
                 values: Tensor = file.get_tensor(key)
-        except (OSError, SafetensorError) as error:
-            raise UnreadableError(f"{self.path.name}: {error}") from None
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise UnreadableError(f"{Path(self.name).name}: {error}") from None
         if place["crc32"] is None:
             intact = place["sum"] == _digits(int(checksum(flat_bytes(values))))
         else:
             intact = place["crc32"] == zlib.crc32(raw(values))
         if not intact or str(values.dtype)[6:] != place["dtype"]:
-            raise DamagedError(f"{key} in {self.path.name} fails its checksum")
+            raise DamagedError(f"{key} in {Path(self.name).name} fails its checksum")
         return [values] if dim is None else [values.narrow(dim, *span) for span in spans]
 
 

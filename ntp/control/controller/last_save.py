@@ -34,14 +34,18 @@ class LastSave:
         """None while it is under way."""
         ending, points = record.notes.ending, self._restore_points
         assert ending is not None
-        if record.closes and points.saved_step >= record.progress.step:
+        if record.saves_only and points.saved_step >= record.progress.step:
             return self.end(ending, explain.NO_COPY)
-        if record.closes and points.failure and points.failure[0].generation == record.generation:
+        if (
+            record.saves_only
+            and points.failure
+            and points.failure[0].generation == record.generation
+        ):
             return self.end(ending, points.failure[1])
         waited_s, patience_s = now - self._since, self._config.recovery.patience_s
-        if not record.closes and waited_s >= self._config.preemption.grace_s:
+        if not record.saves_only and waited_s >= self._config.preemption.grace_s:
             return self.end(ending, "some workers did not stop in preemption.grace_s")
-        if record.closes and waited_s >= patience_s:
+        if record.saves_only and waited_s >= patience_s:
             return self.end(ending, f"saving took more than {patience_s:g} s")
         return None
 
