@@ -27,9 +27,11 @@ lint: .venv/.dev
 pytest: .venv/.dev
 	$(BIN)/python $(PYTEST)
 
-# The experts are what differs most between versions of transformers.
+# The experts are what differs most between versions of transformers. The newer packages'
+# pytest plugins do not load beside the older ones.
 pytest-experts: .venv/.dev .venv/oldest-transformers
-	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers $(BIN)/python -m pytest -m "not soak" tests/numerics/test_experts.py
+	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	$(BIN)/python -m pytest -m "not soak" tests/numerics/test_experts.py
 
 # That torch is a CUDA build of several GB. ARGS go to pytest: make test-oldest ARGS="-k lora"
 test-oldest: .venv-oldest/.dev

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from ntp.comm import lookups
+from ntp.control.service.log_file import LogFile
 from ntp.goodput.folder import claim_run_dir
 from ntp.launcher import launch, supervisor
 from ntp.state.storage import mapping
@@ -145,6 +146,22 @@ def test_all_of_a_supervisors_children_die_together():
     case = Case(after_step=kill_all, processes=True)
     run = case.check(*shape(1, 2), "recovery.rejoin_after_s=0", "loader.prefetch=0", faults=0)
     assert run.events("controller") and restores(run)[-1] in [("snapshot", 3), ("snapshot", 4)]
+
+
+def test_a_fault_is_logged_though_its_worker_and_the_controller_that_heard_it_die():
+    def dying_controller():
+        write = LogFile.write
+
+        def die_first(log, event):
+            if event["event"] == "fault" and first_time("struck"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            write(log, event)
+
+        LogFile.write = die_first
+
+    case = Case(steps=4, processes=True)
+    run = case.check(*shape(2, 1), inject((1, 1)), faults=1, setup=dying_controller)
+    assert len(run.events("controller")) == 1
 
 
 @pytest.mark.parametrize("deaths", [8, 10**6], ids=["for a while", "always"])

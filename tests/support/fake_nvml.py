@@ -43,10 +43,11 @@ class FakeGpu:
     def set(self, **readings):
         """None makes one unsupported."""
         for name, value in readings.items():
-            (self.folder / "new").write_text(str(value))
-            (self.folder / "new").rename(self.folder / name)
             if value is None:
-                (self.folder / name).unlink()
+                (self.folder / name).unlink(missing_ok=True)
+            else:
+                (self.folder / "new").write_text(str(value))
+                (self.folder / "new").rename(self.folder / name)
 
     def xid(self, code):
         wait_until((self.folder / "xids").exists, "the monitor to listen")

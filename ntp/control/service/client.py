@@ -84,6 +84,8 @@ class ControllerClient:
             store.set(key, str(step + 1))
         if fault.probe == "fail":
             store.set(broken_key(self.who[0]), "")
-        self.send(Fired(*self.who, index, fault, step, firing))
+        fired = Fired(*self.who, index, fault, step, firing)
+        self.channel.facts.set_fired(fired)
+        self.send(fired)
         self.channel.flush()
         return True

@@ -55,8 +55,9 @@ class Driver:
             self._config, self._clock.now(), checkpoints, record, history
         )
         facts.set_status(controller.status())
-        for left in channel.leftovers(record.term - 1) if record.term else ():
-            if outlives_sender(left):
+        if record.term:
+            unread = filter(outlives_sender, channel.leftovers(record.term - 1))
+            for left in (*unread, *facts.last_fired(len(self._config.faults.inject))):
                 self._handle(left)
         channel.store.set_timeout(LISTEN)
         next_tick, stale, goodput = 0.0, True, None

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.distributed import Store
 
-from ntp.control.protocol.messages import Archive
+from ntp.control.protocol.messages import Archive, Fired, decode, encode
 from ntp.control.service.assignment import Host
 
 
@@ -43,6 +43,14 @@ class Facts:
     def _archives(self, key: str) -> list[Archive] | None:
         known = self._store.check([key])
         return [Archive(**one) for one in json.loads(self._store.get(key))] if known else None
+
+    def set_fired(self, fired: Fired) -> None:
+        """An injected fault may kill both its worker and the controller that was to log it."""
+        self._store.set(f"last-fired/{fired.index}", encode(fired))
+
+    def last_fired(self, faults: int) -> list[Fired]:
+        keys = [f"last-fired/{index}" for index in range(faults)]
+        return [decode(self._store.get(key)) for key in keys if self._store.check([key])]
 
     def set_boosts(self, boosts: dict[int, tuple[float, float]]) -> None:
         """For each worker that has one: its power limit and its speed, against the usual."""
