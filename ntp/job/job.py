@@ -25,7 +25,7 @@ from ntp.job.generation import Generation
 from ntp.job.loader import Loader
 from ntp.job.resuming import ScriptSetup
 from ntp.job.runtime import Runtime
-from ntp.job.step import Step, Work, check_outside_step, is_idle
+from ntp.job.step import Step, Work, check_left_after, check_outside_step, is_idle
 from ntp.job.stopwatch import DATA, EVALUATION, LOOP, SAVING, STEP
 from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
@@ -300,6 +300,8 @@ class Job:
 
     def _went_back(self) -> bool:
         """Whether a restore has undone steps that the script saw. Raises if it left the loop."""
+        if not self._looping:
+            check_left_after(self._step)
         reached = self._reached if self._step is None else self._step.index + self._step.committed
         went_back = self._member.active and self._member.progress.step < reached
         if went_back and not self._looping:

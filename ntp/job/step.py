@@ -230,6 +230,16 @@ def check_outside_step(step: Step | None, what: str, entered: bool = False) -> N
         raise UsageError(f"Step {step.index} was never entered: put its work inside `with step:`.")
 
 
+def check_left_after(step: Step | None) -> None:
+    """The script has left the loop. Without the fault, it would have had this step."""
+    if step is not None and step._state == "closed" and not step.committed:
+        raise UsageError(
+            f"The script left the loop after a try at step {step.index} that a fault interrupted, "
+            "so that step was not trained. Break only `if step.committed`, and run the job again "
+            "with the same run.dir to resume."
+        )
+
+
 def is_idle(step: Step) -> bool:
     """Whether nothing of it can still be running on the device, so that a read will not hang."""
     return step._state != "open" and step._error is None and not step._runtime.mesh.halted

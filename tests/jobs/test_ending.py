@@ -71,6 +71,27 @@ def test_a_break_after_an_evaluation_that_went_back_is_no_success():
     assert run.code == 1 and "lost the last steps" in run.output
 
 
+@pytest.mark.parametrize("takes_weights", [False, True])
+def test_a_break_after_a_try_that_did_not_commit_is_no_success(takes_weights):
+    def train(job):
+        model = job.parallelize(llama()())
+        for step in job.steps(tokens(), adamw(model)[0], count=9, global_batch=2, micro_batch=2):
+            with step:
+                for batch in step.batches:
+                    step.backward(model(**batch).loss)
+            if step.index == 2:
+                break
+        if takes_weights and job.full_state_dict():
+            Path("saved").touch()
+
+    run = launch(train, *shape(2, 2), inject((1, 2)), "recovery.rejoin_after_s=null")
+    assert run.code == 2 and "if step.committed" in run.output and run.events("fault")
+    assert saved_steps() == ["step-00000002"] and not Path("saved").exists()
+    Path("run.log").unlink()
+    launch(train, *shape(2, 2)).succeeded(faults=None)
+    assert saved_steps()[-1] == "step-00000003"
+
+
 @pytest.mark.parametrize("place", ["forward", "between steps"])
 @pytest.mark.parametrize("layout", [(1, 2), (2, 2)], ids=str)
 def test_a_bug_ends_the_job_once_its_committed_steps_are_saved(place, layout):

@@ -115,6 +115,8 @@ def test_older_weights_never_pass_for_the_final_ones():
                 step.backward(model(**step.batches[0]).loss)
             if step.index == 2:
                 break
+        Path(f"left-{job.worker}").touch()
+        wait_until(lambda: len([*Path().glob("left-*")]) == 3, "all to commit")
         if job.full_state_dict():
             Path("saved").touch()
 
