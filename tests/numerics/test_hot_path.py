@@ -59,8 +59,11 @@ def test_compiled_layers_train_alike_and_compile_a_bounded_number_of_times():
     def setup():
         torch._dynamo.config.fail_on_recompile_limit_hit = True
 
-    case = Case(families.builder("llama"), loss=loss, steps=5, regrown_by=(2, 4), after_step=count)
-    run = case.check(*shape(1, 3), inject((2, 1), (2, 3)), faults=2, setup=setup)
+    # As processes, since transformers keeps state in a global while it is compiled.
+    options = {"steps": 5, "regrown_by": (2, 4), "after_step": count, "processes": True}
+    case = Case(families.builder("llama"), loss=loss, **options)
+    settings = [*shape(1, 3), "snapshot.every=1", inject((2, 1), (2, 3))]
+    run = case.check(*settings, faults=2, setup=setup)
     assert run.degrees == [(3,), (2,), (3,), (2,), (3,)]
     with open("graphs") as file:
         counts = dict(map(int, line.split()) for line in file)

@@ -30,7 +30,7 @@ class StepClock:
 
 def test_two_policies_meet_the_same_faults_from_a_spreadsheet(capsys, monkeypatch, timed):
     """Untimed, a run is 12 steps that count for 10.5 s each, however long they take."""
-    unit_s = 1 if timed else 21
+    unit_s = 4 if timed else 21  # long enough for a fresh launch to import torch
     if not timed:
         monkeypatch.setattr(trial, "time", StepClock(unit_s / 2))
         monkeypatch.setattr(subprocess, "Popen", forking.Popen)
@@ -54,7 +54,8 @@ def test_two_policies_meet_the_same_faults_from_a_spreadsheet(capsys, monkeypatc
     assert boost["tokens"] == sum(step["tokens"] for step in counted)
     if timed:
         assert restart["tokens"] < boost["tokens"]
-        assert lost["time"] >= boost["began"] + 1 and restore["time"] >= boost["began"] + 1.5
+        assert lost["time"] >= boost["began"] + unit_s
+        assert restore["time"] >= boost["began"] + 1.5 * unit_s
 
 
 @pytest.mark.parametrize(
