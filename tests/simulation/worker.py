@@ -107,6 +107,7 @@ class Worker:
         self.buggy = self._in_users_code = False
         self.place = None  # in the user's code
         self._moves, self._writes, self._planned, self._unreadable = 0, 0, None, False
+        self._written_at = 0.0
         self._greenlet = greenlet(self._main)
         world.invariants.processes.append(self)
         sender.outbox.follow(world.record.term)
@@ -187,6 +188,8 @@ class Worker:
         def work(generation):
             self.place = place
             self._holder = self.record.leader, dict(self.record.members)[self.record.leader]
+            if place == "final":
+                self.member.audit_next_vote()
             return self.prepare(self.member.due, self.progress)
 
         return self.member.call(work)
@@ -296,7 +299,9 @@ class Worker:
 
         if staged:
             self._writes += 1
-            self.world.after(self.world.delay(), write)
+            # A worker has one thread that writes, so its parts are done in order.
+            self._written_at = max(self._written_at, self.world.now + self.world.delay())
+            self.world.at(self._written_at, write)
 
     def await_disk(self):
         self.block(lambda: not self._writes, None)

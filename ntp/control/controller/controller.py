@@ -505,7 +505,8 @@ class Controller:
             self._evict(worker, why, silent_s=liveness.silent_s(worker, now))
         idle = self.record.state == m.HALT or roster.closing or self._all_finished()
         if not idle and (deadlock := liveness.deadlock(roster.active)):
-            if self.record.final_votes is not None:
+            # In a pause they may only be waiting for a parked worker's report.
+            if self.record.final_votes is not None and self.record.state == m.RUN:
                 raise UsageError(LEFT_ALONE)
             self._diagnosis.deadlock = deadlock
             self._halt()
