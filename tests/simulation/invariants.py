@@ -1,5 +1,6 @@
 """What must hold at every moment of a simulated job, and at its end."""
 
+from ntp.control.controller.explain import NO_COPY
 from ntp.layout.units import without
 
 
@@ -140,7 +141,9 @@ class Invariants:
         self.world.seen["stopped"] += 1
         unsaved = "no whole snapshot" in record.reason or "no audited" in record.reason
         if record.reason.startswith(("The last checkpoint", "lost the last steps")):
-            assert world.faults and (world.breaks or self._flips), "only a loop can redo a step"
+            no_copy = NO_COPY in record.reason and world.faults >= world.config.layout.replicas
+            excused = world.breaks or self._flips or no_copy
+            assert world.faults and excused, "only a loop can redo a step"
             return
         nobody = "its host was" in record.reason and "No worker is left" in record.reason
         assert nobody or (unsaved and not self.world.checkpoints), record.reason

@@ -127,11 +127,12 @@ class Worker:
             member.enrol(self, self._ready())
             overlap = world.config.reshard.mode == "overlapped"
             for generation in member.tries(world.shape.count, lambda: member.adopt(overlap)):
+                index = self.progress.step
                 committed = generation is not None and self._step()
                 self._users_code(world.delay())
                 if world.calls == "always" or (world.calls == "committed" and committed):
                     self._call(("call", self.progress.yields))
-                if world.breaks and committed and self.progress.step == world.steps:
+                if world.breaks and committed and index + 1 == world.steps:
                     break
             self._take_final_weights()
             if self.active and self.progress.step < world.steps:

@@ -213,6 +213,7 @@ class Controller:
             record = replace(record, away=tuple(sorted({roster.hosts.get(w, w) for w in away})))
         keep = record.keep + self._proposals.take_built(record)
         record = replace(record, stop=record.saves_only or bool(record.notes.preempted), keep=keep)
+        self._log_steps(self._commits.resumed_at(progress.step))
         if record.final_votes == record.progress.votes:
             self._warn_of_late_losses()
         elif not record.saves_only or record.restore or record.layout != self.record.layout:

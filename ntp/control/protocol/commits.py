@@ -21,6 +21,7 @@ class Commits:
     def __init__(self, next_step: int) -> None:
         self.next = next_step  # the step to log next; a restore sets it back
         self._pending: dict[int, tuple[int, StepResult]] = {}
+        self._rejected: dict[int, StepResult] = {}  # by this generation's verdict
 
     def witnessed(self, worker: int, result: StepResult, alone: bool) -> list[StepResult]:
         if result.step < self.next:
@@ -36,8 +37,14 @@ class Commits:
             if result is not None and result.step >= self.next:
                 self._pending.setdefault(result.step, (-1, result))
         confirmed = self._release(step)
+        self._rejected |= {index: result for index, (_, result) in self._pending.items()}
         self._pending.clear()
         return confirmed
+
+    def resumed_at(self, step: int) -> list[StepResult]:
+        """If all who trained are lost, a snapshot may have steps that no survivor knew of."""
+        rejected, self._rejected = self._rejected, {}
+        return [rejected[index] for index in sorted(rejected) if self.next <= index < step]
 
     def _release(self, stop: int) -> list[StepResult]:
         self.next = max(self.next, stop)
