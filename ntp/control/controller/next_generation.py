@@ -144,7 +144,10 @@ def next_record(
     trained, untrusted = record.layout.holdings(geometry), roster.untrusted()
     candidates = {worker for worker in reports if worker in trained} - untrusted
     if record.final_votes == progress.votes:  # no call is left that needs the lost units
-        return replace(successor, leader=_leader(record, candidates))
+        # A last save may yet follow, in which all would seem to have this step's copies.
+        parked = (report for worker, report in reports.items() if worker not in trained)
+        stale = ((x.worker, geometry.nothing) for x in parked if x.progress.votes < progress.votes)
+        return replace(successor, leader=_leader(record, candidates), resets=tuple(stale))
 
     # With all who trained lost, the others' copies are from before any step of this generation.
     outdated = trained.keys().isdisjoint(reports) and fallback and fallback.step > progress.step
