@@ -141,7 +141,8 @@ class Invariants:
         self.world.seen["stopped"] += 1
         unsaved = "no whole snapshot" in record.reason or "no audited" in record.reason
         if record.reason.startswith(("The last checkpoint", "lost the last steps")):
-            no_copy = NO_COPY in record.reason and world.faults >= world.config.layout.replicas
+            no_copy = NO_COPY in record.reason or not world.config.snapshot_every
+            no_copy = no_copy and world.faults >= world.config.layout.replicas
             excused = world.breaks or self._flips or no_copy
             assert world.faults and excused, "only a loop can redo a step"
             return
