@@ -14,7 +14,8 @@ from ntp.config.loading import resolve
 from ntp.control.controller.controller import Controller
 from ntp.control.protocol import messages as m
 from ntp.control.service.channel import Channel
-from ntp.layout.planner import Memory, Planner
+from ntp.layout.memory import Memory
+from ntp.layout.planner import Planner
 from ntp.recipe.llama import Llama, Shape
 from ntp.sim.models import Model
 

@@ -26,7 +26,7 @@ FAULT_KINDS = (
 )
 STEP_PHASES = ("forward", "backward", "sync", "commit", "vote", "optimizer")
 # These do not occur in every step, so they fire at the first chance from their step on.
-OCCASIONAL_PHASES = ("groups", "transfer", "gather", "evaluate", "save")
+OCCASIONAL_PHASES = ("groups", "transfer", "gather", "evaluate", "save", "handover")
 
 
 def split_address(key: str, text: str) -> tuple[str, int]:
@@ -44,10 +44,12 @@ class LayoutConfig:
     spares: int = at_least(0, 0)
     memory_gib: float | None = positive(None)
     speeds: list[float] = field(default_factory=list)
+    stages: int = positive(1)
+    stage_layers: list[int] = field(default_factory=list)
 
     @property
     def workers(self) -> int:
-        return self.replicas * self.tp + self.spares
+        return self.replicas * self.stages * self.tp + self.spares
 
     @property
     def lowest_degree(self) -> int:
@@ -58,6 +60,10 @@ class LayoutConfig:
         require(within, "layout.min_tp", self.min_tp, f"from 1 to layout.tp={self.tp}")
         each = len(self.speeds) in (0, self.workers) and all(0 < s < math.inf for s in self.speeds)
         require(each, "layout.speeds", self.speeds, f"{self.workers} numbers above 0, one a worker")
+        layers = self.stage_layers
+        each = len(layers) in (0, self.stages) and all(count > 0 for count in layers)
+        wanted = f"{self.stages} numbers above 0, one for each of layout.stages"
+        require(each, "layout.stage_layers", layers, wanted)
 
 
 @dataclass
@@ -276,7 +282,9 @@ class Config:
         apart = not (self.run.share_gpus and self.power.is_real)
         require(apart, "run.share_gpus", True, f"off for power.driver={self.power.driver}")
         for index, fault in enumerate(self.faults.inject):
-            fault.validate(f"faults.inject[{index}]", self.layout.workers)
+            fault.validate(key := f"faults.inject[{index}]", self.layout.workers)
+            possible = fault.phase != "handover" or self.layout.stages > 1
+            require(possible, f"{key}.phase", fault.phase, "another, unless layout.stages is set")
 
 
 def check_batch(global_batch: int, micro_batch: int, replicas: int, prefix: str = "") -> None:

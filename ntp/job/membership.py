@@ -25,7 +25,7 @@ class Membership:
         self.settings_source, self.receivers = _settings_group(moves, worker)
         self.keys = {key for key in (self.firsts, self.movers, self.receivers) if key is not None}
         if worker in layout.seats:
-            self.exchanges = exchanges(geometry, layout, worker)
+            self.exchanges = exchanges(geometry, layout, worker, (0,))
             peers = layout.group_of(worker).workers
             self.keys |= {GroupKey("tensor", peers), GroupKey("host", peers)}
             self.keys |= set(sync_groups(geometry, layout, worker, self.exchanges))

@@ -1,5 +1,6 @@
 """Which workers this process supervises, and where the store is."""
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -112,15 +113,20 @@ class Site:
 
 def _needs(layout: LayoutConfig) -> str:
     spares = f" + layout.spares={layout.spares}" if layout.spares else ""
-    shape = f"layout.replicas={layout.replicas} x layout.tp={layout.tp}{spares}"
+    stages = f" x layout.stages={layout.stages}" if layout.stages > 1 else ""
+    shape = f"layout.replicas={layout.replicas}{stages} x layout.tp={layout.tp}{spares}"
     return f"{shape} needs {layout.workers} workers"
 
 
 def _wrong_count(layout: LayoutConfig, launcher: Launcher) -> UsageError:
     started = launcher.world_size
     seats = started - layout.spares
-    tp, rest = divmod(seats, layout.replicas)
-    other = f"layout.replicas=1 layout.tp={seats}" if rest else f"layout.tp={tp}"
+    tp, rest = divmod(seats, layout.replicas * layout.stages)
+    other = f"layout.tp={tp}"
+    if rest:
+        stages = math.gcd(seats, layout.stages)
+        fewer = f" layout.stages={stages}" * (stages != layout.stages)
+        other = f"layout.replicas=1{fewer} layout.tp={seats // stages}"
     other = other if seats > 0 else "fewer layout.spares"
     tasks = "" if launcher.is_torchrun else " tasks or one a node"
     return UsageError(

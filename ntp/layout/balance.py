@@ -1,4 +1,4 @@
-"""Sharing out a damaged replica's units with the least movement.
+"""Sharing out a damaged group's units with the least movement.
 
     healthy    w0 [a a a]   w1 [b b b]     w2 [c c c]   w3 [d d d]
     w2 lost    w0 [a a a c] w1 [b b b c]                w3 [c d d d]
@@ -17,19 +17,23 @@ from ntp.layout.units import Geometry, Share
 
 
 def balance(
-    geometry: Geometry, columns: Sequence[int], held: Sequence[Share], speeds: Sequence[float] = ()
+    geometry: Geometry,
+    columns: Sequence[int],
+    held: Sequence[Share],
+    speeds: Sequence[float] = (),
+    stage: int = 0,
 ) -> tuple[Share, ...]:
-    speeds = speeds or [1.0] * len(columns)
-    load = [geometry.home_load[column] for column in columns]
+    speeds, own = speeds or [1.0] * len(columns), geometry.stages[stage]
+    load = [own.load[column] for column in columns]
     dealt: list[dict[int, Ranges]] = [{} for _ in columns]
-    for space, weight in geometry.dealt:
+    for space, weight in own.dealt:
         home = [geometry.home[column][space] for column in columns]
         has = [share[space] for share in held]
         for rank, units in enumerate(_place(geometry.spaces[space].units, home, has, load, speeds)):
             dealt[rank][space] = units
             if units is not home[rank]:
                 load[rank] += (ranges.count(units) - ranges.count(home[rank])) * weight
-    return tuple(map(geometry.complete, dealt))
+    return tuple(map(own.complete, dealt))
 
 
 def _place(

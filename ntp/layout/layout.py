@@ -9,7 +9,7 @@ from functools import cached_property
 
 from ntp.layout.grid import Seat, seats_of_group
 from ntp.layout.ranges import Ranges
-from ntp.layout.units import PARTS, Geometry, Holding, Share
+from ntp.layout.units import PARTS, Geometry, Holding, Share, Span
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class StageGroup:
     workers: tuple[int, ...]
     columns: tuple[int, ...] | None = None  # None while each is in the column of its rank
     shares: tuple[Share, ...] | None = None  # None while each holds its column's home share
+    stage: int = 0
+    origin: int | None = None  # the replica whose seats it fills, if it is chained into another
 
     def column(self, worker: int) -> int:
         rank = self.workers.index(worker)
@@ -27,21 +29,20 @@ class StageGroup:
     def share(self, geometry: Geometry, worker: int) -> Share:
         """The units that the worker computes with."""
         if self.shares is None:
-            return geometry.home[self.column(worker)]
+            return geometry.stages[self.stage].home[self.column(worker)]
         return self.shares[self.workers.index(worker)]
 
     def holdings(self, geometry: Geometry) -> tuple[Holding, ...]:
         """What each worker is to hold: the weights of its share, and all their optimizer state."""
         if self.shares is not None:
             return tuple(map(Holding.of, self.shares))
-        if self.columns is None:
-            return geometry.home_holdings
-        return tuple(geometry.home_holdings[column] for column in self.columns)
+        home = geometry.stages[self.stage].holdings
+        return home if self.columns is None else tuple(home[column] for column in self.columns)
 
     def is_home(self, geometry: Geometry, held: Mapping[int, Holding]) -> bool:
         """Whether it is healthy, and each worker holds just its share. At scale nearly all are."""
         usual = self.shares is None and self.columns is None
-        return usual and tuple(map(held.get, self.workers)) == geometry.home_holdings
+        return usual and tuple(map(held.get, self.workers)) == geometry.stages[self.stage].holdings
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Replica:
     def degree(self) -> int:
         return min((len(group.workers) for group in self.groups), default=0)
 
+    @property
+    def workers(self) -> tuple[int, ...]:
+        return tuple(worker for group in self.groups for worker in group.workers)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -65,6 +70,11 @@ class Layout:
     @cached_property
     def degrees(self) -> tuple[int, ...]:
         return tuple(replica.degree for replica in self.replicas)
+
+    @cached_property
+    def stage_degrees(self) -> tuple[tuple[int, ...], ...]:
+        parked = (0,) * max((len(replica.groups) for replica in self.replicas), default=0)
+        return tuple(tuple(len(g.workers) for g in r.groups) or parked for r in self.replicas)
 
     @cached_property
     def samples(self) -> int:
@@ -85,6 +95,14 @@ class Layout:
             seats.update(zip(group.workers, places, strict=True))
         return seats
 
+    @cached_property
+    def places(self) -> dict[int, Seat]:
+        """The same, as they were before any group was chained into another replica."""
+        moved = {w: g.origin for g in self.groups if g.origin is not None for w in g.workers}
+        if not moved:
+            return self.seats
+        return self.seats | {w: self.seats[w]._replace(replica=r) for w, r in moved.items()}
+
     @property
     def workers(self) -> tuple[int, ...]:
         return tuple(self.seats)
@@ -99,15 +117,15 @@ class Layout:
         seat = self.seats[worker]
         return self.replicas[seat.replica].groups[seat.stage]
 
-    def copies(self, stage: int) -> dict[int, StageGroup]:
-        """The groups that compute that stage, by replica."""
-        return {index: r.groups[stage] for index, r in enumerate(self.replicas) if r.groups}
+    def copies(self, span: Span) -> list[StageGroup]:
+        """The groups of those stages, in the order of replica and stage."""
+        return [r.groups[stage] for r in self.replicas if r.groups for stage in span]
 
-    def columns(self, stage: int, tp: int) -> list[tuple[int, ...]]:
-        """The workers in each column of that stage."""
+    def columns(self, span: Span, tp: int) -> list[tuple[int, ...]]:
+        """The workers in each column of those stages."""
         columns: list[list[int]] = [[] for _ in range(tp)]
         for worker, seat in self.seats.items():
-            if seat.stage == stage:
+            if seat.stage in span:
                 columns[seat.column].append(worker)
         return [tuple(column) for column in columns]
 

@@ -1,29 +1,23 @@
 """From the live workers and the copies they hold to the next layout and the moves that reach it."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import mul, truediv
+from operator import truediv
 
 from ntp.errors import NoLayoutError
 from ntp.layout.balance import balance
-from ntp.layout.grid import Seat
+from ntp.layout.grid import Grid, Seat
 from ntp.layout.layout import Layout, Move, Replica, StageGroup
 from ntp.layout.links import Links
+from ntp.layout.memory import Memory
+from ntp.layout.packing import Weakness, pack
 from ntp.layout.samples import deal
 from ntp.layout.sources import plan_moves
 from ntp.layout.units import Geometry, Holding, Share, combined
 
 PARKED = Replica()
-
-
-@dataclass(frozen=True)
-class Memory:
-    """One worker's budget. Activations are not counted."""
-
-    limit_bytes: int
-    item_bytes: tuple[int, ...]  # for each space: weights, gradients and optimizer state
-    transfer_bytes: int  # buffers that exist only during a reshard
 
 
 @dataclass(frozen=True)
@@ -40,29 +34,34 @@ class Planner:
     links: Links = field(default_factory=Links)
 
     def layout(self, seats: Mapping[int, Seat], held: Mapping[int, Holding]) -> Layout:
-        """Lay the model out on those seated workers whose replica can run; park the rest."""
+        """Lay the model out on as many replicas as those seated workers can form; park the rest."""
         grid = self.geometry.grid
-        members: list[list[dict[int, int]]] = [
-            [{} for _ in range(grid.stages)] for _ in range(grid.replicas)
-        ]
+        members: list[dict[int, dict[int, int]]] = [defaultdict(dict) for _ in range(grid.stages)]
         for worker in sorted(seats):
             index, stage, column = seats[worker]
-            members[index][stage][worker] = column
-        fitting: dict[int, Replica] = {}
-        needs = []
-        for index, stages in enumerate(members):
-            if all(stages):
-                groups = tuple(self._group(columns, held) for columns in stages)
-                needs.append(max(self.peak_bytes(group, held) for group in groups))
-                if self.memory is None or needs[-1] <= self.memory.limit_bytes:
-                    fitting[index] = Replica(groups)
-        if not fitting:
-            raise NoLayoutError(self._why_none_runs(needs))
-        running = {i: replica for i, replica in fitting.items() if replica.degree >= self.min_tp}
-        if not running:
-            last = max(fitting, key=lambda index: fitting[index].degree)
-            running = {last: fitting[last]}
-        return self.dealt([running.get(index, PARKED) for index in range(grid.replicas)])
+            members[stage][index][worker] = column
+        if not all(members):
+            raise NoLayoutError(_no_workers([s for s, x in enumerate(members) if not x], grid))
+        fitting = [self._fitting(stage, seated, held) for stage, seated in enumerate(members)]
+        usable = [
+            {r: group for r, group in groups.items() if len(group.workers) >= self.min_tp}
+            for groups in fitting
+        ]
+        most = grid.replicas
+        if not all(usable):  # then one replica runs, as well as it can
+            usable, most = [x or groups for x, groups in zip(usable, fitting, strict=True)], 1
+        chains = pack(
+            [{r: self._weakness(group) for r, group in groups.items()} for groups in usable],
+            [{r: x.workers[0] not in held for r, x in groups.items()} for groups in usable],
+            most,
+        )
+        replicas = [PARKED] * grid.replicas
+        for index, origins in chains.items():
+            chain = zip(usable, origins, strict=True)
+            replicas[index] = Replica(
+                tuple(x[r] if r == index else replace(x[r], origin=r) for x, r in chain)
+            )
+        return self.dealt(replicas)
 
     def dealt(self, replicas: Sequence[Replica]) -> Layout:
         """A layout of those replicas, with the global batch shared out among them."""
@@ -71,7 +70,8 @@ class Planner:
 
     def cost(self, replica: Replica) -> float | None:
         """Its slowest group's time per sample against a healthy one's: measured, or estimated."""
-        costs = [self.paces.get(group.workers) or self.estimate(group) for group in replica.groups]
+        groups = zip(replica.groups, self.geometry.work, strict=False)
+        costs = ((self.paces.get(x.workers) or self.estimate(x)) * work for x, work in groups)
         return max(costs, default=None)
 
     def estimate(self, group: StageGroup) -> float:
@@ -82,7 +82,7 @@ class Planner:
         if group.shares is None and min(speeds) == max(speeds):
             return 1 / speeds[0]
         shares = [group.share(self.geometry, worker) for worker in group.workers]
-        return self._work(shares, speeds) / self._healthy_work
+        return self._work(shares, speeds) / self._healthy_work[group.stage]
 
     def throughput(self, layout: Layout) -> float:
         """Samples in the time that a healthy replica takes for one."""
@@ -108,22 +108,23 @@ class Planner:
         )
 
     @cached_property
-    def _healthy_work(self) -> float:
-        largest = map(max, zip(*self.geometry.home_items, strict=True))
-        return sum(x.item_params * n for x, n in zip(self.geometry.spaces, largest, strict=True))
+    def _healthy_work(self) -> list[float]:
+        return [self._work(stage.home, [1] * self.geometry.tp) for stage in self.geometry.stages]
 
-    def _group(self, seated: Mapping[int, int], held: Mapping[int, Holding]) -> StageGroup:
+    def _group(
+        self, stage: int, seated: Mapping[int, int], held: Mapping[int, Holding]
+    ) -> StageGroup:
         """A group of workers in those columns. Shares follow speeds, if that pays and fits."""
         geometry, workers, columns = self.geometry, tuple(seated), tuple(seated.values())
-        even = StageGroup(workers, None if columns == self._all_columns else columns)
+        even = StageGroup(workers, None if columns == self._all_columns else columns, stage=stage)
         if len(workers) == geometry.tp and self.speeds.keys().isdisjoint(workers):
             return even
         has, speeds = [held.get(w, geometry.empty).weights for w in workers], self._speeds(workers)
         if len(workers) < geometry.tp:
-            even = replace(even, shares=balance(geometry, columns, has))
+            even = replace(even, shares=balance(geometry, columns, has, stage=stage))
         if min(speeds) == max(speeds):
             return even
-        weighted = replace(even, shares=balance(geometry, columns, has, speeds))
+        weighted = replace(even, shares=balance(geometry, columns, has, speeds, stage))
         fits = self.memory is None or self.peak_bytes(weighted, held) <= self.memory.limit_bytes
         return weighted if fits and self.estimate(weighted) < self.estimate(even) else even
 
@@ -137,28 +138,42 @@ class Planner:
             return 0
         geometry, peak = self.geometry, 0
         if group.is_home(geometry, held):
-            return max(self._home_bytes)
+            return self._home_bytes[group.stage]
         for worker, wanted in zip(group.workers, group.holdings(geometry), strict=True):
             has = held.get(worker, geometry.empty)
-            if wanted is has:
-                need = self._home_bytes[group.column(worker)]
-            else:
-                units = combined(wanted.weights, has.weights)
-                need = geometry.measure(units, self.memory.item_bytes)
-                need += self.memory.transfer_bytes if wanted != has else 0
-            peak = max(peak, need)
+            need = self._bytes(group.stage, wanted.weights, combined(wanted.weights, has.weights))
+            peak = max(peak, need + (self.memory.transfer_bytes if wanted != has else 0))
         return peak
+
+    def _bytes(self, stage: int, computed: Share, stored: Share) -> int:
+        assert self.memory is not None
+        need = self.geometry.measure(stored, self.memory.item_bytes)
+        if activations := self.memory.activations[stage : stage + 1]:
+            need += activations[0].of(self.geometry, computed)
+        return need
 
     @cached_property
     def _home_bytes(self) -> list[int]:
-        assert self.memory is not None
-        return [sum(map(mul, items, self.memory.item_bytes)) for items in self.geometry.home_items]
+        stages = enumerate(self.geometry.stages)
+        return [max(self._bytes(index, x, x) for x in stage.home) for index, stage in stages]
 
-    def _why_none_runs(self, needs: list[int]) -> str:
-        if not needs or self.memory is None:
-            return "No worker is left to train."
-        return (
-            f"No replica fits in memory: a worker would need {min(needs) / 2**30:.3g} GiB for "
-            f"weights, gradients and optimizer state, and has {self.memory.limit_bytes / 2**30:.3g}"
-            " GiB. Raise layout.tp, or layout.memory_gib if the device has more."
-        )
+    def _fitting(
+        self, stage: int, seated: Mapping[int, Mapping[int, int]], held: Mapping[int, Holding]
+    ) -> dict[int, StageGroup]:
+        """The stage's groups that fit in memory, by origin. Raises if none does."""
+        groups = {r: self._group(stage, columns, held) for r, columns in seated.items()}
+        if self.memory is None:
+            return groups
+        needs = {r: self.peak_bytes(group, held) for r, group in groups.items()}
+        if min(needs.values()) > self.memory.limit_bytes:
+            raise NoLayoutError(self.memory.too_small(min(needs.values())))
+        return {r: groups[r] for r, need in needs.items() if need <= self.memory.limit_bytes}
+
+    def _weakness(self, group: StageGroup) -> Weakness:
+        """With no boost: one that is packed away needs none, or is chained to others that do."""
+        return self.estimate(group), -len(group.workers)
+
+
+def _no_workers(stages: list[int], grid: Grid) -> str:
+    whole = len(stages) == grid.stages
+    return f"No worker is left to train{'' if whole else f' stage {stages[0]}'}."

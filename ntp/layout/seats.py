@@ -40,7 +40,7 @@ class Seating:
 
     def fill(self, available: Collection[int], before: Layout) -> Seats:
         """Who trains keeps its seat; then come the seats' first owners, and then the spares."""
-        seats = {w: seat for w, seat in before.seats.items() if w in available}
+        seats = {w: seat for w, seat in before.places.items() if w in available}
         if len(seats) == len(available):
             return seats
         allowed = self._allowed_domains(seats)

@@ -10,16 +10,7 @@ from ntp.errors import StateLostError
 from ntp.layout import ranges
 from ntp.layout.layout import Layout, Move, StageGroup
 from ntp.layout.links import Links
-from ntp.layout.units import (
-    OPTIMIZER,
-    PARTS,
-    REPLICATED,
-    WEIGHTS,
-    Geometry,
-    Holding,
-    Share,
-    without,
-)
+from ntp.layout.units import OPTIMIZER, PARTS, WEIGHTS, Geometry, Holding, Share, without
 
 _STATE_BYTES = 12  # of a parameter with Adam's moments; only the order of sources depends on it
 _CANDIDATES = 16  # across the network, where one is as near as another
@@ -106,7 +97,9 @@ class _Sources:
                     return
         what = self._geometry.spaces[space]
         spans = ", ".join(f"{a}-{b - 1}" for a, b in what.items(units))
-        lost = "the replicated parameters" if space == REPLICATED else f"{what.name} {spans}"
+        lost = f"{what.name} {spans}"
+        if self._geometry.is_replicated(space):
+            lost = "the replicated parameters"
         raise StateLostError(
             f"The last copy of {lost} is lost, and there is no whole snapshot or checkpoint to go "
             "back to. See layout.replicas, snapshot.every and checkpoint.every."

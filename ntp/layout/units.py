@@ -1,9 +1,9 @@
 """What a model is made of, and who holds it while the job is healthy."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from operator import mul
 
 from ntp.layout import ranges
@@ -13,7 +13,10 @@ from ntp.layout.ranges import Ranges
 # The units that one worker holds of each space, in the order of `Geometry.spaces`.
 Share = tuple[Ranges, ...]
 
-# Space 0 has a single unit, which every worker holds: all that is not sharded.
+# The stages that hold a space: as a rule one, and two for tied embeddings.
+Span = tuple[int, ...]
+
+# Space 0 has a single unit, which every worker holds: all that is neither sharded nor one stage's.
 REPLICATED = 0
 
 PARTS = WEIGHTS, OPTIMIZER = "weights", "optimizer"  # of a unit's state
@@ -49,6 +52,8 @@ class Space:
     item_params: int  # parameter elements that go with one item
     block: int = 1  # items in a unit; the last unit may have fewer
     follows: int | None = None  # KV heads go wherever a query head of this space needs them
+    stages: Span = (0,)
+    replicated: bool = False  # its one unit is all of those stages' tensors that are not sharded
 
     @property
     def units(self) -> int:
@@ -79,38 +84,62 @@ def block_size(size: int, tp: int) -> int:
     )
 
 
+class Stage:
+    """What the groups of one pipeline stage hold while they are healthy, by column."""
+
+    def __init__(self, geometry: "Geometry", index: int, load: list[float]) -> None:
+        self.spaces = frozenset(i for i, span in enumerate(geometry.spans) if index in span)
+        self.dealt = [entry for entry in geometry.dealt if entry[0] in self.spaces]
+        self.load = load  # in parameters
+        self.home = tuple(only(share, self.spaces) for share in geometry.home)
+        self.holdings = tuple(map(Holding.of, self.home))
+        self.items = list(map(geometry.item_counts, self.home))  # of each space
+        self._empty = geometry.nothing
+        self._whole = [space for space in self.spaces if geometry.is_replicated(space)]
+        self._followers = [(s, *x) for s, x in geometry.followers.items() if s in self.spaces]
+
+    def complete(self, dealt: dict[int, Ranges]) -> Share:
+        """A whole share from its dealt units: add the KV heads they need and what is replicated."""
+        return _complete(self._empty, dealt, self._whole, self._followers)
+
+
 class Geometry:
     """A model's spaces on a job's healthy shape.
 
-    `home[column]` is what that column holds while healthy. `owned[column]` is the part of it whose
-    gradients the column reduces: a unit with several holders is owned by the first.
+    `home[column]` is what that column holds while healthy, over all stages; `stages` has each one's
+    part. `owned[column]` is what the column reduces the gradients of: a unit with several holders
+    is owned by the first. A space that several stages hold has the same columns in all of them.
     """
 
-    def __init__(self, spaces: Sequence[Space], grid: Grid) -> None:
+    def __init__(self, spaces: Sequence[Space], grid: Grid, work: Sequence[float] = ()) -> None:
+        """`work` has each stage's time for a sample, in any unit."""
         self.spaces = tuple(spaces)
         self.grid, self.tp = grid, grid.tp
+        self.work = [own / max(work) for own in work] if any(work) else [1.0] * grid.stages
         self.nothing: Share = ((),) * len(self.spaces)
         self.empty = Holding.of(self.nothing)
+        # For each space, the stages that hold it.
+        self.spans = (tuple(range(grid.stages)), *(space.stages for space in self.spaces[1:]))
         weights = {
             index: float(space.item_params * space.block)
             for index, space in enumerate(self.spaces)
-            if index != REPLICATED and space.follows is None
+            if self.is_dealt(index)
         }
-        self._followers = {  # of each space of KV heads: its query heads, and how many share one
+        self.followers = {  # of each space of KV heads: its query heads, and how many share one
             index: (space.follows, self.spaces[space.follows].size // space.size)
             for index, space in enumerate(self.spaces)
             if space.follows is not None
         }
-        for index, (heads, group) in self._followers.items():
+        for index, (heads, group) in self.followers.items():
             weights[heads] += self.spaces[index].item_params / group
         self._blocks = [space.block for space in self.spaces]
         self._ragged = [i for i, space in enumerate(self.spaces) if space.size % space.block]
         # The spaces that are dealt out, with one unit's weight. Heavy units go first, so that
         # light ones can even out what they leave.
         self.dealt = sorted(weights.items(), key=lambda entry: -entry[1])
-        self.home_load = [0.0] * self.tp
-        self.home = self._deal_home()
-        self.home_holdings = tuple(map(Holding.of, self.home))
+        loads = [[0.0] * self.tp for _ in range(grid.stages)]
+        self.home = self._deal_home(loads)
+        self.stages = [Stage(self, index, load) for index, load in enumerate(loads)]
         self.owned = self._first_holders()
         self._owners = []  # of each space: columns own one range each, in their order
         for owned in zip(*self.owned, strict=True):
@@ -119,18 +148,21 @@ class Geometry:
 
     def built_by(self, worker: int) -> Holding:
         """What a worker holds when it starts."""
-        return self.home_holdings[self.grid.default_seat(worker).column]
+        _, stage, column = self.grid.default_seat(worker)
+        return self.stages[stage].holdings[column]
+
+    def is_replicated(self, space: int) -> bool:
+        return space == REPLICATED or self.spaces[space].replicated
 
     def is_dealt(self, space: int) -> bool:
-        """Whether each unit of the space has just one holder in a replica."""
-        return space != REPLICATED and self.spaces[space].follows is None
+        """Whether each unit of the space has just one holder in a group."""
+        return not self.is_replicated(space) and self.spaces[space].follows is None
 
-    def complete(self, dealt: dict[int, Ranges]) -> Share:
-        """A whole share from its dealt units: add the KV heads they need and what is replicated."""
-        whole = {**dealt, REPLICATED: ranges.span(0, 1)}
-        for space, (heads, group) in self._followers.items():
-            whole[space] = _kv_heads(dealt[heads], group)
-        return tuple(map(whole.__getitem__, range(len(self.spaces))))
+    def spans_of(self, stage: int) -> list[Span]:
+        """Those that have any of the stage's parameters. Its own comes first."""
+        pairs = zip(self.spans, self.spaces, strict=True)
+        shared = {span for span, space in pairs if stage in span and space.item_params}
+        return [(stage,), *sorted(shared - {(stage,)})]
 
     def by_owner(self, space: int, units: Ranges) -> Iterator[tuple[int, Ranges]]:
         """Split units by their home column."""
@@ -156,23 +188,22 @@ class Geometry:
     def measure(self, share: Share, per_item: Sequence[int]) -> int:
         return sum(map(mul, self.item_counts(share), per_item))
 
-    @cached_property
-    def home_items(self) -> list[list[int]]:
-        """For each column, of each space."""
-        return list(map(self.item_counts, self.home))
-
-    def _deal_home(self) -> tuple[Share, ...]:
+    def _deal_home(self, loads: list[list[float]]) -> tuple[Share, ...]:
         columns: list[dict[int, Ranges]] = [{} for _ in range(self.tp)]
         for space, weight in self.dealt:
             base, extra = divmod(self.spaces[space].units, self.tp)
-            lightest = set(sorted(range(self.tp), key=self.home_load.__getitem__)[:extra])
+            holders = [loads[stage] for stage in self.spans[space]]
+            lightest = set(sorted(range(self.tp), key=holders[-1].__getitem__)[:extra])
             start = 0
             for column, dealt in enumerate(columns):
                 stop = start + base + (column in lightest)
                 dealt[space] = ranges.span(start, stop)
-                self.home_load[column] += (stop - start) * weight
+                for load in holders:
+                    load[column] += (stop - start) * weight
                 start = stop
-        return tuple(map(self.complete, columns))
+        whole = list(filter(self.is_replicated, range(len(self.spaces))))
+        followers = [(space, *heads) for space, heads in self.followers.items()]
+        return tuple(_complete(self.nothing, dealt, whole, followers) for dealt in columns)
 
     def _first_holders(self) -> tuple[Share, ...]:
         owned, taken = [], self.nothing
@@ -182,9 +213,26 @@ class Geometry:
         return tuple(owned)
 
 
+def _complete(
+    empty: Share, dealt: dict[int, Ranges], whole: list[int], followers: list[tuple[int, int, int]]
+) -> Share:
+    share = list(empty)
+    for space, units in dealt.items():
+        share[space] = units
+    for space in whole:
+        share[space] = ranges.span(0, 1)
+    for space, heads, group in followers:
+        share[space] = _kv_heads(dealt[heads], group)
+    return tuple(share)
+
+
 @lru_cache(maxsize=4096)  # layers are alike
 def _kv_heads(heads: Ranges, group: int) -> Ranges:
     return ranges.merge((a // group, -(-b // group)) for a, b in heads)
+
+
+def only(share: Share, spaces: Container[int]) -> Share:
+    return tuple(units if space in spaces else () for space, units in enumerate(share))
 
 
 def combined(a: Share, b: Share) -> Share:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ntp.layout.planner import Memory
+from ntp.layout.memory import Memory
 from ntp.layout.units import Geometry, Space, block_size
 
 # For each parameter under AdamW, bytes of weights, of all that a reshard moves, and of all that a

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ntp.config.settings import Config
-from ntp.layout.planner import Memory
+from ntp.layout.memory import Memory
 from ntp.layout.units import Space
 
 LABELS = {

@@ -7,7 +7,8 @@ import pytest
 
 from ntp.errors import StateLostError
 from ntp.layout import ranges
-from ntp.layout.planner import Memory, Planner
+from ntp.layout.memory import Memory
+from ntp.layout.planner import Planner
 from ntp.layout.routes import exchanges, routed_spaces
 from ntp.layout.samples import deal, sample_order
 from ntp.layout.units import OPTIMIZER, PARTS, WEIGHTS, Holding, block_size
@@ -72,13 +73,13 @@ def check_layout(geometry, layout):
 
 def check_routes(geometry, layout):
     """Every holder's gradient reaches one place where the unit is summed."""
-    shares, columns = shares_of(geometry, layout), layout.columns(0, geometry.tp)
+    shares, columns = shares_of(geometry, layout), layout.columns((0,), geometry.tp)
     sample = random.Random(0).sample(sorted(shares), min(len(shares), 4))
     for worker in sample:
-        mine = exchanges(geometry, layout, worker)
+        mine = exchanges(geometry, layout, worker, (0,))
         for exchange in mine:
             other = random.Random(worker).choice(exchange.members)
-            assert exchange in exchanges(geometry, layout, other), "members disagree"
+            assert exchange in exchanges(geometry, layout, other, (0,)), "members disagree"
         sent = [route for e in mine for route in e.routes if route.source == worker]
         owned = geometry.owned[layout.seats[worker].column]
         for space, units in enumerate(shares[worker]):
@@ -87,7 +88,7 @@ def check_routes(geometry, layout):
                 as_set(units)
             )
         for route in sent:
-            assert route.space in routed_spaces(geometry, layout)
+            assert route.space in routed_spaces(geometry, layout, (0,))
             assert as_set(route.units) <= as_set(shares[route.target][route.space])
             for column, _ in geometry.by_owner(route.space, route.units):
                 assert route.target in columns[column] or not columns[column]
@@ -233,7 +234,7 @@ def test_a_replica_is_as_weak_as_its_weakest_stage_and_units_stay_in_their_stage
     layout = laid_out(planner, held, held)
     assert layout.degrees == (4, 3) and [r.samples for r in layout.replicas] == [8, 6]
     assert layout.seats[14] == (1, 1, 2) and layout.group_of(14).workers == (12, 14, 15)
-    assert layout.columns(1, 4) == [(4, 12), (5,), (6, 14), (7, 15)]
+    assert layout.columns((1,), 4) == [(4, 12), (5,), (6, 14), (7, 15)]
     assert {(x.source, x.parts) for x in planner.moves(layout, held)} == {(5, PARTS)}
     assert laid_out(planner, range(12), held).degrees == (4, 0), "a stage is missing"
 

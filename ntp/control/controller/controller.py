@@ -93,6 +93,7 @@ class Controller:
             "count": self._first and self._first.shape.count,
             "generation": self.record.generation,
             "degrees": self.record.layout.degrees,
+            "stage_degrees": self.record.layout.stage_degrees,
             "leader": self.record.leader,
             "checkpoint": self._restore_points.saved_step,
             "workers": self._roster.states(self.record.layout, self._sources()),
@@ -400,9 +401,9 @@ class Controller:
             self._log("warning", message=f"worker {ready.worker} cannot return. {how}")
             return self._evict(ready.worker, "it built another job")
         if self._first is None or self.planner is None:
-            geometry, batch = Geometry(ready.shape.spaces, roster.grid), ready.shape.global_batch
+            geometry = Geometry(ready.shape.spaces, roster.grid, ready.shape.stage_work)
             rules = config.layout.lowest_degree, config.batch.policy, ready.memory
-            self._first, self.planner = ready, Planner(geometry, batch, *rules)
+            self._first, self.planner = ready, Planner(geometry, ready.shape.global_batch, *rules)
         if ready.shape != self._first.shape:
             raise UsageError(explain.disagreement(self._first, ready))
         roster.locate(ready)

@@ -104,7 +104,7 @@ class Diagnosis:
         before, after = self._roster.active, set(record.layout.workers)
         drained = {w for w in before - after if self._roster.barred.get(w) == m.DRAINED}
         reports = () if self._finding else reports
-        seats, homes = record.layout.seats, self._roster.homes
+        seats, homes = record.layout.places, self._roster.homes
         spares = {worker for worker in after - before if homes.get(worker) != seats[worker]}
         returned = after - before - spares
         reason = explain.change_reason(self.losses, reports, returned, spares, drained)

@@ -28,11 +28,11 @@ def step_lines(results: Collection[m.StepResult]) -> list[Log]:
     return [Log("step", asdict(result)) for result in results]
 
 
-def seating(record: m.Record, tp: int) -> dict[str, object]:
-    """The fields of a `layout` event that name workers."""
-    seats: list[list[int | None]] = [[None] * tp for _ in record.layout.replicas]
+def seating(record: m.Record, stages: int, tp: int) -> dict[str, object]:
+    """The fields of a `layout` event that name workers. A replica's seats go stage by stage."""
+    seats: list[list[int | None]] = [[None] * stages * tp for _ in record.layout.replicas]
     for worker, seat in record.layout.seats.items():
-        seats[seat.replica][seat.column] = worker
+        seats[seat.replica][seat.stage * tp + seat.column] = worker
     idle = [worker for worker, _ in record.members if worker not in record.layout.seats]
     return {"seats": seats, "idle": idle}
 
@@ -51,6 +51,7 @@ def layout_line(
     fields = {
         "generation": record.generation,
         "degrees": record.layout.degrees,
+        "stage_degrees": record.layout.stage_degrees,
         "reason": reason,
         "moved_bytes": sum(
             geometry.item_count(x.space, x.units) * item_bytes[x.space] for x in moves

@@ -15,7 +15,7 @@ class Roster:
     """Which workers train, wait, are lost or are barred, and on which hosts and seats."""
 
     def __init__(self, shape: LayoutConfig, record: m.Record) -> None:
-        self.grid, self.size = Grid(shape.replicas, shape.tp), shape.workers
+        self.grid, self.size = Grid(shape.replicas, shape.tp, shape.stages), shape.workers
         self.members: dict[int, int] = {}  # the record's, less those lost since
         self.active: set[int] = set()  # the layout's workers, less those lost since
         self.waiting: dict[int, m.Ready] = {}  # to become members
@@ -108,7 +108,7 @@ class Roster:
         )
 
     def domains(self) -> Mapping[int, Domain]:
-        """GPUs that share NVLink, if they are enough for a replica; otherwise hosts."""
+        """GPUs that share NVLink, if they are enough for a group; otherwise hosts."""
         if len(self._domains) != len(self.hosts):
             self._domains = self._find_domains()
         return self._domains

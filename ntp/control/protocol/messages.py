@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ntp.config.settings import Fault
 from ntp.layout.layout import Layout, Move, Replica, StageGroup
-from ntp.layout.planner import Memory
+from ntp.layout.memory import Activations, Memory
 from ntp.layout.units import Holding, Share, Space
 
 
@@ -92,6 +92,7 @@ class StepResult:
     checkpoint_s: float = 0.0
     loop_s: float = 0.0
     recovery_s: float = 0.0
+    stage_degrees: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class JobShape:
     dataset_size: int
     count: int
     global_batch: int
+    stage_work: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -487,7 +489,7 @@ def amended(value: Amendable, **fields: Any) -> Amendable:
 _CLASSES = {
     cls.__name__: cls
     for cls in (
-        *(Fault, Holding, Layout, Memory, Move, Replica, Space, StageGroup),
+        *(Activations, Fault, Holding, Layout, Memory, Move, Replica, Space, StageGroup),
         *(Archive, Evidence, JobShape, Notes, Progress, Proposal, Record, StepResult, Totals),
         *(Difference, Ending, HostBeat, Refused, Failed, Preempted, Sealed, Drain, Readmit, Tick),
         *(HealthReport, Energy, Power, Remark),

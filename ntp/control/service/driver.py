@@ -114,7 +114,8 @@ class Driver:
         for action in actions:
             match action:
                 case Log("layout", fields):
-                    seats = seating(self._controller.record, self._config.layout.tp)
+                    shape = self._config.layout
+                    seats = seating(self._controller.record, shape.stages, shape.tp)
                     self._log.write("layout", **fields, **seats)
                 case Log():
                     self._log.write(action.event, **action.fields)

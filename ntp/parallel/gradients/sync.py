@@ -37,7 +37,7 @@ def sync_groups(
 ) -> list[GroupKey]:
     """That of the worker's column, and then one for each of its exchanges."""
     seat = layout.seats[worker]
-    column = layout.columns(seat.stage, geometry.tp)[seat.column]
+    column = layout.columns((seat.stage,), geometry.tp)[seat.column]
     return [GroupKey("side", members) for members in (column, *(e.members for e in exchanges))]
 
 
@@ -56,7 +56,7 @@ class GradientSync:
         self._model, self._mesh, self._bucket_bytes = model, mesh, bucket_bytes
         self._column, *keys = sync_groups(geometry, layout, worker, exchanges)
         self._exchanges = list(zip(exchanges, keys, strict=True))
-        self._routed_spaces = routed_spaces(geometry, layout)
+        self._routed_spaces = routed_spaces(geometry, layout, (0,))
         self._owned = geometry.owned[layout.seats[worker].column]
         self._first = layout.group_of(worker).workers[0] == worker
         self.void: Tensor | None = None  # if true, the present backward pass adds nothing

@@ -33,10 +33,11 @@ class Placement:
     shape: tuple[int, ...]  # of the whole tensor
     dim: int = 0
     segments: tuple[Segment, ...] = ()  # none if the tensor is replicated
+    space: int = REPLICATED  # and then the space whose one unit it is part of
 
     @functools.cached_property
     def spaces(self) -> tuple[int, ...]:
-        return tuple(segment.index for segment in self.segments) or (REPLICATED,)
+        return tuple(segment.index for segment in self.segments) or (self.space,)
 
     @property
     def whole(self) -> Cut:
@@ -50,7 +51,7 @@ class Placement:
 
     def shape_of(self, cut: Cut) -> tuple[int, ...]:
         if not self.segments:
-            return self.shape if cut[0] else (0,)
+            return self.shape if cut[0] else (0, *self.shape[1:])  # scripts group by `ndim`
         return (*self.shape[: self.dim], _length(self._form, cut), *self.shape[self.dim + 1 :])
 
     def runs(self, a: Cut, b: Cut, only: Cut | None = None) -> Sequence[tuple[int, int, int]]:

@@ -2,8 +2,8 @@
 
 A fingerprint is a sum over rows, modulo a prime, so it does not depend on who holds which rows:
 
-    "column 3"   the dealt units whose home is that column; a group's workers' add up
-    "5/2"        unit 2 of space 5, which several workers of a group may hold whole
+    "column 3 of (0,)"   the dealt units of those stages in that home column; a group's add up
+    "5/2"                unit 2 of space 5, which several workers of a group may hold whole
 
 Each holder weights its own so that equal copies cancel. The vote adds these *skews*, and so one
 number tells whether all copies in the job agree.
@@ -39,8 +39,8 @@ class Fingerprints:
             layout.group_of(worker),
         )
         self._holdings = holdings
-        copies = list(layout.copies(seat.stage))
-        across = _coefficient(copies.index(seat.replica), len(copies))
+        copies = {span: layout.copies(span) for span in {*geometry.spans} if seat.stage in span}
+        places = {span: _coefficient(x.index(group), len(x)) for span, x in copies.items()}
         shares, rank = (
             [group.share(geometry, w) for w in group.workers],
             group.workers.index(worker),
@@ -49,9 +49,10 @@ class Fingerprints:
         self._weights: dict[str, int] = {}
         self._parts: list[list[tuple[str, ranges.Ranges]]] = [[] for _ in share]
         for space, units in enumerate(share):
+            across = places.get(span := geometry.spans[space], 0)
             if geometry.is_dealt(space):
                 for column, part in geometry.by_owner(space, units):
-                    self._add(space, f"{ADDED}{column}", part, across)
+                    self._add(space, f"{ADDED}{column} of {span}", part, across)
                 continue
             for unit in ranges.members(units):
                 part = ranges.span(unit, unit + 1)

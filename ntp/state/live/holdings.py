@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ntp.layout import ranges
-from ntp.layout.planner import Memory
-from ntp.layout.units import OPTIMIZER, PARTS, REPLICATED, WEIGHTS, Holding
+from ntp.layout.memory import Memory
+from ntp.layout.units import OPTIMIZER, PARTS, WEIGHTS, Holding
 from ntp.parallel.gradients.sync import gradient_dtype
 from ntp.parallel.model import store
 from ntp.parallel.plans.placement import Cut, copy_all
@@ -135,7 +135,7 @@ class Holdings:
         for entry in self.model.entries:
             placement = entry.placement
             for space in set(placement.spaces):
-                parts = [(f"column {column}", share[space])]
+                parts = [(f"column {column} of {geometry.spans[space]}", share[space])]
                 if not geometry.is_dealt(space):
                     units = ranges.members(share[space])
                     parts = [(f"{space}/{unit}", ranges.span(unit, unit + 1)) for unit in units]
@@ -170,7 +170,7 @@ class Holdings:
             placement = entry.placement
             whole = torch.Size(placement.shape).numel() * size
             if not placement.segments:
-                totals[REPLICATED] += whole
+                totals[placement.space] += whole
             for segment in placement.segments:
                 totals[segment.index] += whole // placement.shape[placement.dim] * segment.width
         return tuple(totals)

@@ -21,13 +21,16 @@ _DESCRIPTION = "::description"
 
 
 def duty(geometry: Geometry, layout: Layout, worker: int) -> Holding:
-    """What `worker` writes to a checkpoint: the replicas take the spaces in turn."""
+    """What `worker` writes to a checkpoint: the replicas take the spaces in turn.
+
+    Of the stages that hold a space the last writes it, since only that runs all of a forward pass.
+    """
     seat, group = layout.seats[worker], layout.group_of(worker)
-    copies = list(layout.copies(seat.stage))
+    copies = layout.copies((seat.stage,))
     earlier = [group.share(geometry, w) for w in group.workers[: group.workers.index(worker)]]
     share = list(group.share(geometry, worker))
     for space in range(len(share)):
-        if copies[space % len(copies)] != seat.replica:
+        if copies[space % len(copies)] is not group or geometry.spans[space][-1] != seat.stage:
             share[space] = ()
         elif not geometry.is_dealt(space):
             for other in earlier:
@@ -75,7 +78,8 @@ def restore(
     found = holdings.optimizer.resume(description, wanted.optimizer, script_wins, step)
     for state in holdings.states():
         place = _place(state.entry.placement, state.cut(wanted))
-        parts.read(_key(state), holdings.tensor(state).data, *place)
+        if any(state.cut(wanted)):
+            parts.read(_key(state), holdings.tensor(state).data, *place)
     holdings.filled()
     return found + _differences(parts.about.get("options", {}), model.options)
 

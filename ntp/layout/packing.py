@@ -1,0 +1,44 @@
+"""Chains stage groups into replicas, with the weakest together.
+
+    before   replica 0   7 8 8     after   7 7 8
+             replica 1   8 7 8             8 8 8
+
+A replica runs at its slowest stage's pace. The groups of one stage hold the same weights, so they
+can swap replicas with no state moved. Chaining each stage's slowest, then each one's second
+slowest and so on, is the best that can be done, whatever the stages' own costs are.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+Weakness = tuple[float, ...]  # orders the groups of a stage, the strongest first
+
+
+def pack(
+    stages: Sequence[Mapping[int, Weakness]], lacking: Sequence[Mapping[int, bool]], most: int
+) -> dict[int, list[int]]:
+    """For each of at most `most` replicas that can run, the origin of each stage's group.
+
+    `stages` has the usable groups by origin, and `lacking` whether each must first fetch its state.
+    A group stays in its own replica wherever another would do no better.
+    """
+    count = min(most, *map(len, stages))
+    usable = Counter(origin for groups in stages for origin in groups)
+    kept = []
+    for groups, lacks in zip(stages, lacking, strict=True):
+        order = sorted((weakness, lacks[r], -usable[r], r) for r, weakness in groups.items())
+        kept.append({origin: weakness for weakness, _, _, origin in order[:count]})
+    present = Counter(origin for groups in kept for origin in groups)
+    running = sorted(present, key=lambda origin: (-present[origin], origin))[:count]
+    running.sort(key=lambda r: (sorted((g[r] for g in kept if r in g), reverse=True), r))
+    chains: dict[int, list[int]] = {replica: [] for replica in sorted(running)}
+    for groups in kept:
+        wanted = dict(zip(running, groups.values(), strict=True))
+        loose = defaultdict(list)
+        for origin, weakness in groups.items():
+            if wanted.get(origin) != weakness:
+                loose[weakness].append(origin)
+        for replica, weakness in wanted.items():
+            stays = groups.get(replica) == weakness
+            chains[replica].append(replica if stays else loose[weakness].pop())
+    return chains
