@@ -25,6 +25,7 @@ profiler_enabled = torch.autograd._profiler_enabled
 accumulates_gradients = torch.autograd._is_checkpoint_valid  # False under `autograd.grad`
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _python_dispatch._disable_current_modes
+no_torch_function = torch._C._disabled_torch_function_impl
 clear_exit_handlers, run_exit_handlers = atexit._clear, atexit._run_exitfuncs
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by torch.compile and checkpoint_wrapper
 
@@ -37,6 +38,13 @@ def plain_name(name: str) -> str:
 def unwrapped(module: nn.Module) -> nn.Module:
     inner = next((child for name, child in module.named_children() if name in _WRAPPED), None)
     return module if inner is None else unwrapped(inner)
+
+
+def make_wrapper(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """A tensor of that subclass with no storage, whose operations go to `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
+    )
 
 
 def before_loading(callback: Callable[[nn.Module, Mapping[str, Any], str], None]) -> None:

@@ -31,7 +31,7 @@ class Checks:
         """Returns the values of `sums`, what the checks found, and the fingerprints' skew."""
         links, fingerprints = self._links, self._fingerprints
         counts = [(source, n) for corrupt in self.transfers for source, n in corrupt.items()]
-        parts = [*sums, *(count for _, count in counts)]
+        parts = [*sums, *(count.to(sums[0].device) for _, count in counts)]
         parts += [links.wrong] if links else []
         parts += [fingerprints.measure()] if fingerprints else []
         values = iter(torch.cat([part.to(torch.float64).view(-1) for part in parts]).tolist())

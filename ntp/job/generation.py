@@ -7,6 +7,7 @@ from ntp.comm.mesh import Mesh
 from ntp.config.settings import Config
 from ntp.control.protocol.messages import Record
 from ntp.faults.injector import Injector
+from ntp.job.handover import Handover
 from ntp.job.membership import Membership
 from ntp.parallel.gradients.sync import GradientSync
 from ntp.state.live.fingerprints import Fingerprints
@@ -34,11 +35,10 @@ class Generation:
         active = worker in layout.seats
         groups = Membership(model.geometry, layout, record.moves, worker)
         self._firsts = groups.firsts
+        self.calls: dict[object, int] = {}  # how often each function of the script calls the model
         if active:
             self.seat, self.group = layout.seats[worker], layout.group_of(worker)
-            self.sync = GradientSync(
-                model, layout, groups.exchanges, mesh, config.sync.bucket_bytes
-            )
+            self.sync = GradientSync(model, layout, groups.sync, mesh, config.sync.bucket_bytes)
         injector.reach("groups")
         mesh.form(groups.keys)
 
@@ -61,8 +61,11 @@ class Generation:
                 lambda: injector.reach("transfer"),
             )
             self.transfer.require(REPLICATED_SECTION)
+            seats = (layout.seats.get(mover) for mover in groups.movers.members)
             if not active:
                 self.transfer.finish()
+            elif len({seat.stage for seat in seats if seat}) > 1:
+                self.transfer.flush()  # one stage's passes wait for another's: no order suits both
         self._active = active
 
     @functools.cached_property
@@ -76,6 +79,24 @@ class Generation:
     @property
     def host_group(self) -> Group:
         return self._mesh[GroupKey("host", self.group.workers)]
+
+    @property
+    def replica_group(self) -> Group:
+        """All stages' workers, on the host."""
+        return self._mesh[GroupKey("host", self._layout.replicas[self.seat.replica].workers)]
+
+    def handovers(self) -> tuple[Handover | None, Handover | None]:
+        """With the stage before, and with the one after."""
+        groups, stage = self._layout.replicas[self.seat.replica].groups, self.seat.stage
+
+        def beside(other: int) -> Handover | None:
+            if not 0 <= other < len(groups):
+                return None
+            both = groups[min(stage, other)].workers + groups[max(stage, other)].workers
+            device, host = (self._mesh[GroupKey(lane, both)] for lane in ("tensor", "host"))
+            return Handover(device, host, self.tensor_group, groups[other].workers)
+
+        return beside(stage - 1), beside(stage + 1)
 
     @property
     def firsts_group(self) -> Group | None:

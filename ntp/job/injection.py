@@ -15,16 +15,19 @@ class FaultPoints(PassObserver):
     """The phases `forward` and `backward` come halfway through a pass, or else at its end."""
 
     def __init__(self, injector: Injector, model: ShardedModel) -> None:
-        self._injector, self._middle = injector, len(model.regions) // 2
+        self._injector, self._middle = injector, model.own_regions[len(model.own_regions) // 2]
 
     def before_forward(self, region: int) -> None:
         if region >= self._middle:
             self._injector.reach("forward")
 
-    def before_backward(self, loss: Tensor) -> Tensor:
+    def after_handover(self) -> None:
+        self._injector.reach("handover")
+
+    def before_backward(self, start: Tensor) -> Tensor:
         self._injector.reach("forward")
         poisoned, self._injector.poisoned = self._injector.poisoned, False
-        return loss * torch.inf if poisoned else loss
+        return start * torch.inf if poisoned else start
 
     def after_backward(self, region: int) -> None:
         if region <= self._middle:

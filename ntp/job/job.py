@@ -28,6 +28,7 @@ from ntp.job.runtime import Runtime
 from ntp.job.step import Step, Work, check_left_after, check_outside_step, is_idle
 from ntp.job.stopwatch import DATA, EVALUATION, LOOP, SAVING, STEP
 from ntp.layout.grid import Grid
+from ntp.layout.schedule import bubble_warning
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.plan import Plan
 from ntp.parallel.saved_form import adapter_tensors, export_plan
@@ -49,7 +50,9 @@ class Job:
         self.device = runtime.mesh.device
         self.config: Config = runtime.config
         self._runtime, self._member = runtime, runtime.member
-        self._degrees = (self.config.layout.tp,) * self.config.layout.replicas
+        shape = self.config.layout
+        self._grid = Grid(shape.replicas, shape.tp, shape.stages)
+        self._stage_degrees = ((shape.tp,) * shape.stages,) * shape.replicas
         self._model: ShardedModel | None = None
         self._samples: Samples | None = None
         self._step: Step | None = None
@@ -67,8 +70,19 @@ class Job:
 
     @property
     def degrees(self) -> tuple[int, ...]:
-        """Each replica's degree in the step just run; 0 if it is parked."""
-        return self._degrees
+        """Each replica's lowest degree in the step just run; 0 if it is parked."""
+        return tuple(map(min, self._stage_degrees))
+
+    @property
+    def stage_degrees(self) -> tuple[tuple[int, ...], ...]:
+        """For each replica, its stages' degrees in the step just run; zeros if it is parked."""
+        return self._stage_degrees
+
+    @property
+    def stage(self) -> int:
+        """This worker's pipeline stage, from 0. Where it takes another seat, that may change."""
+        built = self._grid.default_seat(self.worker).stage
+        return built if self._model is None else self._model.stage
 
     @property
     def is_leader(self) -> bool:
@@ -99,8 +113,8 @@ class Job:
             raise UsageError(
                 "job.parallelize takes one model a job. Put all the parts that train in one module."
             )
-        grid = Grid(self.config.layout.replicas, self.config.layout.tp)
-        sharded = ShardedModel(model, plan, grid, self.device, gather_logits, self._runtime.warn)
+        options = gather_logits, self._runtime.warn, self.config.layout.stage_layers
+        sharded = ShardedModel(model, plan, self._grid, self.device, *options)
         share = sharded.geometry.built_by(self.worker).weights
         weights = None if weights is None else hub.pinned(weights, self.run_dir)
         sharded.shard(share, source_for(sharded, share, weights, init, self.config.run.seed))
@@ -141,7 +155,10 @@ class Job:
             require(clip > 0, "clip", clip, "above 0, or None")
         self._model.check_tensors()
         export_plan(self._model)  # what cannot be saved is refused now, and not at a checkpoint
-        shape = JobShape(self._model.geometry.spaces, check_dataset(dataset), count, global_batch)
+        spaces, work = self._model.geometry.spaces, self._model.spans.work
+        shape = JobShape(spaces, check_dataset(dataset), count, global_batch, work)
+        if warning := bubble_warning(self._grid, global_batch, micro_batch):
+            self._runtime.warn(warning)
         objects = {} if state is None else state
         sharded = ShardedOptimizer(self._model, optimizer, scheduler, objects)
         carried = any(thing is dataset or thing is collate for thing in objects.values())
@@ -186,11 +203,14 @@ class Job:
             runtime.state.holdings.buffers.follow()
             corrupt: Corrupt = {}
             runtime.injector.reach("gather")
-            if leader in generation.group.workers:
+            replica = member.record.layout.replicas[generation.seat.replica]
+            if leader in replica.workers:
+                # No group on the device spans the stages, and the weights are bound for the host.
+                staged = len(replica.groups) > 1
                 weights = gather_weights(
                     runtime.state.holdings,
-                    generation.group,
-                    generation.tensor_group,
+                    replica,
+                    generation.replica_group if staged else generation.tensor_group,
                     leader,
                     self.config.reshard.chunk_bytes,
                     corrupt,
@@ -246,7 +266,7 @@ class Job:
         stopwatch.switch(STEP)
         load = functools.partial(self._load, loader, samples, setup, clip)
         for work in self._member.tries(shape.count, load, lambda: stopwatch.on(SAVING)):
-            self._degrees = self._member.record.layout.degrees
+            self._stage_degrees = self._member.record.layout.stage_degrees
             self._step = Step(runtime, work)
             del work
             self._looping = True
@@ -275,7 +295,11 @@ class Job:
         """Take up the layout if it is new, and get this replica's batches from its first worker."""
         member, stopwatch = self._member, self._runtime.stopwatch
         generation = member.adopt(overlap=self.config.reshard.mode == "overlapped")
-        layout, host, replica = member.record.layout, generation.host_group, generation.seat.replica
+        layout, host, replica = (
+            member.record.layout,
+            generation.replica_group,
+            generation.seat.replica,
+        )
         data, own = b"", layout.replicas[replica].samples
         start = member.progress.cursor + layout.first_sample(replica)
         if host.rank == 0:

@@ -1,12 +1,12 @@
 """The groups that a worker belongs to under a layout. It is computed without communicating."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from ntp.comm.group import GroupKey
 from ntp.layout.layout import Layout, Move
-from ntp.layout.routes import exchanges
 from ntp.layout.units import REPLICATED, Geometry
-from ntp.parallel.gradients.sync import sync_groups
+from ntp.parallel.gradients.rounds import SyncGroups
 from ntp.state.transfer.reshard import transfer_group
 
 
@@ -25,10 +25,15 @@ class Membership:
         self.settings_source, self.receivers = _settings_group(moves, worker)
         self.keys = {key for key in (self.firsts, self.movers, self.receivers) if key is not None}
         if worker in layout.seats:
-            self.exchanges = exchanges(geometry, layout, worker, (0,))
-            peers = layout.group_of(worker).workers
-            self.keys |= {GroupKey("tensor", peers), GroupKey("host", peers)}
-            self.keys |= set(sync_groups(geometry, layout, worker, self.exchanges))
+            index, stage, _ = layout.seats[worker]
+            replica, spans = layout.replicas[index], geometry.spans_of(stage)
+            self.sync = [SyncGroups.of(geometry, layout, worker, span) for span in spans]
+            self.keys.update(*(groups.keys for groups in self.sync))
+            self.keys.add(GroupKey("host", replica.workers))
+            own = replica.groups[stage].workers
+            pairs = (a.workers + b.workers for a, b in pairwise(replica.groups))
+            for peers in (own, *(pair for pair in pairs if worker in pair)):
+                self.keys |= {GroupKey("tensor", peers), GroupKey("host", peers)}
 
 
 def _settings_group(moves: Sequence[Move], worker: int) -> tuple[int, GroupKey | None]:

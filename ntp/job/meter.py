@@ -2,7 +2,8 @@
 
     own work | wait for the group | own work | wait | ...
 
-A straggler shows in its own work. The group's pace is the whole, less waits for other replicas.
+A straggler shows in its own work. The group's pace is the whole, less waits for other replicas
+and other stages. Passes that a stage runs between that micro-batch's two are left out.
 """
 
 import contextlib
@@ -55,8 +56,10 @@ class Meter(WatchedGroup):
     def __init__(self, group: Reducer, timer: Timer) -> None:
         super().__init__(group)
         self._timer, self._samples = timer, 0  # of the micro-batch, once it has ended
-        self._work: list[Any] = [timer.mark()]  # starts and stops
-        self._asides: list[Any] = []
+        self._on = False
+        self._work: list[Any] = []  # starts and stops
+        self._whole: list[Any] = []
+        self.switch(on=True)
 
     def stop_work(self) -> None:
         self._mark(self._work)
@@ -66,12 +69,26 @@ class Meter(WatchedGroup):
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """Around what may wait for another replica."""
-        self._mark(self._asides)
+        self._mark(self._whole)
         yield
-        self._mark(self._asides)
+        self._mark(self._whole)
+
+    @contextlib.contextmanager
+    def away(self) -> Iterator[None]:
+        """Around what may wait for another stage."""
+        on = self._on
+        self.switch(on=False)
+        yield
+        self.switch(on)
+
+    def switch(self, on: bool) -> None:
+        if on != self._on and not self._samples:
+            self._on = on
+            self._work.append(mark := self._timer.mark())
+            self._whole.append(mark)
 
     def end_micro_batch(self, samples: int) -> None:
-        self._mark(self._work)
+        self.switch(on=False)
         self._samples = self._samples or samples
 
     def read(self) -> tuple[float, float]:
@@ -82,8 +99,8 @@ class Meter(WatchedGroup):
         def total(marks: list[Any]) -> float:
             return sum(map(self._timer.seconds, marks[::2], marks[1::2])) / self._samples
 
-        return total(self._work), total([self._work[0], self._work[-1]]) - total(self._asides)
+        return total(self._work), total(self._whole)
 
     def _mark(self, marks: list[Any]) -> None:
-        if not self._samples:
+        if self._on:
             marks.append(self._timer.mark())

@@ -55,12 +55,26 @@ class Pacer(WatchedGroup, PassObserver):
         super().__init__(group)
         self._pace, self._region_s, self._sizes = pace, pace.region_s(model), [*sizes, 0]
         self._owed_s, self._resumed = 0.0, time.monotonic()
+        self.at_micro_batch(0, split=False)
+
+    def at_micro_batch(self, index: int, split: bool) -> None:
+        self._samples, self._backward_passes = self._sizes[index], _PASSES - 1 - split
 
     def before_forward(self, region: int) -> None:
-        self._owed_s += self._region_s[region] * self._sizes[0]
+        self._owed_s += self._region_s[region] * self._samples
 
     def before_reducing(self, region: int) -> None:
-        self._owed_s += self._region_s[region] * self._sizes[0] * (_PASSES - 1)
+        self._owed_s += self._region_s[region] * self._samples * self._backward_passes
+
+    def after_weight_gradients(self, region: int, index: int) -> None:
+        self._owed_s += self._region_s[region] * self._sizes[index]
+        self.after_micro_batch()
+
+    def before_handover(self) -> None:
+        self.stop_work()
+
+    def after_handover(self) -> None:
+        self.resume_work()
 
     def waited_for_weights(self, seconds: float) -> None:
         self._resumed += seconds
@@ -68,7 +82,6 @@ class Pacer(WatchedGroup, PassObserver):
     def after_micro_batch(self) -> None:
         self.stop_work()
         self.resume_work()
-        del self._sizes[0]
 
     def stop_work(self) -> None:
         if self._owed_s or self._pace.throttle < 1:

@@ -1,91 +1,73 @@
-"""One try at a step's forward and backward passes, and what must happen at their edges."""
+"""One try at a step's forward and backward passes, and what must happen at their edges.
+
+Within a replica, neighbouring stages hand over in one order, so no chain of waits is a circle.
+Between replicas there are the transfer and the gradient buckets. A transfer that runs under the
+passes involves one stage alone, and is all issued before that stage takes its last gradients,
+which is the first thing that can wait for a bucket.
+"""
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ntp.errors import UsageError
-from ntp.hardware.device import generator
-from ntp.job.data import seed_host
 from ntp.job.generation import Generation
+from ntp.job.losses import WeightedSum, with_weight
 from ntp.job.meter import Meter
+from ntp.job.pipeline import Pipeline
 from ntp.job.profiling import phase
 from ntp.job.stopwatch import RECOVERY, Stopwatch
-from ntp.layout.samples import derive_seed
-from ntp.parallel.layers.region import Context, Observer
+from ntp.layout.schedule import Schedule
+from ntp.parallel.layers.linear import Product
+from ntp.parallel.layers.region import Observer
 from ntp.parallel.model import ShardedModel
-
-
-class WeightedSum:
-    """Losses that are each a mean over some weight, summed on the device."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._sums = torch.zeros(3, dtype=torch.float64, device=context.device)
-        self._divided: list[Tensor] = []  # each `num_items_in_batch`, beside its loss's own count
-
-    def add(
-        self, mean: Tensor, weight: Tensor | float | None, samples: int
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns the factor that makes the loss a sum, and whether it may be NaN over nothing."""
-        items = self._context.items.take(mean, weight is not None)
-        if not (weight is None or isinstance(weight, Tensor) or weight >= 0):
-            raise UsageError(f"A loss's weight is a count of items, and {weight} is not.")
-        count = self._scalar(samples if items is None else items.count)
-        own = factor = count if weight is None else self._scalar(weight)
-        if weight is None and items is not None and items.divisor is not None:
-            factor = self._scalar(items.divisor)
-            self._divided.append(torch.stack([factor, own]))
-        void = own == 0  # a mean over nothing is NaN, and must add nothing
-        total = (self._scalar(mean) * factor).masked_fill(void, 0)
-        self._sums += torch.stack([total, own, own if items is None else count])
-        return factor, None if factor is count else void
-
-    def for_vote(self, tp_rank: int, degree: int) -> dict[str, Tensor]:
-        """A group's workers have the same sums, so only the first's count."""
-        loss, weight, tokens = self._sums.unbind()
-        if tp_rank:
-            return {"drift": loss}
-        sums = {"loss": loss, "weight": weight, "tokens": tokens, "drift": loss * (1 - degree)}
-        if self._divided:
-            divisors, counts = torch.stack(self._divided).unbind(1)
-            odd = (divisors != counts) & (divisors != weight)
-            sums |= {"divisors": (divisors * odd).sum(), "odd_divisors": odd.sum()}
-        return sums
-
-    def _scalar(self, value: Tensor | float) -> Tensor:
-        if isinstance(value, Tensor):
-            return value.detach().to(self._sums).reshape(())
-        return self._sums.new_full((), value)
-
-
-def begin_batch(device: torch.device, *place: object) -> None:
-    """Seed a micro-batch by its place, so draws are alike in a replica and in a repeated step."""
-    seed = derive_seed(*place)
-    seed_host(seed)
-    generator(device).manual_seed(seed)
-    # A cached cast would outlive an update or a resize, and deliver its gradient after the edge.
-    torch.clear_autocast_cache()
 
 
 class PassObserver(Observer):
     """Told of more than the edges: for a paced device, and for injected faults."""
 
+    def at_micro_batch(self, index: int, split: bool) -> None:
+        """The next passes are that one's. With `split` they leave out the weights' gradients."""
+
     def waited_for_weights(self, seconds: float) -> None:
         pass
 
-    def before_backward(self, loss: Tensor) -> Tensor:
-        return loss
+    def before_handover(self) -> None:
+        pass
+
+    def after_handover(self) -> None:
+        pass
+
+    def before_backward(self, start: Tensor) -> Tensor:
+        """`start` is the loss, or a gradient from the next stage."""
+        return start
+
+    def after_weight_gradients(self, region: int, index: int) -> None:
+        """Of that micro-batch, which were postponed."""
 
     def after_micro_batch(self) -> None:
         pass
 
 
+class _WeightPass(NamedTuple):
+    """The weights' gradients that a backward pass left out."""
+
+    micro_batch: int
+    void: Tensor | None
+    products: dict[int, list[Product]]  # by region
+
+
 class Passes(Observer):
-    """Observes the edges: each advances the transfer, and in the last backward pass the sync."""
+    """Runs the backward passes as they fall due, and observes the edges of all passes.
+
+    Each edge advances the transfer, and in the last backward pass the gradient sync.
+    """
 
     def __init__(
         self,
@@ -100,15 +82,23 @@ class Passes(Observer):
         self._model, self._sizes, self._seed, self.meter = model, sizes, seed, meter
         self._sync, self._transfer = generation.sync, generation.transfer
         self._stopwatch, self._observers = stopwatch, observers
+        self._schedule = Schedule(model.stage, model.spans.stages, len(sizes))
+        self.pipeline = Pipeline(generation, self._schedule, model.device, self._handing_over)
         self._losses = WeightedSum(model.context)
         self._done = 0  # backward passes
+        self._postponed: deque[_WeightPass] = deque()
         self._in_backward = False
-        self.error: BaseException | None = None  # that cut one of them short
-        # A transfer is spread over the edges before the last backward pass. It leaves the last
+        # A transfer is spread over the edges before the last backward passes. It leaves the last
         # tenth of them free, or a replica that is a little ahead would wait for the others there.
-        self._edges, self._transfer_edges = 0, 0.9 * len(model.regions) * max(1, 2 * len(sizes) - 1)
+        passes = len(sizes) + self._schedule.backward_passes(len(sizes) - 1)
+        self._edges, self._transfer_edges = 0, 0.9 * len(model.own_regions) * max(1, passes)
         self._sync.begin()
-        begin_batch(model.device, *seed, 0)
+        self.pipeline.begin_batch(*seed, 0)
+
+    @property
+    def error(self) -> BaseException | None:
+        """That cut a pass short, which the step cannot do without."""
+        return self.pipeline.error
 
     def before_forward(self, region: int) -> None:
         if self.error is not None:
@@ -119,66 +109,71 @@ class Passes(Observer):
                 self._transfer.require(region)
                 for observer in self._observers:
                     observer.waited_for_weights(time.monotonic() - began)
-                if region in long or not region:
+                if region in long or region == self._model.own_regions[0]:
                     later = (other for other in long if other > region)
                     self._transfer.prefetch(min(later, default=len(self._model.regions) - 1))
         if not self._in_backward:
             self._sync.used(region, +1)
             self._advance_transfer(region)
 
+    def run(self, fn: Callable[[Any], Any], batches: Sequence[Any]) -> None:
+        if self.pipeline.queued:
+            raise UsageError("step.run takes the place of step.backward: call only one, and once.")
+        self._schedule = replace(self._schedule, split=self._schedule.stage > 0)
+        for batch in batches:
+            self.backward(*with_weight(self.pipeline.call(fn, batch)))
+
     def backward(self, loss: Tensor, weight: Tensor | float | None) -> None:
+        """Queue a micro-batch's loss, and run the backward passes that are then due."""
+        pipeline, count = self.pipeline, len(self._sizes)
         if self.error is not None:
             raise self.error
-        if self._done == len(self._sizes):
+        if pipeline.queued == count:
             raise UsageError(
                 "step.backward was called more often than step.batches has micro-batches. Add up "
                 "each micro-batch's losses, and call it once."
             )
-        if not (isinstance(loss, Tensor) and loss.numel() == 1):
-            raise UsageError(
-                f"step.backward takes a tensor of one element, not {type(loss).__name__} "
-                f"{getattr(loss, 'shape', '')}. A model returns a loss only if it is given labels."
-            )
+        total = self._weigh(loss, weight) if pipeline.is_last else None
         self._sync.refresh_trainable()
-        samples = self._sizes[self._done]
-        # The user's mean over nothing has NaN for a gradient. The model's own loss does not.
-        weight, self._sync.void = self._losses.add(loss, weight, samples)
-        for observer in self._observers:
-            loss = observer.before_backward(loss)
-        if self._done == len(self._sizes) - 1:
+        pipeline.queued += 1
+        self.meter.switch(on=False)
+        if pipeline.queued == count:
             self._flush_transfer()
-        self._in_backward = True
         try:
-            with phase("backward"), self._model.context.products.into(self._sync):
-                (loss * weight.to(torch.promote_types(loss.dtype, torch.float32))).sum().backward()
+            while self._done < self._schedule.backward_passes(pipeline.queued):
+                self._backward_pass(total)
         except BaseException as error:
-            self.error = error
+            pipeline.fail(error)
             raise
-        finally:
-            self._in_backward = False
+        if self._done == count:
+            self._finish_own()
         for observer in self._observers:
-            observer.after_micro_batch()
-        self.meter.end_micro_batch(samples)
-        self._done += 1
-        if self._done == len(self._sizes):
-            self._sync.launch_ready()
-        begin_batch(self._model.device, *self._seed, self._done)
+            observer.at_micro_batch(pipeline.queued, self._schedule.split)
+        pipeline.begin_batch(*self._seed, pipeline.queued)
 
     def after_backward(self, region: int) -> None:
         if not self._in_backward:
             raise UsageError("Call step.backward(loss) in place of loss.backward().")
         self._sync.used(region, -1)
-        if self._done == len(self._sizes) - 1:
+        if self._done < len(self._sizes) - 1:
+            self._advance_transfer(region - 1)
+        elif not self._schedule.split:
             with self.meter.aside(), phase("sync"):
                 self._sync.launch_ready()
-        else:
-            self._advance_transfer(region - 1)
+
+    def drain(self) -> None:
+        """Run the backward passes that are left, as some are if the script skips a micro-batch."""
+        while self._done < self.pipeline.queued:
+            self._flush_transfer()
+            self._backward_pass(None)
 
     def launch_rest(self) -> None:
         """Issue whatever of the transfer and the gradient sync no edge has."""
         self._flush_transfer()
+        self._finish_own()
         with phase("sync"):
             self._sync.launch_rest()
+        self.pipeline.finish()
 
     def sums(self) -> dict[str, Tensor]:
         """This worker's parts of the vote's totals, on the device."""
@@ -186,6 +181,84 @@ class Passes(Observer):
             squared_norm = self._sync.squared_norm()
         losses = self._losses.for_vote(self.meter.rank, self.meter.size)
         return {"squared_norm": squared_norm, **losses}
+
+    def _weigh(self, loss: Tensor, weight: Tensor | float | None) -> Tensor:
+        """In the last stage: the micro-batch's summed loss."""
+        if not (isinstance(loss, Tensor) and loss.numel() == 1):
+            raise UsageError(
+                f"step.backward takes a tensor of one element, not {type(loss).__name__} "
+                f"{getattr(loss, 'shape', '')}. A model returns a loss only if it is given labels."
+            )
+        # The user's mean over nothing has NaN for a gradient. The model's own loss does not.
+        weight, self._sync.void = self._losses.add(loss, weight, self._sizes[self._done])
+        for observer in self._observers:
+            loss = observer.before_backward(loss)
+        return (loss * weight.to(torch.promote_types(loss.dtype, torch.float32))).sum()
+
+    def _backward_pass(self, total: Tensor | None) -> None:
+        """Of the oldest micro-batch: from its loss, or from the next stage's gradients."""
+        outputs, gradients = (
+            ([total], None) if total is not None else self.pipeline.next_gradients()
+        )
+        for observer in self._observers:
+            observer.at_micro_batch(self._done, self._schedule.split)
+            gradients = gradients and list(map(observer.before_backward, gradients))
+        products: list[Product] | None = [] if self._schedule.split else None
+        self.meter.switch(on=True)
+        self._in_backward = True
+        try:
+            with phase("backward"), self._model.context.products.into(self._sync, products):
+                torch.autograd.backward(outputs, gradients)
+        finally:
+            self._in_backward = False
+        for observer in self._observers:
+            observer.after_micro_batch()
+        self.meter.end_micro_batch(self._sizes[self._done])
+        self.pipeline.return_gradients(self._sync.void)
+        if products is not None:
+            by_region: dict[int, list[Product]] = {}
+            while products:
+                product = products.pop()
+                by_region.setdefault(self._model.region_of[id(product[0])], []).append(product)
+            self._postponed.append(_WeightPass(self._done, self._sync.void, by_region))
+        self._done += 1
+        due = self._schedule.weight_passes(self._done)
+        while self._postponed and self._postponed[0].micro_batch < due:
+            oldest = self._postponed.popleft()
+            for region in list(oldest.products):
+                self._weight_gradients(oldest, region)
+
+    def _weight_gradients(self, postponed: _WeightPass, region: int) -> None:
+        self._sync.void = postponed.void
+        with torch.no_grad(), phase("backward"):
+            for product in postponed.products.pop(region):
+                self._sync.add_product(*product)
+        for observer in self._observers:
+            observer.after_weight_gradients(region, postponed.micro_batch)
+
+    def _finish_own(self) -> None:
+        """The last weight passes go region by region, so that buckets launch under them."""
+        regions = sorted({region for one in self._postponed for region in one.products})
+        for region in regions:
+            self._sync.used(region, +1)
+        for region in reversed(regions):
+            for postponed in (one for one in self._postponed if region in one.products):
+                self._weight_gradients(postponed, region)
+            self._sync.used(region, -1)
+            with phase("sync"):
+                self._sync.launch_ready()
+        self._postponed.clear()
+        with phase("sync"):
+            self._sync.launch_own()
+
+    @contextlib.contextmanager
+    def _handing_over(self) -> Iterator[None]:
+        for observer in self._observers:
+            observer.before_handover()
+        with self.meter.away(), phase("handover"):
+            yield
+        for observer in self._observers:
+            observer.after_handover()
 
     def _advance_transfer(self, coming: int) -> None:
         """Issue chunks only before a long region, as the group's next collective waits for them."""

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Self
@@ -24,8 +25,9 @@ from ntp.job.stopwatch import LOOP, STEP
 from ntp.parallel.layers.region import Reducer
 
 _CAUGHT = (
-    "The script caught this around step.backward, but half of that pass is already in the step's "
-    "gradients, so the job ends. If memory ran out, lower micro_batch and run it again."
+    "The script caught this around step.backward or a pipeline stage's forward pass, but half of "
+    "that pass is already part of the step, so the job ends. If memory ran out, lower micro_batch "
+    "and run it again."
 )
 
 
@@ -83,8 +85,10 @@ class Step:
         meter = Meter(generation.tensor_group, runtime.timer)
         group, simulated = self._simulated(meter, sizes)
         seed = runtime.config.run.seed, self.index, generation.seat.replica
-        self._passes = Passes(model, generation, sizes, seed, meter, runtime.stopwatch, simulated)
-        self._bindings.enter_context(model.context.bound(group, *simulated, self._passes))
+        passes = Passes(model, generation, sizes, seed, meter, runtime.stopwatch, simulated)
+        bound = model.context.bound(group, *simulated, passes, neighbours=passes.pipeline)
+        self._bindings.enter_context(bound)
+        self._passes = passes
         return self
 
     @property
@@ -100,11 +104,24 @@ class Step:
         The default weight is the number of labelled tokens that the model's loss just used, or else
         the number of samples.
         """
+        self._open_passes("step.backward").backward(loss, weight)
+
+    def run(self, fn: Callable[[Any], Any]) -> None:
+        """Train on all micro-batches. `fn(batch)` returns a loss, or a pair (loss, weight).
+
+        With pipeline stages it idles less than a loop over `batches`, and the code after `fn`'s
+        last call of the model runs in the last stage alone, so it may read the outputs.
+        """
+        if not callable(fn):
+            raise UsageError(f"step.run takes a function of a batch, not a {type(fn).__name__}.")
+        self._open_passes("step.run").run(fn, self._batches)
+
+    def _open_passes(self, what: str) -> Passes:
         if self._state != "open":
-            raise UsageError("step.backward works only inside `with step:`.")
+            raise UsageError(f"{what} works only inside `with step:`.")
         if self._passes is None:
             raise Interrupted
-        self._passes.backward(loss, weight)
+        return self._passes
 
     def __exit__(
         self,
@@ -113,6 +130,13 @@ class Step:
         traceback: TracebackType | None,
     ) -> bool:
         work, passes = self._work, self._passes
+        if error is None and passes is not None and passes.error is None:
+            try:
+                passes.drain()
+            except BaseException as failure:  # as if the block had raised it
+                if self.__exit__(type(failure), failure, None):
+                    return True
+                raise
         caught = None if error is not None or passes is None else passes.error
         error = error or caught
         self._state, self._work, self._passes = "closed", None, None  # so a kept step is small
@@ -189,6 +213,7 @@ class Step:
             time=time.time() - verdict_s,
             generation=record.generation,
             degrees=record.layout.degrees,
+            stage_degrees=record.layout.stage_degrees,
             loss=self.loss,
             grad_norm=self.grad_norm,
             tokens=round(totals.tokens) if math.isfinite(totals.tokens) else 0,

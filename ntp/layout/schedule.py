@@ -16,6 +16,8 @@ activations, it takes all the gradients that its neighbour sends before it would
 
 from dataclasses import dataclass
 
+from ntp.layout.grid import Grid
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -42,6 +44,18 @@ class Schedule:
 def bubble(stages: int, micro_batches: int, split: bool = False) -> float:
     """A stage's idle time as a part of its work, if F, B and W take equally long."""
     return (stages - 1) / micro_batches / (3 if split and micro_batches >= stages else 1)
+
+
+def bubble_warning(grid: Grid, global_batch: int, micro_batch: int) -> str:
+    """Empty unless a stage would be idle for over a third of each step."""
+    count = -(-global_batch // (grid.replicas * micro_batch))
+    if (idle := bubble(grid.stages, count)) <= 0.5:
+        return ""
+    return (
+        f"with {grid.stages} stages and {count} micro-batch{'es' * (count > 1)} a replica, the "
+        f"pipeline's bubble is {idle / (1 + idle):.0%} of each step. Lower micro_batch or raise "
+        f"global_batch, to give each replica {4 * grid.stages} or more; step.run idles less"
+    )
 
 
 def held_passes(stage: int, stages: int, micro_batches: int) -> int:

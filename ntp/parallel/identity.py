@@ -25,7 +25,7 @@ def identify_model(
     module: nn.Module, root: nn.Module, spaces: Sequence[Space]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Before it is sharded. Returns what makes it another model, and what only trains otherwise."""
-    structure = {f"the number of {space.name}": str(space.size) for space in spaces[1:]}
+    structure = {f"the number of {x.name}": str(x.size) for x in spaces[1:] if not x.replicated}
     options: dict[str, str] = {}
     config: Any = getattr(root, "config", None)
     if hasattr(config, "to_diff_dict"):

@@ -5,7 +5,7 @@ import math
 import os
 import statistics
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ntp import private
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
-from ntp.layout.units import Geometry, Share
+from ntp.layout.units import REPLICATED, Geometry, Share, Span
 from ntp.parallel.identity import STARTING_WEIGHTS, identify_model
 from ntp.parallel.layers.blocks import ShardedAttention, ShardedMLP
 from ntp.parallel.layers.experts import ShardedExperts
@@ -32,6 +32,8 @@ from ntp.parallel.plans import plan as forms
 from ntp.parallel.plans.families import plan_for, refuse_old_transformers, unwrap
 from ntp.parallel.plans.placement import Cut
 from ntp.parallel.plans.registry import Entry, Registry, matching
+from ntp.parallel.plans.spans import Spans
+from ntp.parallel.stages.forward import StageForward
 
 # Gives a tensor's units. The default cuts them from the tensor that the user built.
 Source = Callable[[Entry, Cut], Tensor]
@@ -40,6 +42,9 @@ _SAMPLED_ELEMENTS = 256
 
 
 class Sharded(Protocol):
+    @property
+    def module(self) -> Any: ...
+
     def install(self, context: Context) -> None: ...
 
     def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None: ...
@@ -56,6 +61,7 @@ class ShardedModel:
         device: torch.device,
         gather_logits: bool = False,
         warn: Callable[[str], None] = lambda message: None,
+        stage_layers: Sequence[int] = (),
     ) -> None:
         if not isinstance(module, nn.Module):
             raise UsageError(f"job.parallelize takes an nn.Module, not a {type(module).__name__}.")
@@ -64,10 +70,19 @@ class ShardedModel:
         self.root = unwrap(module)
         self.origin: Path | None = None  # the folder that its weights came from
         self.context = Context(device, warn)
-        registry = Registry(self.module, grid.tp)
+        registry = Registry(self.module, grid.tp, grid.stages)
         plan = plan_for(self.root) if plan is None else plan
         self._blocks = _blocks(registry, self.root, plan, gather_logits)
-        spaces, self.entries = registry.finish()
+        self.heads = self._modules_of(ShardedHead)
+        ends, experts = (
+            self._modules_of(ShardedEmbedding) + self.heads,
+            self._modules_of(ShardedExperts),
+        )
+        layers = [layer.module for layer in registry.layers]
+        self.spans = Spans(self.root, layers, ends, experts, grid.stages, stage_layers)
+        spaces, self.entries = registry.finish(self.spans)
+        self._stage_spaces = registry.stage_spaces
+        self._stage_forward: StageForward | None = None
         self.parameters = [e for e in self.entries if isinstance(e.tensor, nn.Parameter)]
         stored = {id(entry.tensor): entry for entry in self.entries}
         self.buffer_places = [
@@ -76,9 +91,9 @@ class ShardedModel:
             for name, buffer in owner.named_buffers(recurse=False)
             if id(buffer) in stored
         ]
+        self.region_of = {id(e.tensor): max(e.regions) for e in self.parameters if e.regions}
         self.regions, self.layers = registry.regions, registry.layers
-        self.heads = [block.module for block in self._blocks if isinstance(block, ShardedHead)]
-        self.geometry = Geometry(spaces, grid)
+        self.geometry = Geometry(spaces, grid, self.spans.work)
         self.structure, self.options = identify_model(self.module, self.root, spaces)
         self.share = self.geometry.nothing
         for entry in self.parameters:
@@ -110,18 +125,27 @@ class ShardedModel:
             override(self.root, counter, compiles=True)
         elif not self.heads and has_standard_loss(self.root):
             count_tokens(self.root, self.context)
+        if self.spans.stages > 1:
+            embeddings = self._modules_of(ShardedEmbedding)
+            self._stage_forward = StageForward(
+                self.root, self.layers, embeddings, self.spans, self.context
+            )
         for module in self.module.modules():
             if hasattr(type(module), "save_pretrained"):
                 _guard_saving(module)
         self.resized(share)
-        self.options[STARTING_WEIGHTS] = self._describe_weights()
+        by_name = ", by its name" * (self.spans.stages > 1)
+        self.options[STARTING_WEIGHTS + by_name] = self._describe_weights()
+
+    def _modules_of(self, kind: Any) -> list[nn.Module]:
+        return [block.module for block in self._blocks if isinstance(block, kind)]
 
     def _describe_weights(self) -> str:
-        """Alike in every worker and layout: their source, and a checksum of the replicated ones."""
+        """Their source, and a checksum of the ones that every worker has whole."""
         named = getattr(getattr(self.root, "config", None), "name_or_path", None)
         source, digest = str(self.origin or named or ""), 0
         for entry in self.parameters:
-            if not (entry.placement.segments or entry.tensor.is_meta):
+            if entry.placement.spaces == (REPLICATED,) and not entry.tensor.is_meta:
                 first = entry.tensor.detach().flatten()[:_SAMPLED_ELEMENTS]
                 digest = zlib.crc32(repr(first.tolist()).encode(), digest)
         return (
@@ -152,6 +176,24 @@ class ShardedModel:
         self.share = share
         for block in self._blocks:
             block.resize(self.geometry, share, self.device)
+        self.stage = next(s for s, space in enumerate(self._stage_spaces) if share[space])
+        self.context.foreign = {
+            index: name
+            for index, (name, module) in enumerate(self.regions)
+            if self.stage not in self.spans.of([module])
+        }
+        self.own_regions = [i for i in range(len(self.regions)) if i not in self.context.foreign]
+        if self._stage_forward is not None:
+            last = self.spans.stages - 1
+            own = [e for e in self.parameters if self.holds(e) and last not in self.span_of(e)]
+            self._stage_forward.become(self.stage, own)
+
+    def span_of(self, entry: Entry) -> Span:
+        return self.geometry.spans[entry.placement.spaces[0]]
+
+    def holds(self, entry: Entry) -> bool:
+        """Whether it is of this worker's stage."""
+        return self.stage in self.span_of(entry)
 
 
 def store(tensor: Tensor, values: Tensor, device: torch.device) -> None:

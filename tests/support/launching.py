@@ -35,6 +35,10 @@ class Run:
     def degrees(self):
         return [tuple(event["degrees"]) for event in self.events("layout")]
 
+    @property
+    def stage_degrees(self):
+        return [tuple(map(tuple, event["stage_degrees"])) for event in self.events("layout")]
+
     def succeeded(self, faults=None):
         """With `faults`, that many must have fired."""
         assert self.code == 0, self.output
@@ -73,8 +77,9 @@ def inject(*faults):
     return f"faults.inject=[{', '.join(items)}]"
 
 
-def shape(replicas, tp):
-    return [f"layout.replicas={replicas}", f"layout.tp={tp}"]
+def shape(replicas, tp, stages=1):
+    staged = [f"layout.stages={stages}"] * (stages > 1)
+    return [f"layout.replicas={replicas}", f"layout.tp={tp}", *staged]
 
 
 @dataclass

@@ -3,6 +3,7 @@
 The reference is plain PyTorch: one whole model, one batch a step, torch's own clipping.
 """
 
+import functools
 import pickle
 import threading
 from collections import defaultdict
@@ -81,6 +82,7 @@ class Case:
     weight: Callable = lambda batch: None
     reference_build: Callable | None = None
     processes: bool = False  # for workers, in place of threads
+    by_run: bool = False  # `step.run`, in place of the loop
     tolerance: float | None = None
     usual = ()  # settings
 
@@ -104,7 +106,9 @@ class Case:
             self.before_step(model, step.index)
             generation = job._runtime.member.record.generation
             with step:
-                for batch in step.batches:
+                if self.by_run:
+                    step.run(functools.partial(self.weighted_loss, model, step.index))
+                for batch in () if self.by_run else step.batches:
                     loss = self.backward(model, batch, step)  # noqa: F841 (it outlives a resize)
                 if step.index + 1 in self.regrown_by:
                     await_returns(job)
@@ -120,6 +124,9 @@ class Case:
     def backward(self, model, batch, step):
         step.backward(loss := self.loss(model, batch, step.index), self.weight(batch))
         return loss
+
+    def weighted_loss(self, model, index, batch):
+        return self.loss(model, batch, index), self.weight(batch)
 
     def dump(self, *arguments):
         _dump(*arguments)
@@ -187,7 +194,7 @@ class Case:
 def await_returns(job):
     """Let the replacements in, and hold this step until the controller asks for their pause."""
     runtime = job._runtime
-    if sum(job.degrees) < job.config.layout.workers:
+    if sum(map(sum, job.stage_degrees)) < job.config.layout.workers:
         (job.run_dir / f"gate-{runtime.member.record.generation}").touch()
         wait_until(lambda: runtime.client.record.state != RUN, "the lost workers")
 
@@ -297,6 +304,9 @@ def _compare_step(dumps, event, model, optimizer, tolerance):
         assert dump["counts"] == counts, where
         assert {key for key in expected if key[1]} <= dump["tensors"].keys(), where
         for key, (placement, cut, values) in dump["tensors"].items():
+            if not any(cut):  # another stage's, or no unit of it is this worker's
+                assert not values.size and values.ndim == max(1, len(placement.shape)), where
+                continue
             whole, got = expected[key].detach().double(), torch.from_numpy(values)
             index = _positions(placement, cut)
             want = whole if index is None else whole.index_select(placement.dim, index)

@@ -3,6 +3,8 @@
 A block's input projections defer theirs, which then run under the sum of the input's gradient:
 
     backward   each projection's input gradient -> issue the sum -> weight gradients -> wait
+
+A pipeline stage may postpone all of them, to run when it would be idle.
 """
 
 import contextlib
@@ -14,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ntp import private
+
+Product = tuple[Tensor, Tensor, Tensor]  # a weight, and the two factors of its gradient
 
 
 class Sink(Protocol):
@@ -29,7 +33,8 @@ class Products:
 
     def __init__(self) -> None:
         self._sink: Sink | None = None
-        self._deferred: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._deferred: list[Product] = []
+        self._postponed: list[Product] | None = None
 
     @property
     def in_backward(self) -> bool:
@@ -42,21 +47,23 @@ class Products:
         return _Linear.apply(x, weight, bias, (self, transposed, defer))
 
     @contextlib.contextmanager
-    def into(self, sink: Sink) -> Iterator[None]:
-        """Around a backward pass."""
-        self._sink = sink
+    def into(self, sink: Sink, postponed: list[Product] | None = None) -> Iterator[None]:
+        """Around a backward pass. With `postponed`, the sink's products are only listed there."""
+        self._sink, self._postponed = sink, postponed
         try:
             yield
             with torch.no_grad():
                 self.settle()  # for a block whose input needs no gradient
         finally:
-            self._sink, self._deferred = None, []
+            self._sink, self._deferred, self._postponed = None, [], None
 
     def add(self, weight: Tensor, left: Tensor, right: Tensor, defer: bool) -> Tensor | None:
         """Returns the product, if it is autograd's to accumulate."""
         if self._sink is None or not (private.accumulates_gradients() and self._sink.takes(weight)):
             return left @ right
-        if defer:
+        if self._postponed is not None:
+            self._postponed.append((weight, left, right))
+        elif defer:
             self._deferred.append((weight, left, right))
         else:
             self._sink.add_product(weight, left, right)

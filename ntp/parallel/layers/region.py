@@ -1,14 +1,15 @@
-"""The edges of a sharded region, where a replica's workers meet.
+"""The edges of a sharded region, where a group's workers meet.
 
     whole input --enter--> each worker's units --leave--> whole output
     backward: all-reduce                       forward: all-reduce
 
-Every worker of a replica crosses the same edges in the same order, with or without units there. So
+Every worker of a group crosses the same edges in the same order, with or without units there. So
 the edges are also where transfers advance and gradient buckets launch.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -46,6 +47,32 @@ class Observer:
         """Autograd runs later nodes first, so this use of the region has all its gradients."""
 
 
+@dataclass(frozen=True)
+class Handed:
+    """What one pipeline stage gives the next for a forward pass."""
+
+    tensors: list[Tensor]  # the hidden state first
+    form: list[int] | None  # what a layer returns, if it is a tuple
+
+
+class Neighbours(Protocol):
+    """The stages before and after this one."""
+
+    @property
+    def in_function(self) -> bool:
+        """Whether ntp has called the script's function, and can end it."""
+
+    def receive(self) -> Handed: ...
+
+    def send(self, handed: Handed) -> bool:
+        """Returns whether that function makes no further call of the model."""
+
+    def after_forward(self) -> None: ...
+
+    def fail(self, error: BaseException) -> None:
+        """A forward pass was cut short, so this stage is no longer in step with them."""
+
+
 class Context:
     """What a model's sharded layers need to run. It is bound only while they may."""
 
@@ -53,18 +80,22 @@ class Context:
         self.device, self.warn = device, warn
         self.items = LossItems(warn)
         self._bound: tuple[Reducer, Sequence[Observer]] | None = None
+        self._neighbours: Neighbours | None = None
+        self.foreign: dict[int, str] = {}  # the regions of other stages, with their names
         self._halted = False
         self.products = Products()
         self._outer_stream: Tensor | None = None
 
     @contextlib.contextmanager
-    def bound(self, group: Reducer, *observers: Observer) -> Iterator[None]:
-        self._bound, self._outer_stream = (group, observers), None
+    def bound(
+        self, group: Reducer, *observers: Observer, neighbours: Neighbours | None = None
+    ) -> Iterator[None]:
+        self._bound, self._neighbours, self._outer_stream = (group, observers), neighbours, None
         self.items.reset()
         try:
             yield
         finally:
-            self._bound = None
+            self._bound = self._neighbours = None
 
     @contextlib.contextmanager
     def halted(self) -> Iterator[None]:
@@ -85,10 +116,20 @@ class Context:
             )
         return self._bound
 
+    def neighbours(self) -> Neighbours:
+        self.current()
+        assert self._neighbours is not None
+        return self._neighbours
+
     @torch.compiler.disable
     def enter(self, region: int, inputs: Sequence[Any], random: bool = False) -> list[Any]:
         """With `random`, draws until `leave` come from a stream of this worker's own."""
         group, observers = self.current()
+        if region in self.foreign:
+            raise UsageError(
+                f"{self.foreign[region]} belongs to another pipeline stage, and was called by "
+                "itself. Call the model. Code that follows its layers goes in step.run(fn)."
+            )
         kind = self.device.type
         if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
             refuse_fp16(torch.get_autocast_dtype(kind))

@@ -18,6 +18,20 @@ from ntp.parallel.plans.families import from_transformers
 from ntp.parallel.plans.registry import Registry
 
 
+class VocabularyRows:
+    """A space of the vocabulary's rows, and which of them this worker holds."""
+
+    def __init__(self, registry: Registry, name: str, size: int) -> None:
+        self.size, self.space = size, registry.space(name, size, block_size(size, registry.tp))
+
+    def resize(self, geometry: Geometry, share: Share, device: torch.device) -> Tensor:
+        """Returns `local` on the host: each row's place in the shard, or -1."""
+        table = local_index(geometry, self.space, share, -1)
+        self.local = table.to(device)
+        self.held = (table >= 0).nonzero()[:, 0].to(device)
+        return table
+
+
 class ShardedEmbedding:
     def __init__(self, registry: Registry, name: str, module: nn.Module) -> None:
         if not isinstance(module, nn.Embedding):
@@ -29,18 +43,15 @@ class ShardedEmbedding:
             raise UsageError(f"{name} cannot be split with max_norm, sparse or scale_grad_by_freq.")
         self.module = module
         self.region = registry.region(name, module)
-        self.size = module.weight.shape[0]
-        self.space = registry.space(
-            "vocabulary rows", self.size, block_size(self.size, registry.tp)
-        )
+        self.rows = VocabularyRows(registry, "vocabulary rows", module.weight.shape[0])
         self._padding = module.padding_idx
-        registry.claim(module.weight, self.region, 0, [(self.space, 1)])
+        registry.claim(module.weight, self.region, 0, [(self.rows.space, 1)])
 
     def install(self, context: Context) -> None:
         def embed(forward: Forward, ids: Tensor) -> Tensor:
             context.enter(self.region, ())
             # An id outside the vocabulary fails here, as it would in the whole embedding.
-            rows = self.local.index_select(0, ids.reshape(-1)).view(ids.shape)
+            rows = self.rows.local.index_select(0, ids.reshape(-1)).view(ids.shape)
             weight = self.module.weight
             if len(weight) == 0:
                 return context.leave(weight.new_zeros(*ids.shape, weight.shape[1]), self.module)
@@ -50,11 +61,9 @@ class ShardedEmbedding:
         override(self.module, embed)
 
     def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
-        table = local_index(geometry, self.space, share, -1)
+        table = self.rows.resize(geometry, share, device)
         padding = -1 if self._padding is None else int(table[self._padding])
         self.module.padding_idx = padding if padding >= 0 else None
-        self.local = table.to(device)
-        self.held = (table >= 0).nonzero()[:, 0].to(device)
 
 
 class ShardedHead:
@@ -69,10 +78,11 @@ class ShardedHead:
     ) -> None:
         self.module = module
         self._projection = Projection(name, module)
-        if self._projection.outputs != embedding.size:
+        rows = embedding.rows
+        if self._projection.outputs != rows.size:
             raise UsageError(
                 f"{name} has {self._projection.outputs} outputs, but the embedding has "
-                f"{embedding.size} rows. Leave the head out of the plan to keep it whole."
+                f"{rows.size} rows. Leave the head out of the plan to keep it whole."
             )
         self._standard = has_standard_loss(model)
         if not (self._standard or gather):
@@ -82,30 +92,32 @@ class ShardedHead:
                 "self.loss_function = ntp.causal_lm_loss."
             )
         self.region = registry.region(name, module)
-        self._embedding, self._model, self._gather = embedding, model, gather
+        if registry.stages > 1 and self._projection.base.weight is not embedding.module.weight:
+            rows = VocabularyRows(registry, "rows of the head", rows.size)  # in another stage
+        self._rows, self._model, self._gather = rows, model, gather
         self._in_model = False  # in its forward pass, where only the loss reads the logits
         self._split = False  # the latest logits
         for tensor, dim in self._projection.by_output():
-            registry.claim(tensor, self.region, dim, [(embedding.space, 1)])
+            registry.claim(tensor, self.region, dim, [(rows.space, 1)])
 
     def install(self, context: Context) -> None:
-        embedding = self._embedding
+        rows = self._rows
 
         def head(forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             (x,) = context.enter(self.region, [x])
-            empty = len(embedding.held) == 0
+            empty = len(rows.held) == 0
             logits: Tensor = self._projection.product(x) if empty else forward(x, *args, **kwargs)
             if not context.products.in_backward:  # a recomputation goes as the forward pass did
                 self._split = self._in_model
             if self._split:
                 return logits
-            whole = logits.new_zeros(*logits.shape[:-1], embedding.size)
-            return context.leave(whole.index_copy(-1, embedding.held, logits), self.module, [x])
+            whole = logits.new_zeros(*logits.shape[:-1], rows.size)
+            return context.leave(whole.index_copy(-1, rows.held, logits), self.module, [x])
 
         def sharded_loss(logits: Tensor, labels: Tensor, *_: Any, **options: Any) -> Tensor:
             if not self._split:
                 return loss.causal_lm_loss(logits, labels, **options)
-            summed = loss.sharded(context.current()[0], embedding.local)
+            summed = loss.sharded(context.current()[0], rows.local)
             return loss.mean_loss(summed, logits, labels, options)
 
         def model(forward: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +135,7 @@ class ShardedHead:
             override(self._model, model, compiles=True)
 
     def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
+        self._rows.resize(geometry, share, device)
         self._projection.refresh()
 
 

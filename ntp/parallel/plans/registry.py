@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 
 from ntp import private
 from ntp.errors import UsageError
-from ntp.layout.units import REPLICATED, Space
+from ntp.layout.units import REPLICATED, Space, Span
 from ntp.parallel.plans.placement import Placement, Segment
+from ntp.parallel.plans.spans import Spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +49,8 @@ class _Claim:
 class Registry:
     """What the plan's blocks claim of a model. `finish` checks that nothing is left over."""
 
-    def __init__(self, model: nn.Module, tp: int) -> None:
-        self.tp = tp
+    def __init__(self, model: nn.Module, tp: int, stages: int = 1) -> None:
+        self.tp, self.stages = tp, stages
         self.regions: list[tuple[str, nn.Module]] = []
         self.layers: list[Layer] = []
         self._model = model
@@ -102,30 +104,50 @@ class Registry:
     def leave_whole(self, tensor: Tensor) -> None:
         self._whole.add(id(tensor))
 
-    def finish(self) -> tuple[list[Space], list[Entry]]:
+    def finish(self, spans: Spans) -> tuple[list[Space], list[Entry]]:
         self._check_claims()
-        params = [0] * len(self._spaces)
-        tensor: Tensor
-        for tensor in self._model.parameters():
-            claim = self._claims.get(id(tensor))
+        stored = set(map(id, self._model.state_dict(keep_vars=True).values()))
+        buffers = [(name, b) for name, b in self._model.named_buffers() if id(b) in stored]
+        named: list[tuple[str, Tensor]] = [*self._model.named_parameters(), *buffers]
+        owners: dict[int, list[nn.Module]] = defaultdict(list)
+        for module in self._model.modules():
+            for own in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                owners[id(own)].append(module)
+
+        self._replicated = {spans.all: REPLICATED}
+        self.stage_spaces = [self._replicated_in((stage,)) for stage in spans.all]
+        homes, params, users = {}, Counter[int](), defaultdict[int, list[nn.Module]](list)
+        for _, tensor in named:
+            claim, trains = self._claims.get(id(tensor)), isinstance(tensor, nn.Parameter)
             if claim is None or claim.dim is None:
-                params[REPLICATED] += tensor.numel()
+                # A scalar's optimizer state travels with the settings, which all workers have.
+                span = spans.all if trains and not tensor.dim() else spans.of(owners[id(tensor)])
+                homes[id(tensor)] = space = self._replicated_in(span)
+                params[space] += tensor.numel() * trains
                 continue
             across = math.prod(n for d, n in enumerate(tensor.shape) if d != claim.dim)
             for space, width in claim.segments:
                 params[space] += across * width
-        spaces = [replace(s, item_params=n) for s, n in zip(self._spaces, params, strict=True)]
+                users[space] += [self.regions[region][1] for region in claim.regions]
+        spaces = [
+            replace(x, item_params=params[i], stages=spans.of(users[i]) or x.stages)
+            for i, x in enumerate(self._spaces)
+        ]
 
-        stored = set(map(id, self._model.state_dict(keep_vars=True).values()))
-        buffers = [(name, b) for name, b in self._model.named_buffers() if id(b) in stored]
         entries = []
-        named: list[tuple[str, Tensor]] = [*self._model.named_parameters(), *buffers]
         for name, tensor in named:
             claim = self._claims.get(id(tensor), _Claim(None, (), []))
             segments = tuple(Segment(i, spaces[i], width) for i, width in claim.segments)
-            placement = Placement(tuple(tensor.shape), claim.dim or 0, segments)
+            home = homes.get(id(tensor), REPLICATED)
+            placement = Placement(tuple(tensor.shape), claim.dim or 0, segments, home)
             entries.append(Entry(private.plain_name(name), tensor, placement, tuple(claim.regions)))
         return spaces, entries
+
+    def _replicated_in(self, span: Span) -> int:
+        if span not in self._replicated:
+            self._replicated[span] = len(self._spaces)
+            self._spaces.append(Space(f"replicated in {span}", 1, 0, stages=span, replicated=True))
+        return self._replicated[span]
 
     def _check_claims(self) -> None:
         inside: set[nn.Module] = set()

@@ -43,6 +43,7 @@ def source_for(
     made, drawn, kept = {}, [], []
     for entry in model.entries:
         is_adapter, placement = ".lora_" in entry.name, entry.placement
+        needed = any(placement.cut(share))
         if (whole := loaded.get(id(entry.tensor))) is not None:
             whole = whole.to(entry.tensor.dtype)
         elif meta_loads.was_put_in(entry.tensor):
@@ -52,7 +53,8 @@ def source_for(
         elif files is not None and on_meta and not (entry.tensor.is_meta or is_adapter):
             kept.append(entry.name)
         elif entry.tensor.is_meta and (init or is_adapter):
-            whole = initializer.values(entry.name, entry.tensor, own if is_adapter else None)
+            if needed:
+                whole = initializer.values(entry.name, entry.tensor, own if is_adapter else None)
             drawn += [entry.name] * (not is_adapter)
         elif files is not None and not is_adapter:
             raise files.missing(entry)
@@ -80,6 +82,10 @@ def source_for(
     def source(entry: Entry, cut: Cut) -> Tensor:
         if entry in made:
             return made.pop(entry)
+        if not any(cut):
+            return torch.empty(
+                entry.placement.shape_of(cut), dtype=entry.tensor.dtype, device="cpu"
+            )
         return files.read(entry, cut) if files and files.has(entry) else as_built(entry, cut)
 
     return source

@@ -16,6 +16,10 @@ class Buffers:
         self._device, self._places = model.device, model.buffer_places
         self.follow(any_type=True)
         self._entries = list(dict.fromkeys(entry for entry, _, _ in self._places))
+        self.resized()
+
+    def resized(self) -> None:
+        """A worker has the buffers of one pipeline stage, and may have moved to another."""
         self.remembered: dict[Entry, Tensor] = {e: e.tensor.clone() for e in self._entries}
 
     def follow(self, any_type: bool = False) -> None:

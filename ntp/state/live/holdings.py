@@ -15,7 +15,7 @@ from torch import Tensor
 from ntp.layout import ranges
 from ntp.layout.memory import Memory
 from ntp.layout.units import OPTIMIZER, PARTS, WEIGHTS, Holding
-from ntp.parallel.gradients.sync import gradient_dtype
+from ntp.parallel.gradients.rounds import gradient_dtype
 from ntp.parallel.model import store
 from ntp.parallel.plans.placement import Cut, copy_all
 from ntp.parallel.plans.registry import Entry
@@ -78,7 +78,9 @@ class Holdings:
         spare = self.held - wanted
         if wanted == self.stored and spare == self._stashed:
             return
-        for state in self.states():
+        stage = self.model.stage
+        # What is dropped goes first, so a worker that changes its stage never has two whole ones.
+        for state in sorted(self.states(), key=lambda state: any(state.cut(wanted))):
             cut = state.cut
             if cut(wanted) == cut(self.stored) and cut(spare) == cut(self._stashed):
                 continue
@@ -93,6 +95,8 @@ class Holdings:
                 store(state.entry.tensor, resized, self.model.device)
         self.stored, self._stashed = wanted, spare
         self.model.resized(wanted.weights)
+        if self.model.stage != stage:
+            self.buffers.resized()
 
     def filled(self) -> None:
         """Count all stored units as held, now that the transfer has arrived whole."""

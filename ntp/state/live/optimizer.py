@@ -17,7 +17,7 @@ from ntp.control.protocol.messages import Difference
 from ntp.errors import UsageError
 from ntp.layout.units import Share
 from ntp.parallel.gradients.gradient import Gradient
-from ntp.parallel.gradients.sync import gradient_dtype
+from ntp.parallel.gradients.rounds import gradient_dtype
 from ntp.parallel.layers.region import refuse_fp16
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.registry import Entry

@@ -106,7 +106,7 @@ def _place(placement: Placement, cut: Cut) -> tuple[int | None, Runs]:
 def _differences(saved: dict[str, str], ours: dict[str, str]) -> list[Difference]:
     """What only one side states is left out: another release of a library may have more."""
     return [
-        Difference(name, old, ours[name], "checkpoint" if name == STARTING_WEIGHTS else "script")
+        Difference(name, old, ours[name], "checkpoint" if STARTING_WEIGHTS in name else "script")
         for name, old in saved.items()
         if ours.get(name, old) != old
     ]

@@ -76,7 +76,7 @@ class Chunk:
         buffer: Tensor | None = None,
     ) -> None:
         """`buffer`, of bytes, is used if it is large enough."""
-        worker, device = group.members[group.rank], holdings.model.device
+        worker, device = group.members[group.rank], group.transport.device
         sent: dict[int, list[Piece]] = {peer: [] for peer in group.members}
         taken: dict[int, list[Piece]] = {peer: [] for peer in group.members}
         for piece in pieces:

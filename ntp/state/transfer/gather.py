@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ntp.comm.group import Group
-from ntp.layout.layout import Move, StageGroup
+from ntp.layout.layout import Move, Replica
 from ntp.layout.units import combined, without
 from ntp.parallel.plans.registry import Entry
 from ntp.state.live.holdings import Holdings, StateTensor
@@ -16,22 +16,23 @@ from ntp.state.transfer.chunks import Chunk, Corrupt, chunked, pieces_of
 
 def gather_weights(
     holdings: Holdings,
-    members: StageGroup,
+    replica: Replica,
     group: Group,
     leader: int,
     chunk_bytes: int,
     corrupt: Corrupt,
     wanted: Callable[[Entry], bool],
 ) -> dict[str, Tensor] | None:
-    """All of the leader's group call this. Tied names get one tensor, as in `state_dict`."""
+    """All of the leader's replica call this. Tied names get one tensor, as in `state_dict`."""
     model, geometry = holdings.model, holdings.model.geometry
     moves: dict[int, list[Move]] = {space: [] for space in range(len(geometry.spaces))}
     covered = geometry.nothing
-    for worker in members.workers:
-        share = members.share(geometry, worker)
-        for space, units in enumerate(without(share, covered)):
-            moves[space].append(Move(worker, leader, space, units))
-        covered = combined(covered, share)
+    for members in reversed(replica.groups):  # only the last stage runs all of a forward pass
+        for worker in members.workers:
+            share = members.share(geometry, worker)
+            for space, units in enumerate(without(share, covered)):
+                moves[space] += [Move(worker, leader, space, units)] * bool(units)
+            covered = combined(covered, share)
 
     entries = [entry for entry in model.entries if wanted(entry)]
     pieces = [

@@ -1,0 +1,1 @@
+"""Running one pipeline stage of a model, on its own forward code."""
