@@ -58,7 +58,7 @@ metadata:
   name: ntp-train
 spec:
   completionMode: Indexed
-  completions: 4
+  completions: 4  # and parallelism: layout.replicas x layout.stages
   parallelism: 4
   backoffLimitPerIndex: 1000  # an evicted pod preempts the whole job, so all the others fail too
   successPolicy:
@@ -80,6 +80,7 @@ spec:
           command: [ntp, train]  # without torchrun, whose version 2.11 kills it 30 s into a save
           args:
             - layout.replicas=4
+            - layout.stages=1  # a pod is one stage of one replica
             - layout.tp=8
             - run.dir=/runs/mine
             - preemption.grace_s=240

@@ -4,11 +4,21 @@
 #
 #   NODES=2 WORKERS=4 launch/local.sh -m ntp train layout.replicas=2 layout.tp=4 run.dir=runs/local
 #   launch/local.sh script.py    # which must pass sys.argv[1:] on to ntp.run
+#   NODES=4 STAGES=2 launch/local.sh    # `ntp train`, on two replicas with a stage on each node
 set -euo pipefail
 python=${PYTHON:-python3}
 nodes=${NODES:-2}
 workers=${WORKERS:-2}
-(($#)) || set -- -m ntp train "layout.replicas=$nodes" "layout.tp=$workers"
+stages=${STAGES:-1}
+if ! [[ $stages =~ ^[1-9][0-9]*$ ]] || ((!$# && nodes % stages)); then
+    echo "STAGES=$stages must be a whole number that divides NODES=$nodes." >&2
+    exit 2
+fi
+if ((!$#)); then
+    set -- -m ntp train "layout.replicas=$((nodes / stages))" "layout.tp=$workers"
+    ((stages == 1)) || set -- "$@" "model.layers=$stages" train.micro_batch=1
+fi
+((stages == 1)) || set -- "$@" "layout.stages=$stages"
 
 coproc STORE { exec setsid "$python" -m ntp store --port 0; }
 store_pid=$!

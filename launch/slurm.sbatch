@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
 # sbatch launch/slurm.sbatch /shared/runs/mine -m ntp train layout.replicas=4 layout.tp=8
+# sbatch --nodes=8 launch/slurm.sbatch /shared/runs/mine script.py layout.replicas=2 layout.stages=4 layout.tp=8
 #
 # The first argument is run.dir, on storage that every node mounts. The rest is the program, which
 # must pass sys.argv[1:] on to ntp.run. A requeued job resumes from its checkpoint.
+# With layout.tp=8 each node is one stage of one replica, so --nodes is replicas x stages.
 #
 #SBATCH --job-name=ntp
 #SBATCH --nodes=4

@@ -23,6 +23,7 @@ examples:
   ntp experiment runs/a layout.tp=4 pace.sample_s=0.1 --outage 5:10:20 --outage 2:40
   ntp experiment runs/b layout.tp=4 pace.sample_s=0.1 --every-s 30 --out-s 10 --seconds 120
   ntp experiment runs/c layout.tp=8 pace.sample_s=0.1 --trace fault_trace.json
+  ntp experiment runs/d layout.stages=2 train.micro_batch=1 pace.sample_s=0.1 --outage 5:10:20
 
 docs/experiments.md says what each policy does.
 """
@@ -135,8 +136,11 @@ def _listed(text: str, workers: int, span_s: float) -> tuple[float, float | None
 
 
 def _title(result: dict[str, Any]) -> str:
+    from ntp.goodput import words
+
     kind, count = "paced " * result["paced"], len(result["outages"])
-    shape = "{replicas} x {tp} {0}workers for {span_s:g} s".format(kind, **result)
+    workers = words.shape(result["replicas"], result.get("stages", 1), result["tp"])
+    shape = f"{workers} {kind}workers for {result['span_s']:g} s"
     outages = f"{count} outage{'s' * (count > 1)}"
     return f"{shape}, with {outages}; a healthy step takes {result['healthy_step_s']:.2f} s"
 

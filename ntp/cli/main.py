@@ -17,6 +17,7 @@ from ntp.terminal import reopen_closed_streams, say
 _TRAIN_EPILOG = """\
 examples:
   ntp train layout.replicas=2 layout.tp=8 data.path=book.txt train.steps=200
+  ntp train layout.stages=2 layout.tp=4 train.micro_batch=1
   ntp train model.name=HuggingFaceTB/SmolLM2-135M data.path=docs.jsonl optim.lr=1e-4
   ntp train 'faults.inject=[{kind: kill, worker: 3, step: 20}]'
   torchrun --nproc-per-node 16 -m ntp train layout.tp=8

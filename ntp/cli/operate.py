@@ -16,6 +16,7 @@ from ntp.comm.store import Address, listen, serve
 from ntp.control.protocol.messages import Drain, Readmit
 from ntp.control.service.channel import ADDRESS_FILE, Channel
 from ntp.errors import UsageError
+from ntp.goodput import words
 from ntp.goodput.events import FILE_NAME, last_event
 from ntp.goodput.folder import is_claimed
 
@@ -44,7 +45,9 @@ def describe(facts: dict[str, Any]) -> str:
     if not facts["running"]:
         ending = f"; it ended with code {facts.get('exit_code')}: {facts.get('reason')}"
         return "not running" + ending * ("exit_code" in facts)
-    degrees = ",".join(map(str, facts["degrees"])) or "none yet"
+    by_stage = facts.get("stage_degrees") or [()] * len(facts["degrees"])  # as in an older job
+    pairs = zip(by_stage, facts["degrees"], strict=True)
+    degrees = ",".join(words.chain(row or [lowest]) for row, lowest in pairs) or "none yet"
     lines = [f"step {facts['step']} of {facts['count'] or '?'}, degrees {degrees}"]
     for state in dict.fromkeys(facts["workers"]):
         workers = [str(worker) for worker, own in enumerate(facts["workers"]) if own == state]

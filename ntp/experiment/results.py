@@ -65,10 +65,12 @@ def compare(setup: Setup, folder: Path, runs: dict[str, TrialRun]) -> dict[str, 
     pairs = [pair for c in progress.values() for pair in itertools.pairwise(c.healthy[1:])]
     step_s = statistics.median(b["time"] - a["time"] for a, b in pairs)
     rate = statistics.fmean(step["tokens"] for _, step in pairs) / step_s
+    layout = setup.config.layout
     return {
         "format": FORMAT,
-        "replicas": setup.config.layout.replicas,
-        "tp": setup.config.layout.tp,
+        "replicas": layout.replicas,
+        **({"stages": layout.stages} if layout.stages > 1 else {}),
+        "tp": layout.tp,
         "paced": setup.config.pace.sample_s is not None,
         "span_s": setup.span_s,
         "healthy_step_s": step_s,

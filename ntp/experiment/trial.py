@@ -54,7 +54,7 @@ class Trial:
         self._setup, self._policy, self._folder = setup, policy, folder
         self._shape, self._output = setup.config.layout, folder.with_suffix(".txt")
         self._job: subprocess.Popen[bytes] | None = None
-        self._replicas: list[int] = []  # that it was launched on
+        self._groups: list[int] = []  # the stage groups that it was launched on
         self._pids: dict[int, int] = {}  # of the workers that are yet to be killed
         self._killed: set[int] = set()
         self._lost: set[int] = set()  # as the job has logged
@@ -64,7 +64,7 @@ class Trial:
     def run(self) -> TrialRun:
         self._folder.mkdir()
         try:
-            self._launch(list(range(self._shape.replicas)))
+            self._launch(self._usable(set()))
             deadline = time.monotonic() + self._setup.config.recovery.start_timeout_s
             every, steps = self._setup.config.checkpoint.every, _WARM_STEPS
             if 0 < every <= _MOST_WARM_STEPS:  # so that a restart undoes no step from before
@@ -96,19 +96,25 @@ class Trial:
             self._lost.remove(worker)
 
     def _restart(self, down: set[int]) -> None:
-        """As a static job does: any loss ends it, and it starts again on whole replicas."""
+        """As a static job does: any loss ends it, and it starts again on whole stage groups."""
         damaged = {worker // self._shape.tp for worker in down}
-        if damaged.intersection(self._replicas):
+        if damaged.intersection(self._groups):
             self._stop(signal.SIGKILL)
-        whole = [index for index in range(self._shape.replicas) if index not in damaged]
+        whole = self._usable(damaged)
         if self._job is None and whole and not (damaged and self._setup.restart_waits):
             self._launch(whole)
 
-    def _launch(self, replicas: list[int]) -> None:
+    def _usable(self, damaged: set[int]) -> list[int]:
+        """As many whole groups as make full replicas. In a new launch any can take any stage."""
+        stages = self._shape.stages
+        whole = [group for group in range(self._shape.replicas * stages) if group not in damaged]
+        return whole[: len(whole) // stages * stages]
+
+    def _launch(self, groups: list[int]) -> None:
         settings = [
             *self._setup.overrides,
             *policy_settings(self._policy, self._setup.config),
-            f"layout.replicas={len(replicas)}",
+            f"layout.replicas={len(groups) // self._shape.stages}",
             f"run.dir={self._folder}",
             f"train.steps={_FOR_GOOD}",
             f"recovery.rejoin_after_s={_FOR_GOOD}",
@@ -122,10 +128,10 @@ class Trial:
                 stderr=output,
                 preexec_fn=_end_with_parent,
             )
-        self._replicas = replicas
+        self._groups = groups
 
     def _stop(self, number: int) -> None:
-        job, self._job, self._replicas = self._job, None, []
+        job, self._job, self._groups = self._job, None, []
         if job is not None:
             job.send_signal(number)
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -6,6 +6,7 @@ from ntp.goodput import words
 from ntp.goodput.events import Event
 from ntp.goodput.incidents import Incident
 from ntp.goodput.ledger import Ledger
+from ntp.goodput.stages import stage_count
 
 _OF_FAULTS = ("detection", "recovery", "repeated", "downtime")
 
@@ -21,8 +22,8 @@ class Console:
         kind, skipped = event["event"], self._ledger.skipped
         if kind == "start":
             layout = event["config"]["layout"]
-            shape = f"{layout['replicas']} x {layout['tp']} workers on {event['device']}"
-            yield f"{shape}, logging to {event['dir']}"
+            shape = words.shape(layout["replicas"], stage_count(event), layout["tp"])
+            yield f"{shape} workers on {event['device']}, logging to {event['dir']}"
         elif kind == "step" and event["skipped"] and skipped.bit_count() == 1:
             yield (  # at the 1st, 2nd, 4th, 8th and so on
                 f"warning: step {event['step']} made no update, as its gradient was not finite or "
@@ -84,9 +85,8 @@ def _resumed(event: Event) -> Iterator[str]:
 
 
 def _incident(incident: Incident) -> str:
-    degrees = [d for d in (incident.degrees_before, incident.degrees) if d is not None]
     parts = [
-        "degrees " + " -> ".join(map(words.degrees, degrees)),
+        f"degrees {words.change(incident.describe())}",
         f"moved {words.size(incident.moved_bytes)}",
     ]
     if incident.restored:

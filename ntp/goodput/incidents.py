@@ -21,7 +21,9 @@ class Incident:
     time: float
     step: int
     degrees_before: list[int] | None
+    stage_degrees_before: list[list[int]] | None  # None with one stage, as is `stage_degrees`
     degrees: list[int] | None = None
+    stage_degrees: list[list[int]] | None = None
     causes: list[str] = field(default_factory=list)
     detect_s: float = 0.0
     recover_s: float = 0.0
@@ -56,6 +58,8 @@ class Incident:
                 "simulated": bool(asked[-1].get("simulated")),
             }
         names = "detect_s recover_s lost_s lost_steps moved_bytes degrees_before degrees restored"
+        if self.stage_degrees_before or self.stage_degrees:
+            names += " stage_degrees_before stage_degrees"
         return {
             **{"time": self.time, "step": self.step, "cause": self.cause},
             **{name: getattr(self, name) for name in names.split()},

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from ntp.goodput.events import Event
 from ntp.goodput.incidents import Incident, PendingFaults
 from ntp.goodput.reader import number
+from ntp.goodput.stages import stage_count, stage_degrees
 
 CAUSES = (
     *("startup", "data", "checkpoint", "evaluation", "loop"),
@@ -31,6 +32,8 @@ class Ledger:
         self.open: Incident | None = None
         self.ending: Event | None = None
         self.degrees: list[int] | None = None
+        self.stages = 1
+        self.stage_degrees: list[list[int]] | None = None  # None with one stage
         self.last_step_s = 0.0
         self._productive_s = 0.0
         self._badput_s = dict.fromkeys(CAUSES, 0.0)
@@ -92,6 +95,8 @@ class Ledger:
         index, tokens = round(event["step"]), round(event["tokens"])
         if not (0 <= index < _MOST and 0 <= tokens < _MOST):
             raise ValueError("its step or its tokens are out of range")
+        if self.stage_degrees is None:  # a rotated log may have no layout
+            self.stage_degrees = stage_degrees(event, self.stages)
         seconds = event.get("productive_s", event.get("duration_s"))
         if seconds is None:  # another writer's log
             seconds = max(0.0, event["time"] - self.now)
@@ -137,7 +142,7 @@ class Ledger:
         lost_steps = int(number(event.get("lost_steps", 0)))
         moved_bytes = int(number(event.get("moved_bytes", 0)))
         step, first = int(event.get("step", self.next_step - lost_steps)), not event["generation"]
-        seats = event.get("seats")
+        seats, by_stage = event.get("seats"), stage_degrees(event, self.stages)
         self._seated = None if seats is None else {worker for row in seats for worker in row}
         if first:
             if self.steps and self._gap_cause != "startup":  # another writer's log, with no `start`
@@ -156,9 +161,12 @@ class Ledger:
             incident.lost_steps += max(0, lost_steps - (known - self.steps))  # whose lines are lost
             incident.step, incident.degrees, incident.moved_bytes = step, degrees, moved_bytes
             incident.restored = str(event.get("restored") or "") or incident.restored
-        self.degrees = degrees
+            incident.stage_degrees = by_stage
+        self.degrees, self.stage_degrees = degrees, by_stage
 
     def _start(self, event: Event) -> None:
+        if "config" in event:
+            self.stages = stage_count(event)
         if event.get("continued"):  # at the top of a rotated log
             self.degrees = [int(number(x)) for x in event.get("degrees", ())] or self.degrees
             if self.launches:
@@ -216,7 +224,8 @@ class Ledger:
     def _incident(self) -> Incident:
         if self.open is None:
             began = min((fault.began for fault in self._faults.pending), default=self.now)
-            self.open = Incident(max(began, self.now), self.next_step, self.degrees)
+            before = self.degrees, self.stage_degrees
+            self.open = Incident(max(began, self.now), self.next_step, *before)
             self.incidents.append(self.open)
         return self.open
 

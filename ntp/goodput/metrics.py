@@ -25,12 +25,13 @@ class _Run(Collector):
         with self._live.latest() as account:
             run, rows = account.name.encode(errors="replace").decode(), list(_rows(account))
         for name, meaning, value in rows:
-            name, _, label = name.partition(" by ")
+            name, *labels = name.replace(" by ", " ").split()
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"ntp_{name}", meaning, labels=["run", label] if label else ["run"])
-            for key, amount in value.items() if label else [(None, value)]:
+            family = kind(f"ntp_{name}", meaning, labels=["run", *labels])
+            for key, amount in value.items() if labels else [((), value)]:
                 if finite(amount) is not None:
-                    family.add_metric([run, str(key)] if label else [run], amount)
+                    keys = key if isinstance(key, tuple) else (key,)
+                    family.add_metric([run, *map(str, keys)], amount)
             yield family
 
 
@@ -57,6 +58,10 @@ def _rows(account: Account) -> Iterator[tuple[str, str, Any]]:
     yield "skipped_steps_total", "Commits that made no update.", figures["skipped_steps"]
     yield "healthy_degree", "layout.tp.", workers.tp
     yield "replica_degree by replica", "0 if it is parked.", dict(enumerate(ledger.degrees or ()))
+    if ledger.stage_degrees:
+        rows = enumerate(ledger.stage_degrees)
+        each = {(replica, stage): x for replica, row in rows for stage, x in enumerate(row)}
+        yield "stage_degree by replica stage", "0 if its replica is parked.", each
     yield "workers by state", "How many are in each state.", workers.counts()
     boost_w = {str(workers.simulated).lower(): sum(workers.extra_w.values())}
     yield "boost_watts by simulated", "Power limits above the usual, as read back.", boost_w

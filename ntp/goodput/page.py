@@ -47,6 +47,7 @@ class Viewer(Account):
             "span": span,
             "healthy_rate": report["healthy_tokens_per_s"],
             "steps": self._steps(began),
+            "stages": timeline.stages,
             "degrees": levels(timeline.degrees),
             "draw": levels(timeline.draw_w),
             "boost": levels(timeline.boost_w),

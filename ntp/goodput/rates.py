@@ -18,11 +18,15 @@ _BINS = 200  # for each factor of e in a step's time
 class _LaunchWork:
     """The work of one launch, and a histogram of its healthy steps' times, for their median."""
 
-    shape: tuple[int, int, int] = (0, 0, 0)  # replicas, degree and workers
+    shape: tuple[int, int, int, int] = (0, 1, 0, 0)  # replicas, stages, degree and all workers
     wall_s: float = 0.0
     steps: int = 0
     tokens: int = 0
     bins: dict[int, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0, 0.0]))
+
+    @property
+    def seats(self) -> int:
+        return math.prod(self.shape[:3])
 
     def rate(self) -> float | None:
         below = 0.0
@@ -63,7 +67,7 @@ class Rates:
         elif kind in ("start", "layout"):
             self._count_time()
             self._launch, self._fresh = self._launches[self._ledger.launches], True
-            self._launch.shape = workers.replicas, workers.tp, workers.size
+            self._launch.shape = workers.replicas, workers.stages, workers.tp, workers.size
         elif kind == "worker":
             self._gpus.add(event.get("gpu") and str(event["gpu"]))
         elif kind == "model":
@@ -79,7 +83,7 @@ class Rates:
         tokens, wall_s, rates = ledger.tokens, ledger.wall_s, self._rates()
         possible = sum(x.wall_s * rate for x, rate in zip(launches, rates, strict=False))
         share = tokens / possible if possible else None
-        gpu_s = sum(launch.shape[2] * launch.wall_s for launch in launches)
+        gpu_s = sum(launch.shape[3] * launch.wall_s for launch in launches)
         used = ledger.goodput if share is None else share
         return {
             "effective_goodput": share,
@@ -93,12 +97,12 @@ class Rates:
 
     def _rates(self) -> list[float]:
         """Each launch's healthy rate. One with no healthy step borrows another's, per worker."""
-        pairs = [(launch.shape, launch.rate()) for launch in self._launches.values()]
-        each = {shape: rate / max(1, shape[0] * shape[1]) for shape, rate in pairs if rate}
+        pairs = [(launch, launch.rate()) for launch in self._launches.values()]
+        each = {launch.shape: rate / max(1, launch.seats) for launch, rate in pairs if rate}
         if not each:
             return []
         other = [*each.values()][-1]
-        return [rate or each.get(shape, other) * shape[0] * shape[1] for shape, rate in pairs]
+        return [rate or each.get(launch.shape, other) * launch.seats for launch, rate in pairs]
 
     def _count_time(self) -> None:
         wall_s = self._ledger.wall_s

@@ -47,7 +47,6 @@ def figures(report: Report) -> Iterator[tuple[str, str, str]]:
 
 def row(incident: Report, began: float) -> list[str]:
     """In the order of `COLUMNS`."""
-    change = [d for d in (incident["degrees_before"], incident["degrees"]) if d is not None]
     return [
         words.clock(incident["time"] - began),
         str(incident["step"]),
@@ -56,7 +55,7 @@ def row(incident: Report, began: float) -> list[str]:
         words.duration(incident["lost_s"]),
         str(incident["lost_steps"]),
         words.size(incident["moved_bytes"]),
-        " -> ".join(map(words.degrees, change)),
+        words.change(incident),
         _boost(incident["boost"]),
     ]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ntp.goodput.events import Event
 from ntp.goodput.reader import finite
+from ntp.goodput.stages import stage_degrees
 from ntp.goodput.workers import WorkerStates
 
 _POINTS = 1000
@@ -47,6 +48,7 @@ class Timeline:
     def __init__(self, workers: WorkerStates) -> None:
         self._workers = workers
         self.latest = 0.0
+        self.stages = 1  # the most of any launch: `degrees` has that many values for each replica
         self.degrees, self.draw_w, self.boost_w = Levels(), Levels(), Levels()
         # Runs of `_stride` commits: the last's time and index; sums of tokens, losses and counts.
         self.points: list[list[float]] = []
@@ -66,10 +68,11 @@ class Timeline:
             if self._changed_at is not None:
                 self._remember(self._changed_at)
         elif kind == "layout":
-            self.degrees.set(time, [int(degree) for degree in event["degrees"]])
+            lowest = [[int(degree)] for degree in event["degrees"]]
+            self._set_degrees(time, stage_degrees(event, workers.stages) or lowest)
         elif kind in ("start", "end"):
             stopped_at = self.latest or time if kind == "start" else time
-            self.degrees.set(stopped_at, [0] * workers.replicas)
+            self._set_degrees(stopped_at, [[0] * workers.stages] * workers.replicas)
             for levels in (self.boost_w, self.draw_w):
                 if levels.times:
                     levels.set(self.latest if kind == "start" else time, [])
@@ -85,6 +88,18 @@ class Timeline:
         """The workers' states at the first commit after each change, and as they are now."""
         now = [] if self._changed_at is None else [self._moment(self._changed_at)]
         return [*self._moments, *now]
+
+    def _set_degrees(self, time: float, replicas: Sequence[Sequence[float]]) -> None:
+        old, new = self.stages, max([self.stages, *map(len, replicas)])
+        if new > old:
+            self.stages, self.degrees.values = (
+                new,
+                [
+                    _spread([row[at : at + old] for at in range(0, len(row), old)], new)
+                    for row in self.degrees.values
+                ],
+            )
+        self.degrees.set(time, _spread(replicas, new))
 
     def _commit(self, time: float, event: Event) -> None:
         if not self._room:
@@ -104,7 +119,7 @@ class Timeline:
 
     def _moment(self, time: float) -> dict[str, Any]:
         workers = self._workers
-        shape = {"replicas": workers.replicas, "tp": workers.tp, "size": workers.size}
+        shape = {name: getattr(workers, name) for name in ("replicas", "stages", "tp", "size")}
         return {"time": time, **shape, "states": workers.unusual(), "owners": dict(workers.owners)}
 
     def _remember(self, time: float) -> None:
@@ -115,6 +130,11 @@ class Timeline:
         self._entries += _entries(moment)
         while len(self._moments) > (1 if self._entries > _MOMENT_ENTRIES else _MOMENTS):
             self._entries -= _entries(self._moments.popleft())
+
+
+def _spread(replicas: Sequence[Sequence[float]], count: int) -> list[float]:
+    """`count` degrees for each replica. One with fewer stages repeats them."""
+    return [row[index * len(row) // count] for row in replicas for index in range(count)]
 
 
 def _entries(moment: dict[str, Any]) -> int:

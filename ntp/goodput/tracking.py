@@ -15,6 +15,7 @@ import wandb
 from ntp.goodput.account import Account
 from ntp.goodput.events import Event
 from ntp.goodput.reader import finite
+from ntp.goodput.stages import stage_degrees
 
 _DONE = "ntp-lines"
 _FIGURES = (
@@ -120,6 +121,8 @@ class Tracker:
         row = {name: finite(event.get(name)) for name in ("loss", "grad_norm")}
         row["tokens_per_s"] = event["tokens"] / seconds if seconds > 0 else None
         row["lowest_degree"] = min(event["degrees"])
+        by_stage = zip(*stage_degrees(event, ledger.stages) or (), strict=True)
+        row |= {f"lowest_degree/stage_{stage}": min(x) for stage, x in enumerate(by_stage)}
         if len(ledger.incidents) > self._incidents and ledger.open is None:
             self._incidents, incident = len(ledger.incidents), ledger.incidents[-1]
             row |= {f"incident/{name}": getattr(incident, name) for name in _OF_INCIDENTS}

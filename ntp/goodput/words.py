@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ntp.goodput.events import Event
 
@@ -47,12 +48,31 @@ def amount(value: float) -> str:
     return f"{value:.{min(6, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
-def degrees(values: Sequence[int]) -> str:
-    """Lists the replicas' degrees; for more than eight, how many have each."""
-    if len(values) <= 8:
-        return ",".join(map(str, values))
-    counts = sorted(Counter(values).items(), reverse=True)
-    return ",".join(f"{degree}{f' (x{n})' * (n > 1)}" for degree, n in counts)
+def shape(replicas: int, stages: int, tp: int) -> str:
+    """To stand before "workers"."""
+    if stages == 1:
+        return f"{replicas} x {tp}"
+    return f"{count(replicas, 'replica')} x {stages} stages x {tp}"
+
+
+def chain(stage_degrees: Sequence[int]) -> str:
+    """One replica's degrees, from its first stage to its last."""
+    return "/".join(map(str, stage_degrees))
+
+
+def degrees(lowest: Sequence[int], by_stage: Sequence[Sequence[int]] | None = None) -> str:
+    """Lists the replicas' degrees, as 8,7 or 8/8,8/7; for a long list, how many have each."""
+    rows = [tuple(row) for row in by_stage] if by_stage else [(degree,) for degree in lowest]
+    if len(rows) <= 8 and sum(map(len, rows)) <= 16:
+        return ",".join(map(chain, rows))
+    counts = sorted(Counter(rows).items(), reverse=True)
+    return ",".join(f"{chain(row)}{f' (x{n})' * (n > 1)}" for row, n in counts)
+
+
+def change(incident: Mapping[str, Any]) -> str:
+    """The degrees before and after an incident of the report, as far as they are known."""
+    known = (key for key in ("degrees_before", "degrees") if incident[key] is not None)
+    return " -> ".join(degrees(incident[key], incident.get(f"stage_{key}")) for key in known)
 
 
 def printable(text: str) -> str:

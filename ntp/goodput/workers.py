@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable
 
+from ntp.goodput import words
 from ntp.goodput.events import Event
 from ntp.goodput.reader import number
+from ntp.goodput.stages import MOST_WORKERS, follow_groups, stage_count
 
 STATES = HEALTHY, BOOSTED, SLOW, JOINING, IDLE, DRAINED, LOST = (
     *("healthy", "boosted", "slow", "joining", "idle", "drained", "lost"),
 )
-MOST_WORKERS = 1 << 20
 
 
 class WorkerStates:
@@ -17,7 +18,7 @@ class WorkerStates:
 
     def __init__(self) -> None:
         self.version = 0  # grows with each event that may have changed a state
-        self._begin(0, 0, 0)
+        self._begin(0, 1, 0, 0)
         self._handlers: dict[str, Callable[[Event], None]] = {
             **{"start": self._start, "layout": self._layout, "power": self._power},
             **{"straggler": self._straggler, "restore": self._restore, "drain": self._drain},
@@ -51,10 +52,12 @@ class WorkerStates:
         found[HEALTHY] = max(0, self.size - found.total())
         return {state: found[state] for state in STATES}
 
-    def _begin(self, replicas: int, tp: int, spares: int) -> None:
-        if not (min(replicas, tp, spares) >= 0 and replicas * tp + spares <= MOST_WORKERS):
-            raise ValueError(f"{replicas} x {tp} workers and {spares} spares are out of range")
-        self.replicas, self.tp, self.size = replicas, tp, replicas * tp + spares
+    def _begin(self, replicas: int, stages: int, tp: int, spares: int) -> None:
+        size = replicas * stages * tp + spares
+        if min(replicas, tp, spares) < 0 or max(size, replicas * stages) > MOST_WORKERS:
+            shape = words.shape(replicas, stages, tp)
+            raise ValueError(f"{shape} workers and {spares} spares are out of range")
+        self.replicas, self.stages, self.tp, self.size = replicas, stages, tp, size
         self.healthy = self._whole = False
         self.owners: dict[int, int] = {}  # each seat's latest worker, unless that is its number
         self.speeds: dict[int, float] = {}
@@ -68,24 +71,31 @@ class WorkerStates:
 
     def _start(self, event: Event) -> None:
         layout = event.get("config", {}).get("layout", {})
-        self._begin(*(int(layout.get(name, 0)) for name in ("replicas", "tp", "spares")))
+        replicas, tp, spares = (int(layout.get(name, 0)) for name in ("replicas", "tp", "spares"))
+        self._begin(replicas, stage_count(event), tp, spares)
 
     def _layout(self, event: Event) -> None:
         degrees = event["degrees"]
         if not self.size:
-            self._begin(len(degrees), int(max(degrees)), 0)
-        tp, seats = self.tp, event.get("seats")
+            self._begin(len(degrees), 1, int(max(degrees)), 0)
+        tp, width, seats = self.tp, self.stages * self.tp, event.get("seats")
         self._whole = all(degree == tp for degree in degrees)
         if seats is None:  # another writer's log
             out = {w for w, state in self._others.items() if state == LOST and not self._whole}
-            rows = [range(r * tp, r * tp + tp * bool(degree)) for r, degree in enumerate(degrees)]
+            rows = [
+                range(r * width, (r + bool(degree)) * width) for r, degree in enumerate(degrees)
+            ]
             seats = [[None if worker in out else worker for worker in row] for row in rows]
         seated = {
-            replica * tp + column: int(worker)
+            replica * width + place: int(worker)
             for replica, row in enumerate(seats)
-            for column, worker in enumerate(row)
+            for place, worker in enumerate(row)
             if worker is not None
         }
+        if self.stages > 1:
+            if max(seated, default=0) >= self.replicas * width:
+                raise ValueError("it has more seats than the job")
+            self.owners = follow_groups(self.owners, seated, self.replicas, self.stages, tp)
         self._training = training = set(seated.values())
         vacant = {s: w for s, w in self.owners.items() if s not in seated and w not in training}
         self.owners = vacant | {seat: worker for seat, worker in seated.items() if seat != worker}

@@ -22,7 +22,7 @@ def choose_kind(setting: str, local_workers: int, share: bool) -> str:
     if gpus < (1 if share else local_workers):
         raise UsageError(
             f"This host runs {local_workers} workers but has {gpus} GPUs, and each worker needs "
-            "its own. Lower layout.replicas or layout.tp, or set run.device=cpu."
+            "its own. Lower layout.replicas, layout.stages or layout.tp, or set run.device=cpu."
         )
     return "cuda"
 

@@ -34,14 +34,14 @@ def in_map(topology: Topology) -> Iterator[Finding]:
         advice = f"at {size} or below" if size > 1 else "as low as memory allows"
         yield Finding(
             "no_nvlink",
-            "NVLink does not join all the GPUs, so a replica over all of them would run on PCIe.",
-            f"Keep layout.tp {advice}, and use more replicas.",
+            "NVLink does not join all the GPUs, so a TP group over all of them would run on PCIe.",
+            f"Keep layout.tp {advice}, and use more replicas or layout.stages.",
         )
     for domain in domains:
         widths = {gpus[a].links[b] for a, b in itertools.combinations(domain, 2)}
         if not topology.all_linked(domain):
             problem = f"Some pairs of {_gpus(domain)} have no NVLink of their own."
-            remedy = "Expect a degraded replica to be slower than planned, or lower layout.tp."
+            remedy = "Expect a degraded group to be slower than planned, or lower layout.tp."
             yield Finding("partial_nvlink", problem, remedy)
         elif len(domain) > 4 and len(widths) > 1:  # which takes switches, and those are even
             problem = f"{_gpus(domain)} have unequal NVLinks: {', '.join(sorted(widths))}."
@@ -50,7 +50,7 @@ def in_map(topology: Topology) -> Iterator[Finding]:
     for group in topology.groups(*_NEAR):
         if len(group) > 1:
             problem = f"{_gpus(group)} share a PCIe switch, and so its one link to the CPU."
-            remedy = "Keep them in one replica. If snapshots are slow, raise snapshot.every."
+            remedy = "Keep them in one TP group. If snapshots are slow, raise snapshot.every."
             yield Finding("shared_switch", problem, remedy)
     if len(gpus) > 1 and (lost := [i for i, gpu in gpus.items() if gpu.cpus in (None, "N/A")]):
         problem = f"It is not known which CPUs are near {_gpus(lost)}, so workers cannot be bound."

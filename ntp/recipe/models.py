@@ -12,7 +12,7 @@ import ntp
 from ntp import UsageError
 from ntp.recipe.corpus import Tokenizer
 from ntp.recipe.llama import Llama, Shape
-from ntp.recipe.settings import TrainConfig
+from ntp.recipe.settings import TrainConfig, check_stages
 from ntp.recipe.sources import Sources
 
 
@@ -66,6 +66,8 @@ class HuggingFace:
                 f"data.seq_len={config.data.seq_len} is more than the {limit} positions of "
                 f"{self._name}. Lower it."
             )
+        if layers := getattr(self._config.get_text_config(), "num_hidden_layers", None):
+            check_stages(config.layout, layers, self._name)
         self._tokenizer_name = config.data.tokenizer or self._name
         self._tokenizer: Tokenizer | None = None
         if config.data.tokenizer is not None:

@@ -4,11 +4,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ntp.config.rules import at_least, checked, one_of, positive, require
-from ntp.config.settings import Config, check_batch
+from ntp.config.settings import Config, LayoutConfig, check_batch
+from ntp.errors import UsageError
 
 
 def _fraction(default: float) -> Any:
     return checked(default, lambda part: 0 <= part < 1, "from 0 to below 1")
+
+
+def check_stages(layout: LayoutConfig, layers: int, model: str) -> None:
+    """What `job.parallelize` would refuse in the workers, for a model with that many layers."""
+    has = f"{model} has {layers} layer{'s' * (layers != 1)}"
+    if layout.stages > layers:
+        raise UsageError(
+            f"layout.stages={layout.stages}, but {has}, and each stage needs one. Set "
+            f"layout.stages to {layers} or less."
+        )
+    if layout.stage_layers and (total := sum(layout.stage_layers)) != layers:
+        raise UsageError(
+            f"layout.stage_layers={layout.stage_layers} adds up to {total}, but {has}. Correct it, "
+            "or leave it out for a cut that is balanced by cost."
+        )
 
 
 @dataclass
@@ -81,6 +97,8 @@ class TrainConfig(Config):
         super().validate()
         loop = self.train
         check_batch(loop.global_batch, loop.micro_batch, self.layout.replicas, "train.")
+        if self.model.name is None:
+            check_stages(self.layout, self.model.layers, "the built-in Llama (model.layers)")
         for index, fault in enumerate(self.faults.inject):
             key = f"faults.inject[{index}].step"
             reached = (fault.step or 0) < loop.steps

@@ -77,13 +77,12 @@ class Recipe:
             clip=config.optim.clip,
         ):
             with step:
-                for batch in step.batches:
-                    step.backward(loss_of(batch))
+                step.run(loss_of)
             if not step.committed:
                 continue
             done = step.index + 1
             if job.is_leader and (step.index % loop.log_every == 0 or done == loop.steps):
-                degrees = ",".join(map(str, job.degrees))
+                degrees = ",".join("/".join(map(str, stages)) for stages in job.stage_degrees)
                 line = f"step {step.index:>4}/{loop.steps}  loss {step.loss:.4f}  degrees {degrees}"
                 goodput = job.goodput
                 _say(line if math.isnan(goodput) else f"{line}  goodput {goodput:.1%}")

@@ -7,13 +7,13 @@ from ntp.goodput.account import report
 
 
 class Log:
-    def __init__(self, replicas=2, tp=3, name="run", spares=0, gpu=None):
+    def __init__(self, replicas=2, tp=3, name="run", spares=0, gpu=None, stages=1):
         self.dir = Path(name)
         self.dir.mkdir(exist_ok=True)
         self.path = self.dir / "events.jsonl"
         self.replicas, self.tp, self.spares, self.gpu = replicas, tp, spares, gpu
         self.now = self.began = 1_800_000_000.0
-        self.out = set()
+        self.stages, self.out = stages, set()
 
     def write(self, kind, after=0.0, /, **fields):
         self.now += after
@@ -23,21 +23,28 @@ class Log:
 
     def start(self, after=0.0, startup=4.0, step=0):
         layout = {"replicas": self.replicas, "tp": self.tp, "spares": self.spares}
+        layout |= {"stages": self.stages} if self.stages > 1 else {}  # as in the last release
+        groups = range(self.replicas * self.stages)
+        self.groups = [range(group * self.tp, (group + 1) * self.tp) for group in groups]
         config = {"layout": layout, "recovery": {"hang_timeout_s": 120}}
         self.write("start", after, format=1, job=f"j{self.now:.0f}", dir="run", config=config)
-        for worker in range(self.replicas * self.tp + self.spares):
+        for worker in range(len(groups) * self.tp + self.spares):
             self.write("worker", worker=worker, incarnation=0, pid=1, gpu=self.gpu)
         self.generation, self.out, self.index = -1, set(), step
         return self.layout(startup, "start", restored="checkpoint" if step else None)
 
     def layout(self, after, reason, back=0, **fields):
         self.generation, self.index = self.generation + 1, self.index - back
-        rows = (range(r * self.tp, (r + 1) * self.tp) for r in range(self.replicas))
-        seats = [[None if worker in self.out else worker for worker in row] for row in rows]
-        self.degrees = [self.tp - row.count(None) for row in seats]
-        spares = [self.replicas * self.tp + spare for spare in range(self.spares)]
+        groups = [[None if w in self.out else w for w in group] for group in self.groups]
+        chains = [groups[at : at + self.stages] for at in range(0, len(groups), self.stages)]
+        seats = [[worker for group in chain for worker in group] for chain in chains]
+        by_stage = [[self.tp - group.count(None) for group in chain] for chain in chains]
+        self.degrees = list(map(min, by_stage))
+        self.by_stage = {"stage_degrees": by_stage} if self.stages > 1 else {}
+        spares = [len(groups) * self.tp + spare for spare in range(self.spares)]
         usual = {"generation": self.generation, "degrees": self.degrees, "reason": reason}
         usual |= {"step": self.index, "lost_steps": back, "moved_bytes": 0, "restored": None}
+        usual |= self.by_stage
         return self.write("layout", after, **usual | {"seats": seats, "idle": spares} | fields)
 
     def steps(self, count, seconds=1.0, tokens=5, gap=0.0, **spent):
@@ -45,7 +52,7 @@ class Log:
             fields = {"step": self.index, "loss": 2 + 6 / (1 + self.index / 40), "grad_norm": 1.0}
             fields |= {"tokens": tokens, "samples": 1, "degrees": self.degrees, "skipped": False}
             after = gap + seconds + sum(spent.values())
-            self.write("step", after, **fields, productive_s=seconds, **spent)
+            self.write("step", after, **fields, **self.by_stage, productive_s=seconds, **spent)
             self.index += 1
         return self
 
@@ -65,6 +72,12 @@ class Log:
         self.out.remove(worker)
         self.write("worker", worker=worker, incarnation=1, pid=1, gpu=self.gpu)
         return self.layout(pause, f"worker {worker} returned", moved_bytes=1000)
+
+    def swap(self, stage, one, other):
+        """Two replicas exchange their groups of that stage, from the next layout on."""
+        a, b = (replica * self.stages + stage for replica in (one, other))
+        self.groups[a], self.groups[b] = self.groups[b], self.groups[a]
+        return self
 
     def boost(self, workers, limit_w=650, simulated=False):
         workers, driver = list(workers), "simulated" if simulated else "nvml"

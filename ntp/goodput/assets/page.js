@@ -49,8 +49,9 @@ function drawFigures() {
 function drawPlots() {
   const [scale, name] = unit();
   const x = (times) => times.map((time) => time / scale);
-  const { steps, degrees, incidents } = view;
-  const replicas = Math.max(1, ...degrees.values.map((row) => row.length));
+  const { steps, stages, degrees, incidents } = view;
+  const groups = Math.max(1, ...degrees.values.map((row) => row.length)); // each stage of each replica
+  const rows = [...Array(groups).keys()];
   const tp = Math.max(1, ...view.moments.map((moment) => moment.tp));
   const line = (yaxis, times, y, color, shape, label, more) => ({
     yaxis, x: x(times), y, mode: "lines", line: { color, shape, width: 1.5 },
@@ -62,19 +63,20 @@ function drawPlots() {
   };
   const note = view.simulated ? " (simulated)" : "";
   const panels = [["Tokens a second; dotted, the healthy rate", 140], ["Loss", 130]];
-  panels.push(["Degree of each replica", Math.min(260, Math.max(50, 13 * replicas))]);
+  panels.push([`Degree of each replica${stages > 1 ? "/stage" : ""}`, Math.min(260, Math.max(50, 13 * groups))]);
   const traces = [
     line("y", [0, ...steps.at], [steps.rate[0], ...steps.rate], BLUE, "vh", "%{y:,.4r} tokens a second"),
     line("y", [0, view.span], [view.healthy_rate, view.healthy_rate], GREY, "linear", "",
       { hoverinfo: "skip", hovertemplate: null, line: { color: GREY, dash: "dot", width: 1 } }),
     line("y2", steps.at, steps.loss, INK, "linear", "step %{text}: loss %{y:.4f}", { text: steps.step }),
     {
-      type: "heatmap", yaxis: "y3", x: x([...degrees.at, view.span]), y: [...Array(replicas).keys()],
-      z: [...Array(replicas).keys()].map((r) => degrees.values.map((row) => row[r] ?? 0)),
-      zmin: 0, zmax: tp, ygap: replicas > 40 ? 0 : 1, showscale: false, colorscale: degreeColors(tp),
-      hovertemplate: "replica %{y}: degree %{z}<extra></extra>",
+      type: "heatmap", yaxis: "y3", x: x([...degrees.at, view.span]), y: rows,
+      z: rows.map((r) => degrees.values.map((row) => row[r] ?? 0)),
+      zmin: 0, zmax: tp, ygap: groups > 40 ? 0 : 1, showscale: false, colorscale: degreeColors(tp),
+      text: rows.map((r) => Array(degrees.at.length).fill(groupName(r, stages))),
+      hovertemplate: "%{text}: degree %{z}<extra></extra>",
     },
-    degreeLabels(tp, replicas, scale),
+    degreeLabels(tp, groups, scale),
   ];
   if (view.draw.at.length) {
     traces.push(held(`y${panels.push(["Power drawn by all GPUs, W", 70])}`, view.draw, INK, "%{y:,.0f} W"));
@@ -83,7 +85,7 @@ function drawPlots() {
     const axis = `y${panels.push([`Power limits above the usual, summed, W${note}`, 60])}`;
     traces.push(held(axis, view.boost, BLUE, `+%{y:,.0f} W${note}`, { fill: "tozeroy" }));
   }
-  const layout = plotLayout(panels, replicas, scale, name);
+  const layout = plotLayout(panels, groups, scale, name);
   const opacity = Math.max(0.12, Math.min(0.6, 15 / view.marks.length));
   for (const [yaxis, overlaying] of [["y8", "y"], ["y9", "y2"]]) {
     layout[`yaxis${yaxis[1]}`] = { overlaying, range: [0, 1], visible: false, fixedrange: true };
@@ -100,22 +102,26 @@ function drawPlots() {
   Plotly.react("plots", traces, layout, { displayModeBar: false, responsive: true, showTips: false });
 }
 
+function groupName(group, stages) {
+  return `replica ${Math.floor(group / stages)}${stages > 1 ? `, stage ${group % stages}` : ""}`;
+}
+
 function degreeColors(tp) {
   const short = Math.max(0.5, 1 - 1 / tp); // one worker short must stand out at any degree
   return [[0, "#566373"], [short / 2, RED], [short, "#f5b82e"], [1, "#cde8d6"]];
 }
 
-function degreeLabels(tp, replicas, scale) {
+function degreeLabels(tp, groups, scale) {
   const { at, values } = view.degrees;
   const labels = { yaxis: "y3", mode: "text", hoverinfo: "skip", x: [], y: [], text: [], textfont: { size: 10 } };
-  for (let replica = 0; replica < replicas && replicas <= 20; replica++) {
+  for (let group = 0; group < groups && groups <= 20; group++) {
     for (let from = 0, to = 1; to <= at.length; to++) {
-      const degree = values[from][replica], stop = at[to] ?? view.span;
-      if (to < at.length && values[to][replica] === degree) continue;
-      const worthSaying = Number.isInteger(degree) && degree > 0 && (degree < tp || replicas <= 4);
+      const degree = values[from][group], stop = at[to] ?? view.span;
+      if (to < at.length && values[to][group] === degree) continue;
+      const worthSaying = Number.isInteger(degree) && degree > 0 && (degree < tp || groups <= 4);
       if (worthSaying && stop - at[from] > view.span / 40) {
         labels.x.push((at[from] + stop) / 2 / scale);
-        labels.y.push(replica);
+        labels.y.push(group);
         labels.text.push(String(degree));
       }
       from = to;
@@ -124,7 +130,7 @@ function degreeLabels(tp, replicas, scale) {
   return labels;
 }
 
-function plotLayout(panels, replicas, scale, name) {
+function plotLayout(panels, groups, scale, name) {
   const gap = 28, total = panels.reduce((sum, [, height]) => sum + height + gap, 0);
   const axis = { gridcolor: "#eceff3", zeroline: false, fixedrange: true, nticks: 4 };
   const layout = {
@@ -146,8 +152,15 @@ function plotLayout(panels, replicas, scale, name) {
     top = domain[0];
   });
   Object.assign(layout.yaxis3, {
-    range: [replicas - 0.5, -0.5], dtick: Math.ceil(replicas / 8), tick0: 0, showgrid: false,
+    range: [groups - 0.5, -0.5], dtick: Math.ceil(groups / 8), tick0: 0, showgrid: false,
   });
+  const { stages } = view;
+  if (stages > 1) {
+    const every = groups <= 20 ? 1 : stages * Math.ceil(groups / stages / 8);
+    const tickvals = [...Array(groups).keys()].filter((group) => group % every === 0);
+    const ticktext = tickvals.map((group) => `${Math.floor(group / stages)}/${group % stages}`);
+    Object.assign(layout.yaxis3, { tickmode: "array", tickvals, ticktext });
+  }
   return layout;
 }
 
@@ -156,11 +169,13 @@ function drawGrid() {
   const index = chosen === null ? moments.length - 1 : Math.max(0, moments.findLastIndex((m) => m.time <= chosen));
   Object.assign($("slider"), { max: moments.length - 1, value: index, hidden: moments.length < 2 });
   if (index < 0) return;
-  const { time, replicas, tp, size, states, owners } = moments[index];
+  const { time, replicas, stages, tp, size, states, owners } = moments[index];
   const [scale, name] = unit();
   const latest = view.ended ? "at the end" : "now";
   $("moment").textContent = index === moments.length - 1 ? latest : `at ${(time / scale).toFixed(1)} ${name}`;
-  const numbered = tp <= 16 && replicas <= 16, counts = {}, seated = new Set(), cells = [];
+  // A replica's stages stand side by side, or each in a row of its own where that would be too wide.
+  const across = stages * tp <= 64 ? stages : 1, width = across * tp, rows = (replicas * stages) / across;
+  const numbered = tp <= 16 && width <= 32 && rows <= 16, counts = {}, seated = new Set(), cells = [];
   const cell = (worker) => {
     const state = states[worker] ?? "healthy";
     const made = element("div", `cell ${state}`, numbered ? String(worker) : "");
@@ -170,8 +185,14 @@ function drawGrid() {
   };
   const label = (text) => Object.assign(element("div", "label", text), { style: "grid-column: 1" });
   const moved = new Set(Object.values(owners));
-  for (let seat = 0; seat < replicas * tp; seat++) {
-    if (seat % tp === 0) cells.push(label(`${tp > 8 ? "replica " : ""}${seat / tp}`));
+  for (let stage = 0; stage < across && across > 1; stage++) {
+    const style = `grid-column: ${2 + stage * (tp + 1)} / span ${tp}`;
+    cells.push(Object.assign(element("div", "label", `stage ${stage}`), { style }));
+  }
+  for (let seat = 0; seat < replicas * stages * tp; seat++) {
+    const row = seat / width;
+    if (seat % width === 0) cells.push(label(width > 8 ? groupName(row, stages / across) : String(row)));
+    else if (seat % tp === 0) cells.push(element("div", "")); // the gap between two stages
     const worker = owners[seat] ?? (moved.has(seat) ? null : seat);
     seated.add(worker);
     cells.push(worker === null ? element("div", "") : cell(worker));
@@ -181,9 +202,10 @@ function drawGrid() {
     if (spares++ % tp === 0) cells.push(label("spare"));
     cells.push(cell(worker));
   }
-  document.querySelector("main").className = tp > 8 || replicas > 6 ? "wide" : "";
+  document.querySelector("main").className = width > 8 || across > 2 || rows > 6 ? "wide" : "";
   $("grid").className = numbered ? "numbered" : "";
-  $("grid").style.gridTemplateColumns = `max-content repeat(${tp}, minmax(${numbered ? 28 : 12}px, 44px))`;
+  const group = `repeat(${tp}, minmax(${numbered ? 28 : 12}px, 44px))`;
+  $("grid").style.gridTemplateColumns = `max-content ${Array(across).fill(group).join(" 10px ")}`;
   fill("grid", cells);
   fill("legend", STATES.map((state) =>
     element("span", "", element("span", `cell ${state}`), `${counts[state] ?? 0} ${state}`)));
