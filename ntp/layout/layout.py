@@ -66,6 +66,7 @@ class Layout:
     """Which workers compute which units, and how many samples each replica takes."""
 
     replicas: tuple[Replica, ...] = ()
+    parked_stages: int = 0  # how many stages there are, if all replicas are parked
 
     @cached_property
     def degrees(self) -> tuple[int, ...]:
@@ -73,7 +74,7 @@ class Layout:
 
     @cached_property
     def stage_degrees(self) -> tuple[tuple[int, ...], ...]:
-        parked = (0,) * max((len(replica.groups) for replica in self.replicas), default=0)
+        parked = (0,) * max([self.parked_stages, *(len(r.groups) for r in self.replicas)])
         return tuple(tuple(len(g.workers) for g in r.groups) or parked for r in self.replicas)
 
     @cached_property

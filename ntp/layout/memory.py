@@ -1,6 +1,7 @@
 """A worker's budget of memory, and what counts against it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from ntp.layout.units import Geometry, Share
 
@@ -16,6 +17,16 @@ class Activations:
         counts = zip(geometry.item_counts(share), self.item_bytes, strict=False)
         return self.whole_bytes + round(sum(count * size for count, size in counts))
 
+    def __or__(self, other: "Activations") -> "Activations":
+        """The larger of each figure."""
+        sizes = zip_longest(self.item_bytes, other.item_bytes, fillvalue=0.0)
+        return Activations(max(self.whole_bytes, other.whole_bytes), tuple(map(max, sizes)))
+
+
+def largest(a: tuple[Activations, ...], b: tuple[Activations, ...]) -> tuple[Activations, ...]:
+    """Stage by stage."""
+    return tuple(x | y for x, y in zip_longest(a, b, fillvalue=Activations(0)))
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -24,9 +35,12 @@ class Memory:
     transfer_bytes: int  # buffers that exist only during a reshard
     activations: tuple[Activations, ...] = ()  # by stage, once they are known
 
+    def grown(self, activations: tuple[Activations, ...]) -> "Memory":
+        return replace(self, activations=largest(self.activations, activations))
+
     def too_small(self, need_bytes: int) -> str:
         what = "weights, gradients and optimizer state"
-        if any(stage.whole_bytes for stage in self.activations):
+        if any(stage.whole_bytes or any(stage.item_bytes) for stage in self.activations):
             what = "weights, gradients, optimizer state and activations"
         return (
             f"No replica fits in memory: a worker would need {need_bytes / 2**30:.3g} GiB for "

@@ -32,6 +32,7 @@ class Planner:
     speeds: Mapping[int, float] = field(default_factory=dict)  # of the workers that are slow
     paces: Mapping[tuple[int, ...], float] = field(default_factory=dict)  # costs, by workers
     links: Links = field(default_factory=Links)
+    lenient: bool = False  # activations alone rule out no healthy group, nor a stage's last one
 
     def layout(self, seats: Mapping[int, Seat], held: Mapping[int, Holding]) -> Layout:
         """Lay the model out on as many replicas as those seated workers can form; park the rest."""
@@ -52,7 +53,7 @@ class Planner:
             usable, most = [x or groups for x, groups in zip(usable, fitting, strict=True)], 1
         chains = pack(
             [{r: self._weakness(group) for r, group in groups.items()} for groups in usable],
-            [{r: x.workers[0] not in held for r, x in groups.items()} for groups in usable],
+            [{r: self._lacks(x, held) for r, x in groups.items()} for groups in usable],
             most,
         )
         replicas = [PARKED] * grid.replicas
@@ -62,6 +63,10 @@ class Planner:
                 tuple(x[r] if r == index else replace(x[r], origin=r) for x, r in chain)
             )
         return self.dealt(replicas)
+
+    def parked(self) -> Layout:
+        """The layout in which nobody trains."""
+        return Layout((PARKED,) * self.geometry.grid.replicas, self.geometry.grid.stages)
 
     def dealt(self, replicas: Sequence[Replica]) -> Layout:
         """A layout of those replicas, with the global batch shared out among them."""
@@ -125,12 +130,20 @@ class Planner:
         if min(speeds) == max(speeds):
             return even
         weighted = replace(even, shares=balance(geometry, columns, has, speeds, stage))
-        fits = self.memory is None or self.peak_bytes(weighted, held) <= self.memory.limit_bytes
-        return weighted if fits and self.estimate(weighted) < self.estimate(even) else even
+        pays = self.estimate(weighted) < self.estimate(even)
+        return weighted if pays and self.fits(weighted, held) else even
 
     @cached_property
     def _all_columns(self) -> tuple[int, ...]:
         return tuple(range(self.geometry.tp))
+
+    def fits(self, group: StageGroup, held: Mapping[int, Holding]) -> bool:
+        judge = self._without_activations if self.lenient and group.shares is None else self
+        return self.memory is None or judge.peak_bytes(group, held) <= self.memory.limit_bytes
+
+    @cached_property
+    def _without_activations(self) -> "Planner":
+        return replace(self, memory=self.memory and replace(self.memory, activations=()))
 
     def peak_bytes(self, group: StageGroup, held: Mapping[int, Holding]) -> int:
         """The memory of the fullest worker. Old copies stay until a commit, so both count."""
@@ -164,10 +177,19 @@ class Planner:
         groups = {r: self._group(stage, columns, held) for r, columns in seated.items()}
         if self.memory is None:
             return groups
-        needs = {r: self.peak_bytes(group, held) for r, group in groups.items()}
-        if min(needs.values()) > self.memory.limit_bytes:
-            raise NoLayoutError(self.memory.too_small(min(needs.values())))
-        return {r: groups[r] for r, need in needs.items() if need <= self.memory.limit_bytes}
+        if fitting := {r: group for r, group in groups.items() if self.fits(group, held)}:
+            return fitting
+        judge = self._without_activations if self.lenient else self
+        needs = {r: judge.peak_bytes(group, held) for r, group in groups.items()}
+        possible = [r for r, need in needs.items() if need <= self.memory.limit_bytes]
+        if not possible:
+            raise NoLayoutError((judge.memory or self.memory).too_small(min(needs.values())))
+        likeliest = min(possible, key=lambda r: (-len(seated[r]), self._lacks(groups[r], held)))
+        return {likeliest: groups[likeliest]}
+
+    def _lacks(self, group: StageGroup, held: Mapping[int, Holding]) -> bool:
+        """Whether it must fetch all its state before it can train."""
+        return not any(any(held[w].weights) for w in group.workers if w in held)
 
     def _weakness(self, group: StageGroup) -> Weakness:
         """With no boost: one that is packed away needs none, or is chained to others that do."""

@@ -4,8 +4,8 @@ Without spares, each worker has its default seat. A spare takes a vacant seat an
 worker that it replaced comes back as the spare, and its return moves nothing.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from ntp.layout.grid import Grid, Seat
@@ -13,7 +13,9 @@ from ntp.layout.layout import Layout
 
 Seats = dict[int, Seat]  # by worker
 Domain = int | str  # a host, or GPUs that share NVLink
-_Domains = dict[tuple[int, int], set[Domain | None]]  # by replica and stage
+_Group = tuple[int, int]  # a replica and a stage
+_Domains = dict[_Group, set[Domain | None]]
+_Pools = dict[Domain | None, list[int]]  # the workers that have no seat
 
 
 def first_order(grid: Grid, domains: Mapping[int, Domain], workers: int) -> list[int]:
@@ -45,7 +47,7 @@ class Seating:
             return seats
         allowed = self._allowed_domains(seats)
         taken = set(seats.values())
-        idle: dict[Domain | None, list[int]] = defaultdict(list)
+        idle: _Pools = defaultdict(list)
         for worker in sorted(w for w in available if w not in seats):
             seat, domain = self.homes.get(worker), self.domains.get(worker)
             if seat is not None and seat not in taken and domain in allowed[seat[:2]]:
@@ -55,18 +57,46 @@ class Seating:
                 idle[domain].append(worker)
         if not idle:
             return seats
-        vacant: dict[tuple[int, int], list[Seat]] = defaultdict(list)
+        vacant: dict[_Group, list[Seat]] = defaultdict(list)
         for seat in self.grid.seats:
             if seat not in taken:
                 vacant[seat[:2]].append(seat)
-        for group, places in sorted(vacant.items(), key=lambda entry: len(entry[1])):
+        return seats | dict(self._seat_spares(idle, vacant, allowed))
+
+    def _seat_spares(
+        self, idle: _Pools, vacant: dict[_Group, list[Seat]], allowed: _Domains
+    ) -> Iterator[tuple[int, Seat]]:
+        """First in the stages that have nobody, then in the groups that lack the fewest. Groups
+        that are gone come last, and of those the ones whose stage has the fewest left."""
+        tp, replicas = self.grid.tp, self.grid.replicas
+        gone = [group for group, places in vacant.items() if len(places) == tp]
+        missing = Counter(stage for _, stage in gone)
+        empty = {stage for stage, count in missing.items() if count == replicas}
+
+        def take(group: _Group, most: int) -> list[tuple[int, Seat]]:
+            places = vacant.pop(group)
             pools = [pool for domain, pool in idle.items() if domain in allowed[group]]
-            if len(places) == self.grid.tp:  # a group that is gone may start anew in any domain
-                pools = [pool for pool in idle.values() if len(pool) >= len(places)][:1] or pools
+            if len(places) == tp:  # a group that is gone may start anew in any domain
+                pools = [pool for pool in idle.values() if len(pool) >= tp][:1] or pools
+            del places[most:]
+            taken = []
             for pool in pools:
                 while pool and places:
-                    seats[pool.pop(0)] = places.pop(0)
-        return seats
+                    taken.append((pool.pop(0), places.pop(0)))
+            return taken
+
+        for group in gone:
+            if group[1] in empty:
+                if taken := take(group, max(1, sum(map(len, idle.values())) // len(empty))):
+                    empty.remove(group[1])
+                    missing[group[1]] -= 1
+                yield from taken
+        urgency = dict.fromkeys(vacant, 0)
+        for group in filter(vacant.__contains__, gone):
+            urgency[group] = missing[group[1]]
+            missing[group[1]] -= 1
+        for group in sorted(vacant, key=lambda group: (len(vacant[group]), -urgency[group])):
+            yield from take(group, tp)
 
     def _allowed_domains(self, seats: Seats) -> _Domains:
         """Those that each group began in, unless it has since moved to another."""

@@ -8,27 +8,32 @@ beat 0 1 [progress=5] [waiting] [steady] | drain 3 | restore 3 | preempt | saved
 prepared 0 1 [group=name:size] [proposal=1] | sealed [error] | delivered 0 votes=5 [returned]
 `saved` may add generation=1 and of=3, its writers; `finished` may add `altered`.
 A report may add snapshot=step:slot, or unreadable.
+measured 0 bytes=50 [stage=1] | `ready` may add memory=900 | takeover: a new controller
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from ntp.config.loading import resolve
 from ntp.control.controller.controller import Controller
+from ntp.control.controller.log_events import History
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Answer, Boost, Discard, Log, Seal
 from ntp.layout.grid import Grid
+from ntp.layout.memory import Activations, Memory
 from ntp.layout.units import Geometry, Holding, Space
-
-SPACES = (Space("replicated", 1, 1), Space("heads", 12, 100))
 
 
 class Scenario:
     def __init__(self, overrides):
         self.config = resolve(overrides)
         self.controller = Controller(self.config, 0)
-        self.geometry = Geometry(SPACES, Grid(self.config.layout.replicas, self.config.layout.tp))
+        layout = self.config.layout
+        heads = (Space("heads", 12, 100, stages=(stage,)) for stage in range(layout.stages))
+        self.spaces, self.sizes = (Space("replicated", 1, 1), *heads), (1, *[10] * layout.stages)
+        self.geometry = Geometry(self.spaces, Grid(layout.replicas, layout.tp, layout.stages))
         self.now, self.sealing = 0, []
         self.lives = dict.fromkeys(range(self.config.layout.workers), 0)
         self.held = {worker: self.geometry.built_by(worker) for worker in self.lives}
@@ -37,6 +42,12 @@ class Scenario:
         verb, *words = line.split()
         options = dict((word + "=").split("=")[:2] for word in words if not word.isdigit())
         workers = list(self.lives) if "all" in options else [int(w) for w in words if w.isdigit()]
+        if verb == "takeover":
+            record = self.controller.record
+            record = m.decode(m.encode(replace(record, term=record.term + 1)))
+            history = History(self.controller.status()["step"])
+            self.controller = Controller(self.config, self.now, (), record, history)
+            return
         if verb == "wait":
             self.now += workers[0]
         simple = {
@@ -58,14 +69,18 @@ class Scenario:
         votes = int(options.get("votes", record.progress.votes))
         step = int(options.get("step", votes))
         if verb == "ready":
-            shape = m.JobShape(SPACES, 100, int(options.get("count", 9)), 12)
+            shape = m.JobShape(self.spaces, 100, int(options.get("count", 9)), 12)
             digests = (
                 (
                     f"column {self.geometry.grid.default_seat(worker).column}",
                     options.get("weights", 0),
                 ),
             )
-            return m.Ready(*who, shape, digests, (1, 10))
+            memory = Memory(int(options["memory"]), self.sizes, 0) if "memory" in options else None
+            return m.Ready(*who, shape, digests, self.sizes, memory)
+        if verb == "measured":  # for each head
+            sizes = (0, *[int(options["bytes"])] * self.config.layout.stages)
+            return m.Measured(*who, int(options.get("stage", 0)), Activations(0, sizes))
         if verb == "report":
             if votes > record.progress.votes and worker in record.layout.workers:
                 self.held[worker] = record.layout.holding(self.geometry, worker)
@@ -77,7 +92,7 @@ class Scenario:
                 m.Progress(votes, step),
                 self.held[worker],
                 "boundary" in options,
-                (1, 10),
+                self.sizes,
                 ((name, *map(int, counts)),) if name else (),
                 "it failed" if options.keys() & {"error", "unreadable"} else None,
                 self.result(step - 1) if step else None,
@@ -137,7 +152,10 @@ class Scenario:
                 "warning": "warn: {message}",
                 "end": "end {exit_code}: {reason:.70}",
             }
-            return shown[action.event].format(**action.fields).rstrip()
+            fields = action.fields
+            if action.event == "layout" and self.config.layout.stages > 1:
+                fields = fields | {"degrees": fields["stage_degrees"]}
+            return shown[action.event].format(**fields).rstrip().replace("\n", " ")
         record = m.decode(m.encode(action.record))
         assert record == action.record
         self.held.update((worker, Holding.of(share)) for worker, share in record.resets)
@@ -150,6 +168,8 @@ class Scenario:
             more = f"; back to the {record.restore.kind} of step {record.restore.step}"
         if record.proposal and record.state == m.RUN:
             more += f"; proposal {record.proposal.number}: {record.proposal.layout.degrees}"
+        if record.state == m.RUN and self.config.layout.stages > 1 and not record.proposal:
+            more += f"; chains {[list(replica.workers) for replica in record.layout.replicas]}"
         more += "; to save and end" * record.saves_only
         more += "" if record.final_votes is None else f"; last vote {record.final_votes}"
         return f"publish {record.generation} {record.state}, leader {record.leader}{more}"

@@ -72,6 +72,10 @@ class Invariants:
             condemned = (archive.generation, archive.step) in self._condemned
             assert not condemned, "the job went back to a state that failed its audit"
         self.world.seen["a regrouping"] += record.regroup
+        self.world.seen["all were parked"] += not record.layout.groups
+        self.world.seen["a chained group"] += any(
+            x.origin is not None for x in record.layout.groups
+        )
         for process in self.world.workers.values():
             if process.who in record.members and process.record.generation == before.generation:
                 assert process.progress.votes <= record.progress.votes, "a commit was undone"

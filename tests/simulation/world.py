@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from ntp.config.settings import Config
 from ntp.control.controller.controller import Controller
-from ntp.control.controller.log_events import History
+from ntp.control.controller.log_events import History, next_to_log
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Log, Publish, Seal
 from ntp.control.protocol.outbox import Outbox, outlives_sender
@@ -22,13 +22,18 @@ from ntp.layout.units import Geometry, Space
 from tests.simulation.invariants import Invariants
 from tests.simulation.worker import Worker
 
-SPACES = (
-    Space("replicated", 1, 1),
-    Space("heads", 6, 100),
-    Space("kv heads", 2, 10, follows=1),
-)
 FAULTS = ("kill", "freeze", "hang", "flip", "drain", "controller", "stall", "host", "partition")
+SHAPES = (1, 2), (1, 3), (2, 1), (2, 2), (2, 3), (3, 1), (3, 2)  # replicas and degree
 CALM_BY_S, END_BY_S = 60, 1500
+
+
+def spaces(stages, tied):
+    found = [Space("replicated", 1, 1)]
+    for stage in range(stages):
+        found.append(Space("heads", 6, 100, stages=(stage,)))
+        found.append(Space("kv heads", 2, 10, follows=len(found) - 1, stages=(stage,)))
+        found += [Space("norms", 1, 1, stages=(stage,), replicated=True)] * (stages > 1)
+    return (*found, *[Space("rows", 5, 50, stages=tuple(sorted({0, stages - 1})))] * tied)
 
 
 class Sender:
@@ -53,7 +58,7 @@ class Driver:
     def __init__(self, world, host, record):
         self.world, self.host, self.term = world, host, record.term
         self.alive, self.stalled, self.fatal_in = True, False, None
-        history = History(world.invariants.next_step)
+        history = History(next_to_log(world.log, record.generation))
         self.controller = Controller(world.config, world.now, world.checkpoints, record, history)
         self.todo, self.lost_s = deque(), 0.0
         left = world.inboxes.pop(self.term - 1, ())
@@ -80,6 +85,7 @@ class Driver:
         elif isinstance(action, Publish):
             world.publish(action.record)
         elif isinstance(action, Log) and not deposed:  # its file has been replaced
+            world.log.append({"event": action.event, **action.fields})
             world.invariants.logged(action.event, action.fields)
         elif isinstance(action, Seal):
             world.invariants.sealed(action.archive)
@@ -157,7 +163,9 @@ class World:
         self.fenced = fenced
         self.config = config = Config()
         layout, recovery = config.layout, config.recovery
-        layout.replicas, layout.tp = rng.choice([(1, 2), (1, 3), (2, 1), (2, 2), (2, 3), (3, 2)])
+        layout.replicas, layout.tp = rng.choice(SHAPES)
+        layout.stages = rng.choice([1, 1, 2, 2, 3] if layout.workers < 6 else [1, 1, 1, 2])
+        layout.min_tp = rng.choice([None, None, layout.tp])
         layout.spares = rng.choice([0, 0, 1, 2])
         config.reshard.mode = rng.choice(["overlapped", "overlapped", "blocking"])
         config.snapshot.every = rng.choice([None, 0, 1, 3])
@@ -168,11 +176,13 @@ class World:
         self.steps, self.calls = rng.randint(3, 9), rng.choice(["never", "committed", "always"])
         self.breaks = rng.random() < 0.2  # after `steps`, out of a longer loop
         config.preemption.grace_s = 30
-        self.geometry = Geometry(SPACES, Grid(layout.replicas, layout.tp))
-        self.shape = m.JobShape(SPACES, 100, self.steps + self.breaks, 6)
+        model = spaces(layout.stages, tied=rng.random() < 0.5)
+        self.geometry = Geometry(model, Grid(layout.replicas, layout.tp, layout.stages))
+        self.shape = m.JobShape(model, 100, self.steps + self.breaks, 6)
 
         self.now, self._events, self._order = 0.0, [], itertools.count()
         self.record, self.inboxes = m.Record(), defaultdict(deque)
+        self.log = []
         self.seen = Counter()  # what this run reached
         self.invariants = Invariants(self)
         self.workers, self.lives, self.buffers = {}, Counter(), {}

@@ -5,6 +5,7 @@
     RUN   --all have built the proposal's groups, or are late with them; preemption--> PAUSE
     RUN, PAUSE --a worker is lost or hung, or a collective fails--> HALT
     PAUSE, HALT --every live member has reported--> RUN, in the next generation
+    HALT  --the survivors are inside a step, and form no replica--> PAUSE, with all parked
     any   --all have finished; a bug; no copy or archive of a unit is left--> ended, see `last_save`
 
 `handle` first notes what a message says, and then makes whichever transition is due. A recovery is
@@ -36,6 +37,7 @@ from ntp.control.protocol.commits import Commits, witnesses
 from ntp.control.protocol.member import LEFT_ALONE
 from ntp.control.tuning.saving_overhead import SavingOverhead
 from ntp.errors import StateLostError, UsageError
+from ntp.layout.memory import Activations, largest
 from ntp.layout.planner import Planner
 from ntp.layout.units import Geometry
 
@@ -94,7 +96,7 @@ class Controller:
             "generation": self.record.generation,
             "degrees": self.record.layout.degrees,
             "stage_degrees": self.record.layout.stage_degrees,
-            "leader": self.record.leader,
+            "leader": self.record.leader if self.record.layout.groups else None,
             "checkpoint": self._restore_points.saved_step,
             "workers": self._roster.states(self.record.layout, self._sources()),
         }
@@ -111,7 +113,7 @@ class Controller:
             if ending := self.record.notes.ending:
                 self._end(*self._last_save.end(ending, explain.NO_COPY))
             else:
-                self._fail(m.Failed(self._diagnosis.end_reason(error), saves=True))
+                self._fail(m.Failed(self._diagnosis.end_reason(self.record, error), saves=True))
         else:
             return True
         return False
@@ -176,8 +178,11 @@ class Controller:
         verdict = next_generation.verdict(self.record, reports.values())
         last_steps = (report.last_step for report in reports.values())
         self._log_steps(self._commits.decided(verdict.step, last_steps))
+        cut_off = roster.cut_off()
         if not diagnosis.conclude(self.record, reports, verdict, self._commits.next, self._actions):
             return
+        if roster.cut_off() - cut_off:
+            self._last_loss_at, roster.may_heal = self._now, True
         fallback = self._restore_points.best()
         waits, tainted = self._restore_points.better_is_near(self._now), diagnosis.tainted
         try:
@@ -227,6 +232,8 @@ class Controller:
             )
             if not (record.regroup or record.saves_only):
                 self._actions += self._tuner.begin(planner, record.layout)
+        recovered = record.layout.groups and record.restore is None
+        record = record.noting(losses=() if recovered else diagnosis.open_losses(self.record))
         self.record, self._reports = record.noting(speeds=tuple(planner.speeds.items())), {}
         self._commits.next = record.progress.step
         roster.begin(record)
@@ -380,6 +387,9 @@ class Controller:
                     self._log("warning", message=warning)
             case m.Timed() if message.generation == generation:
                 self._take_times(message)
+            case m.Measured():
+                unknown = (Activations(0),) * message.stage
+                self._take_activations((*unknown, message.activations))
             case m.Interlude() if message.generation == generation:
                 self._log("interlude", time=message.time, **dict(message.spent))
             case m.Finished():
@@ -403,7 +413,9 @@ class Controller:
         if self._first is None or self.planner is None:
             geometry = Geometry(ready.shape.spaces, roster.grid, ready.shape.stage_work)
             rules = config.layout.lowest_degree, config.batch.policy, ready.memory
-            self._first, self.planner = ready, Planner(geometry, ready.shape.global_batch, *rules)
+            self._first = ready
+            self.planner = Planner(geometry, ready.shape.global_batch, *rules, lenient=True)
+            self._take_activations(())
         if ready.shape != self._first.shape:
             raise UsageError(explain.disagreement(self._first, ready))
         roster.locate(ready)
@@ -455,6 +467,14 @@ class Controller:
             if self._tuner.reason:
                 self._consider_pause()
 
+    def _take_activations(self, measured: tuple[Activations, ...]) -> None:
+        """They count from the next layout on."""
+        known = largest(self.record.notes.activations, measured)
+        self.record = self.record.noting(activations=known)
+        planner = self.planner
+        if planner and planner.memory and (memory := planner.memory.grown(known)) != planner.memory:
+            self.planner = replace(planner, memory=memory)
+
     def _apply_health(self, report: m.HealthReport) -> None:
         """Act on a health verdict once: it is repeated to each new controller."""
         worker, applied = report.worker, dict(self.record.notes.ailments)
@@ -473,7 +493,7 @@ class Controller:
         if record.generation < 0 or record.final_votes is not None or not self.planner:
             return "The job is starting or ending. Try again when it trains."
         try:
-            next_generation.layout_on(self.planner, roster, roster.available() - {worker}, record)
+            next_generation.check_drain(self.planner, roster, worker, record)
         except StateLostError as error:
             return f"Worker {worker} cannot be drained. {error}"
         roster.bar([worker], m.DRAINED)
@@ -493,10 +513,12 @@ class Controller:
         quiet_s = now - self._last_loss_at
         if self.record.generation < 0:
             if quiet_s >= recovery.start_timeout_s:
-                raise StateLostError(explain.never_started(roster.unheard(), recovery))
+                missing = roster.unheard() or roster.absent()
+                raise StateLostError(explain.never_started(missing, recovery))
             return
         if quiet_s >= recovery.start_timeout_s:  # wait for them no longer
             roster.out |= dict.fromkeys(roster.awaited(), "lost")
+            roster.may_heal = False
         if quiet_s >= 2 * recovery.probe_timeout_s:
             self._diagnosis.give_up_probes()
         for worker in list(self._to_drain):
@@ -506,7 +528,7 @@ class Controller:
         for worker, why in liveness.hung(present, roster.active, now, hurried_s).items():
             self._evict(worker, why, silent_s=liveness.silent_s(worker, now))
         idle = self.record.state == m.HALT or roster.closing or self._all_finished()
-        if not idle and (deadlock := liveness.deadlock(roster.active)):
+        if roster.active and not idle and (deadlock := liveness.deadlock(roster.active)):
             # In a pause they may only be waiting for a parked worker's report.
             if self.record.final_votes is not None and self.record.state == m.RUN:
                 raise UsageError(LEFT_ALONE)
@@ -528,6 +550,7 @@ class Controller:
         self._actions += step_lines(results)
         if results and self.record.state != m.HALT:
             self._diagnosis.traceback = ""
+            self.record = self.record.noting(losses=())
 
     def _warn_of_late_losses(self) -> None:
         if losses := self._diagnosis.losses:

@@ -101,8 +101,8 @@ class Diagnosis:
         """The `reason` of the `layout` event. `tuning` is the tuner's, if it has one."""
         if record.generation == 0:
             return explain.change_reason(self.losses) or "start"
-        before, after = self._roster.active, set(record.layout.workers)
-        drained = {w for w in before - after if self._roster.barred.get(w) == m.DRAINED}
+        before, after = self._roster.last_active(), set(record.layout.workers)
+        drained = {w for w in before - after if after and self._roster.barred.get(w) == m.DRAINED}
         reports = () if self._finding else reports
         seats, homes = record.layout.places, self._roster.homes
         spares = {worker for worker in after - before if homes.get(worker) != seats[worker]}
@@ -113,8 +113,15 @@ class Diagnosis:
         reason = ", ".join(filter(None, [tuning, reason]))
         return self.deadlock or reason or ("stopping" if record.stop else "replanned")
 
-    def end_reason(self, error: StateLostError) -> str:
-        causes = ", ".join(filter(None, [self._finding, explain.change_reason(self.losses)]))
+    def open_losses(self, record: m.Record) -> tuple[tuple[int, str], ...]:
+        """Who was lost and why, in this generation and in any that it has yet to recover from."""
+        return tuple(
+            (dict(record.notes.losses) | {x.worker: x.reason for x in self.losses}).items()
+        )
+
+    def end_reason(self, record: m.Record, error: StateLostError) -> str:
+        losses = explain.name_losses(self.open_losses(record))
+        causes = ", ".join(filter(None, [self._finding, *losses]))
         return "\n".join(
             filter(None, [f"{causes}. {error}" if causes else str(error), self.traceback])
         )

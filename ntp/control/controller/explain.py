@@ -15,6 +15,10 @@ STILL_CORRUPT = (
     "That happened recovery.max_attempts times at one step, and no one worker can be blamed. Test "
     "those devices, and check that the loop changes parameters only through the optimizer."
 )
+LOST_AFTER_LOOP = (
+    "No replica is left for the code after the loop, and workers that have left the loop cannot "
+    "form another. Run the job again with the same run.dir."
+)
 NO_COPY = "no whole and sound copy was left"
 _MOST_NAMED = 8
 
@@ -26,6 +30,14 @@ def name_workers(workers: Iterable[int]) -> str:
     return f"worker{'s' if len(ordered) > 1 else ''} {names}{more}"
 
 
+def name_losses(losses: Collection[tuple[int, str]]) -> list[str]:
+    """A phrase for each reason."""
+    return [
+        f"{name_workers(worker for worker, why in losses if why == reason)} lost ({reason})"
+        for reason in dict.fromkeys(reason for _, reason in losses)
+    ]
+
+
 def change_reason(
     losses: Collection[Lost],
     reports: Collection[Report] = (),
@@ -33,10 +45,7 @@ def change_reason(
     spares: Collection[int] = (),
     drained: Collection[int] = (),
 ) -> str:
-    parts = [
-        f"{name_workers(x.worker for x in losses if x.reason == reason)} lost ({reason})"
-        for reason in dict.fromkeys(loss.reason for loss in losses)
-    ]
+    parts = name_losses([(loss.worker, loss.reason) for loss in losses])
     if not losses:  # after a loss, the survivors' errors are only its echo
         parts += [f"worker {r.worker}: {r.error}" for r in reports if r.error and not r.unreadable][
             :1

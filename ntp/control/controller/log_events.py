@@ -1,8 +1,9 @@
 """What the controller logs of steps and layouts."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Log
@@ -18,6 +19,20 @@ class History:
     snapshots: tuple[m.Archive, ...] = ()
 
 
+def next_to_log(events: Iterable[Mapping[str, Any]], generation: int, step: int = 0) -> int:
+    """The step that follows those events. A layout that was logged and never published undid none.
+
+    `generation` is the record's, and `step` is for a log with neither steps nor layouts.
+    """
+    for event in events:
+        if event["event"] == "step":
+            step = event["step"] + 1
+        elif event["event"] == "layout":
+            published = event["generation"] <= generation
+            step = event["step"] if published else max(step, event["step"])
+    return step
+
+
 def resume_line(resumed: m.Resumed) -> Log:
     differences = list(map(asdict, resumed.differences))
     fields = {"step": resumed.step, "count": resumed.count, "differences": differences}
@@ -30,7 +45,7 @@ def step_lines(results: Collection[m.StepResult]) -> list[Log]:
 
 def seating(record: m.Record, stages: int, tp: int) -> dict[str, object]:
     """The fields of a `layout` event that name workers. A replica's seats go stage by stage."""
-    seats: list[list[int | None]] = [[None] * stages * tp for _ in record.layout.replicas]
+    seats: list[list[int | None]] = [[None] * (stages * tp) for _ in record.layout.replicas]
     for worker, seat in record.layout.seats.items():
         seats[seat.replica][seat.stage * tp + seat.column] = worker
     idle = [worker for worker, _ in record.members if worker not in record.layout.seats]
@@ -61,6 +76,6 @@ def layout_line(
         "step": progress.step,
         "rolled_forward": sum(r.progress.votes < progress.votes for r in reports),
         "samples": [replica.samples for replica in record.layout.replicas],
-        "leader": record.leader,
+        "leader": record.leader if record.layout.groups else None,
     }
     return Log("layout", fields)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from operator import attrgetter
 
 from ntp.config.settings import Config
+from ntp.control.controller import explain
 from ntp.control.controller.roster import Roster
 from ntp.control.protocol.messages import (
     AS_BUILT,
@@ -22,7 +23,7 @@ from ntp.errors import InvariantError, NoLayoutError, StateLostError
 from ntp.layout.layout import Layout
 from ntp.layout.planner import Planner
 from ntp.layout.seats import Seats
-from ntp.layout.units import Holding, combined, without
+from ntp.layout.units import Geometry, Holding, combined, without
 
 
 def first_record(
@@ -85,24 +86,35 @@ def decide(
     """The next record, or None if the job can go on only once lost workers are back.
 
     Others can join only between two steps. So if the survivors are inside one and need a spare or
-    a replacement, they get a record that says to go there and report again: a regrouping.
+    a replacement, they get a record that says to go there and report again: a regrouping. If
+    they cannot form a replica, it parks them all.
     """
     if record.notes.ending is not None:
         return _closing(planner, record, reports, roster, fallback, tainted)
-    returning = config.recovery.rejoin_after_s is not None and roster.awaited()
-    if returning and fallback is not None and not roster.members.keys() - roster.barred:
+    left_loop = not record.layout.groups and bool(roster.finished)  # and cannot come back to it
+    if left_loop and record.progress.step < count:  # by a `break`, which others would train past
+        raise StateLostError(explain.LOST_AFTER_LOOP)
+    replacing = config.recovery.rejoin_after_s is not None and roster.awaited()
+    returning = replacing or (roster.may_heal and roster.cut_off())
+    if replacing and fallback is not None and not roster.members.keys() - roster.barred:
         return None
     mid_step = not at_boundary(record, reports.values())
     try:
         successor = next_record(planner, record, reports, roster, fallback, tainted)
         regroup = config.layout.spares > 0 and could_improve(planner, roster, successor)
-    except NoLayoutError:
+    except NoLayoutError as error:
         if not mid_step:
             if returning:
                 return None
-            raise
+            raise (StateLostError(explain.LOST_AFTER_LOOP) if left_loop else error) from None
         unbounded = replace(planner, memory=None)  # no step will be taken in its layout
-        successor = next_record(unbounded, record, reports, roster, fallback, tainted)
+        try:
+            successor = next_record(unbounded, record, reports, roster, fallback, tainted)
+        except NoLayoutError:
+            parked = _parking_all(planner, record, reports, roster, fallback, tainted)
+            if returning or could_improve(planner, roster, parked):
+                return parked
+            raise
         if not (regroup := successor.progress.step < count):
             raise
     if regroup and mid_step and successor.progress.step < count:
@@ -117,58 +129,31 @@ def next_record(
     roster: Roster,
     fallback: Archive | None,
     tainted: bool = False,
+    anywhere: bool = False,
 ) -> Record:
     """Plan the layout and its moves. If a unit has no sound live copy, restore `fallback`.
 
-    Raises `StateLostError` if training cannot go on.
+    With `anywhere`, others join even if the survivors are inside a step. Raises `StateLostError`
+    if training cannot go on.
     """
-    geometry = planner.geometry
-    progress = verdict(record, reports.values())
-    members = {worker: report.incarnation for worker, report in reports.items()}
-    successor = replace(
-        record,
-        generation=record.generation + 1,
-        state=RUN,
-        members=tuple(sorted(members.items())),
-        progress=progress,
-        moves=(),
-        restore=None,
-        away=(),
-        regroup=False,
-        resets=(),
-        keep=_intact_everywhere(reports.values()),
-        proposal=None,
-    )
-    if record.final_votes is not None and record.final_votes > progress.votes:
-        successor = replace(successor, final_votes=None)  # all who had finished it are lost
-    trained, untrusted = record.layout.holdings(geometry), roster.untrusted()
-    candidates = {worker for worker in reports if worker in trained} - untrusted
+    geometry, successor = planner.geometry, _successor(record, reports)
+    progress, trained = successor.progress, record.layout.seats
+    candidates = (reports.keys() & trained.keys()) - roster.untrusted()
     if record.final_votes == progress.votes:  # no call is left that needs the lost units
         # A last save may yet follow, in which all would seem to have this step's copies.
         parked = (report for worker, report in reports.items() if worker not in trained)
         stale = ((x.worker, geometry.nothing) for x in parked if x.progress.votes < progress.votes)
         return replace(successor, leader=_leader(record, candidates), resets=tuple(stale))
 
-    # With all who trained lost, the others' copies are from before any step of this generation.
-    outdated = trained.keys().isdisjoint(reports) and fallback and fallback.step > progress.step
-    held, resets = {}, {}
-    for worker, report in reports.items():
-        behind = progress.votes - report.progress.votes
-        if tainted or outdated or worker in untrusted or (behind and worker not in trained):
-            resets[worker] = geometry.nothing  # in the last case, the others trained on without it
-        elif behind == 0:
-            held[worker] = report.held or geometry.built_by(worker)
-        elif behind == 1:
-            held[worker] = trained[worker]  # once it has rolled forward
-        else:
-            raise InvariantError(f"worker {worker} is {behind} votes behind the others")
-
+    unsound = reports.keys() if tainted else roster.untrusted()
+    held = _sound_copies(geometry, record, reports, unsound, fallback, progress)
+    resets = {worker: geometry.nothing for worker in reports if worker not in held}
     # If none of those who trained may go on, there is nobody to meet.
-    if not candidates or at_boundary(record, reports.values()):
+    if anywhere or not candidates or at_boundary(record, reports.values()):
         resets.update(dict.fromkeys(roster.waiting, geometry.nothing))
-        members.update((worker, ready.incarnation) for worker, ready in roster.waiting.items())
-        candidates = roster.available()
-    successor = replace(successor, members=tuple(sorted(members.items())))
+        joiners = {worker: ready.incarnation for worker, ready in roster.waiting.items()}
+        members = tuple(sorted((dict(successor.members) | joiners).items()))
+        successor, candidates = replace(successor, members=members), roster.available()
     seats = roster.seats(candidates, record.layout)
     layout = planner.layout(seats, held)
     try:
@@ -198,12 +183,84 @@ def layout_on(planner: Planner, roster: Roster, workers: set[int], record: Recor
     return planner.layout(seats, layout.holdings(planner.geometry))
 
 
+def check_drain(planner: Planner, roster: Roster, worker: int, record: Record) -> None:
+    """Raises `NoLayoutError` if the job needs that worker, if only for its activations' sake."""
+    layout = layout_on(planner, roster, roster.available() - {worker}, record)
+    held = record.layout.holdings(planner.geometry)
+    running = {group.workers for group in record.layout.groups}
+    for group in layout.groups:
+        if planner.memory and group.workers not in running and not planner.fits(group, held):
+            raise NoLayoutError(planner.memory.too_small(planner.peak_bytes(group, held)))
+
+
 def could_improve(planner: Planner, roster: Roster, record: Record) -> bool:
     """Whether a pause would change who trains."""
     with contextlib.suppress(StateLostError):  # then a drained worker must stay for now
         better = layout_on(planner, roster, roster.available(), record)
-        return better.workers != record.layout.workers
+        return better.seats.keys() != record.layout.seats.keys()
     return False
+
+
+def _successor(record: Record, reports: Mapping[int, Report]) -> Record:
+    """The next record's verdict and members, still with the old layout."""
+    progress = verdict(record, reports.values())
+    undone = record.final_votes is not None and record.final_votes > progress.votes
+    return replace(
+        record,
+        generation=record.generation + 1,
+        state=RUN,
+        members=tuple((worker, reports[worker].incarnation) for worker in sorted(reports)),
+        progress=progress,
+        moves=(),
+        restore=None,
+        away=(),
+        regroup=False,
+        resets=(),
+        keep=_intact_everywhere(reports.values()),
+        proposal=None,
+        final_votes=None if undone else record.final_votes,  # all who had finished it are lost
+    )
+
+
+def _sound_copies(
+    geometry: Geometry,
+    record: Record,
+    reports: Mapping[int, Report],
+    unsound: Collection[int],
+    fallback: Archive | None,
+    progress: Progress,
+) -> dict[int, Holding]:
+    """What each worker holds of the state that the verdict names, if it has any."""
+    layout, held = record.layout, {}
+    if layout.seats.keys().isdisjoint(reports) and fallback and fallback.step > progress.step:
+        return {}  # all who trained are lost, and the others' copies are from before their steps
+    for worker, report in reports.items():
+        behind = progress.votes - report.progress.votes
+        if worker in unsound or (behind and worker not in layout.seats):
+            continue  # in the second case, the others trained on without it
+        if behind > 1:
+            raise InvariantError(f"worker {worker} is {behind} votes behind the others")
+        if behind:
+            held[worker] = layout.holding(geometry, worker)  # once it has rolled forward
+        else:
+            held[worker] = report.held or geometry.built_by(worker)
+    return held
+
+
+def _parking_all(
+    planner: Planner,
+    record: Record,
+    reports: Mapping[int, Report],
+    roster: Roster,
+    fallback: Archive | None,
+    tainted: bool,
+) -> Record:
+    """A regrouping in which nobody has a seat. Sound copies are kept, even beyond a partition."""
+    geometry, successor = planner.geometry, _successor(record, reports)
+    unsound = reports.keys() if tainted else roster.untrusted() - roster.cut_off()
+    held = _sound_copies(geometry, record, reports, unsound, fallback, successor.progress)
+    resets = tuple((worker, geometry.nothing) for worker in reports if worker not in held)
+    return replace(successor, layout=planner.parked(), resets=resets, regroup=True, state=PAUSE)
 
 
 def _closing(
@@ -214,14 +271,16 @@ def _closing(
     fallback: Archive | None,
     tainted: bool,
 ) -> Record:
-    """Of a generation that only saves. It takes no step, so any layout will do if none fits."""
+    """Of a generation that only saves. It takes no step, so failing a usual layout any will do."""
     record = replace(record, stop=True, saves_only=True, final_votes=None)
     try:
         return next_record(planner, record, reports, roster, fallback, tainted)
     except NoLayoutError:
-        return next_record(
-            replace(planner, memory=None), record, reports, roster, fallback, tainted
-        )
+        unbounded = replace(planner, memory=None)
+    try:
+        return next_record(unbounded, record, reports, roster, fallback, tainted)
+    except NoLayoutError:
+        return next_record(unbounded, record, reports, roster, fallback, tainted, anywhere=True)
 
 
 def _restoring(planner: Planner, record: Record, seats: Seats, archive: Archive) -> Record:

@@ -29,6 +29,8 @@ class Roster:
         self.nvlinks = {worker: name for worker, _, name in places}  # of each that has been ready
         self._domains: Mapping[int, Domain] = {}
         self.out: dict[int, str] = {}  # lost and not coming back for now, and why
+        self.may_heal = True  # a partition is still worth waiting out, if nobody can train
+        self._trained = Layout()  # the latest in which any did
         self.begin(record)
         self.lives = dict(self.members)  # the incarnation of each process believed to be alive
         absent = (w for w in range(self.size) if record.generation >= 0 and w not in self.members)
@@ -91,10 +93,15 @@ class Roster:
     def begin(self, record: m.Record) -> None:
         self.members = dict(record.members)
         self.active = self.members.keys() & record.layout.seats.keys()
+        self._trained = record.layout if record.layout.groups else self._trained
         self.waiting = {w: ready for w, ready in self.waiting.items() if w not in self.members}
         self.homes = dict(
             zip(record.notes.homes or range(self.size), self.grid.seats, strict=False)
         )
+
+    def last_active(self) -> set[int]:
+        """The live workers that train; or if all are parked, that did."""
+        return self.active or self.members.keys() & self._trained.seats.keys()
 
     def locate(self, ready: m.Ready) -> None:
         worker, place = ready.worker, (ready.host, ready.nvlink)
@@ -131,6 +138,7 @@ class Roster:
         return () if order == list(range(len(order))) else tuple(order)
 
     def seats(self, workers: Collection[int], before: Layout) -> Seats:
+        before = before if before.groups else self._trained
         return Seating(self.grid, self.homes, self.domains()).fill(set(workers), before)
 
     def available(self) -> set[int]:

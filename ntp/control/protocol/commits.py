@@ -11,8 +11,9 @@ from ntp.layout.layout import Layout
 
 
 def witnesses(layout: Layout) -> set[int]:
-    """The workers that report each commit: two, however large the job is."""
-    return {layout.groups[0].workers[0], layout.groups[-1].workers[-1]}
+    """The workers that report each commit: two, however large the job is, if any trains."""
+    groups = layout.groups
+    return {groups[0].workers[0], groups[-1].workers[-1]} if groups else set()
 
 
 class Commits:

@@ -118,7 +118,7 @@ class Member(Generic[G]):
         return generation is self._generation
 
     def note_leader(self) -> None:
-        self.is_leader = self.record.leader == self.worker
+        self.is_leader = self.active and self.record.leader == self.worker
 
     def open_step(self) -> None:
         self.stepping = True
@@ -344,8 +344,9 @@ class Member(Generic[G]):
             False,
             False,
         )
-        if record.restore is not None:  # it may have failed its audit, unknown to a new controller
-            self._snapshot = None
+        restore_is_next = not record.layout.groups and self.worker in dict(record.resets)
+        if record.restore is not None or restore_is_next:
+            self._snapshot = None  # it may have failed its audit, unknown to a new controller
         yields = self.progress.yields if self.active else record.progress.yields
         self.record, self.progress = record, replace(record.progress, yields=yields)
         self.active = self.worker in record.layout.seats

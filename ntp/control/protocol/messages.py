@@ -209,6 +209,14 @@ class Timed(FromWorker):
 
 
 @dataclass(frozen=True)
+class Measured(FromWorker):
+    """The activations that it has seen in that stage have grown."""
+
+    stage: int
+    activations: Activations
+
+
+@dataclass(frozen=True)
 class Saved(FromWorker):
     """Its part of a checkpoint is durable; or its part of either kind of archive failed."""
 
@@ -421,6 +429,8 @@ class Notes:
     speeds: tuple[tuple[int, float], ...] = ()  # of the workers that are slow
     ailments: tuple[tuple[int, float], ...] = ()  # the time of each worker's last one heeded
     places: tuple[tuple[int, int, str], ...] = ()  # lost workers, their hosts and their NVLinks
+    activations: tuple[Activations, ...] = ()  # the largest measured, by stage
+    losses: tuple[tuple[int, str], ...] = ()  # who and why, until the job has recovered from them
     went_back: tuple[int, int] = (0, 0)  # the generation and step of the latest restore
     proposals: int = 0  # made so far
     preempted: str = ""  # why, if so
@@ -443,7 +453,7 @@ class Record:
     members: tuple[tuple[int, int], ...] = ()  # worker and incarnation, parked ones too
     progress: Progress = Progress()  # the verdict: a member one vote behind rolls forward
     layout: Layout = Layout()  # noqa: RUF009 (immutable)
-    leader: int = 0
+    leader: int = 0  # nobody leads while all are parked, as they may be in a regrouping
     resets: tuple[tuple[int, Share], ...] = ()  # workers that hold less than they believe
     keep: tuple[str, ...] = ()  # groups that carry over
     moves: tuple[Move, ...] = ()

@@ -89,7 +89,7 @@ class Driver:
         start = {"event": "start", **asdict(self._job_start), "format": FORMAT}
         start["config"], history = asdict(config), History()
         if term:
-            history = self._log.take_over(start, term, facts.logged_steps())
+            history = self._log.take_over(start, term, facts.logged_steps(), record.generation)
             self._log.write("controller", term=term, host=record.controller, silent_s=silent_s)
         else:
             self._log.write("start", **start)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ntp.background import Background
-from ntp.control.controller.log_events import History
+from ntp.control.controller.log_events import History, next_to_log
 from ntp.control.service.channel import DeposedError
 from ntp.control.service.log_file import LogFile
 from ntp.goodput.console import Console
@@ -49,7 +49,7 @@ class LogWriter:
     def goodput(self) -> float | None:
         return self._file.goodput
 
-    def take_over(self, start: Event, term: int, next_step: int) -> History:
+    def take_over(self, start: Event, term: int, next_step: int, generation: int) -> History:
         """Go on with an earlier controller's log. `next_step` is for one that cannot be read."""
         found: list[list[Event]] = []
         self._file.tasks.submit(lambda: found.append(self._replay(start, term)))
@@ -57,8 +57,7 @@ class LogWriter:
         for event in found[0] if found else [start]:
             self._tell(event)
             self._is_news(event)
-            if event["event"] in ("step", "layout"):
-                next_step = event["step"] + (event["event"] == "step")
+        next_step = next_to_log(found[0] if found else (), generation, next_step)
         if found and not found[0]:
             self.write("start", **start)
         return History(next_step, frozenset(key[1] for key in self._seen if key[0] == "fault"))
