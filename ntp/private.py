@@ -86,6 +86,11 @@ def count_gradient_hooks(tensor: Tensor) -> int:
     return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
 
 
+def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    """The module's own tables of those before and after its forward, by their handles' ids."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
 def on_clipping_nothing(callback: Callable[[], None]) -> None:
     """From now on, `clip_grad_norm_` calls `callback` whenever it finds no gradient."""
     original = clip_grad._get_total_norm

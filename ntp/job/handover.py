@@ -22,7 +22,7 @@ from ntp.comm.group import Group, Pending
 
 _NOTE_BYTES = 256  # a longer note takes several messages
 _MORE = b"+"
-_MOST_IN_FLIGHT = 64  # collectives
+_MOST_IN_FLIGHT = 8  # collectives, each of which keeps its tensor alive
 
 
 class Handover:

@@ -57,6 +57,7 @@ class Pipeline:
         self._gradients: dict[Key, Tensor] = {}  # of what it received, in this backward pass
         self._function: Any = None  # that ntp is calling
         self._calls = 0  # of the model, in it
+        self.trains = False
 
     def begin_batch(self, *place: object) -> None:
         """Seed a micro-batch by its place, so draws are alike in a replica and in every try."""
@@ -68,7 +69,8 @@ class Pipeline:
 
     def call(self, fn: Callable[[Any], Any], batch: Any) -> Any:
         """`fn(batch)`, which in an earlier stage gives None."""
-        self._function, self._calls = getattr(fn, "__code__", type(fn)), 0
+        self._function = getattr(getattr(fn, "func", fn), "__code__", type(fn))
+        self._calls, self.trains = 0, torch.is_grad_enabled()
         try:
             value = fn(batch)
         except StageDone as done:

@@ -25,6 +25,7 @@ from ntp.faults.links import GarblingGroup
 from ntp.hardware.device import memory_bytes
 from ntp.hardware.timer import Timer
 from ntp.job import injection
+from ntp.job.activations import ActivationWatch
 from ntp.job.flops import count_flops
 from ntp.job.generation import Generation
 from ntp.job.pace import Pace
@@ -32,6 +33,7 @@ from ntp.job.resuming import Restorer, ScriptSetup
 from ntp.job.saving import Saver
 from ntp.job.state import TrainingState
 from ntp.job.stopwatch import Stopwatch
+from ntp.layout.memory import Activations
 from ntp.state.live.holdings import Holdings
 from ntp.state.live.optimizer import ShardedOptimizer
 
@@ -89,6 +91,9 @@ class Runtime:
         first = config.snapshot_every > 0 and channel.latest().generation < 0
         gib = config.layout.memory_gib
         limit = memory_bytes(self.mesh.device) if gib is None else int(gib * 2**30)
+        self.activations = (
+            None if limit is None else ActivationWatch(holdings.model, self._measured)
+        )
         ready = m.Ready(
             *assignment.who,
             shape,
@@ -108,6 +113,9 @@ class Runtime:
         if self.member.is_leader and message not in self._warned:
             self._warned.add(message)
             self.client.send(m.Remark(message))
+
+    def _measured(self, stage: int, activations: Activations) -> None:
+        self.client.send(m.Measured(*self._assignment.who, stage, activations))
 
     def _hear(self, record: m.Record) -> None:
         if (who := self._assignment.who) in record.evicted:  # so none of the user's code may run

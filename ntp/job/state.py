@@ -86,7 +86,7 @@ class TrainingState(State[Generation]):
 
     def save(self, due: DueWork) -> None:
         assert self._generation is not None
-        if self.optimizer.names:
+        if self.optimizer.alike:
             unsure = self._record.saves_only and self.between_steps and self._record.restore is None
             self._digests = agreement.digest_sums(self.optimizer.digest_objects(), unsure)
         with self._stopwatch.on(CHECKPOINT):
@@ -150,8 +150,8 @@ class TrainingState(State[Generation]):
             if ballot.is_step:
                 self._injector.reach("vote")
             totals, times = vote.result()
-        if self.optimizer.names and not (totals.garbled or totals.skew):
-            agreement.check_objects(totals, self.optimizer.names)
+        if self.optimizer.alike and not (totals.garbled or totals.skew):
+            agreement.check_objects(totals, self.optimizer.alike)
         if whole_s and host.rank == 0:
             self._client.send(m.Timed(*self._client.who, self._record.generation, times, whole_s))
         return totals

@@ -83,10 +83,14 @@ class Step:
         runtime.state.optimizer.clear_gradients()
         generation, sizes = self._work.generation, self._work.sizes
         meter = Meter(generation.tensor_group, runtime.timer)
-        group, simulated = self._simulated(meter, sizes)
+        group, observers = self._simulated(meter, sizes)
+        watch = None if meter.rank else runtime.activations
+        if measurement := watch and watch.measuring(self._batches):
+            observers.append(measurement)
+            self._bindings.enter_context(measurement.hooked())
         seed = runtime.config.run.seed, self.index, generation.seat.replica
-        passes = Passes(model, generation, sizes, seed, meter, runtime.stopwatch, simulated)
-        bound = model.context.bound(group, *simulated, passes, neighbours=passes.pipeline)
+        passes = Passes(model, generation, sizes, seed, meter, runtime.stopwatch, observers)
+        bound = model.context.bound(group, *observers, passes, neighbours=passes.pipeline)
         self._bindings.enter_context(bound)
         self._passes = passes
         return self

@@ -1,7 +1,8 @@
 """Runs that each released format wrote must go on opening. Add folders, and never rewrite one.
 
 Each has four steps of tests/scripts/stored.py at 2 x 2, with a kill, and in losses.json the losses
-of seven steps of one worker without a fault. From format 2 on, it had `--frozen`.
+of seven steps of one worker without a fault. From format 2 on, it had `--frozen`. The one with two
+layers is resumed on two stages.
 """
 
 import json
@@ -23,8 +24,9 @@ def test_a_stored_run_is_reported_exported_and_resumed(stored):
     assert export(Path("run"), Path("weights"), print)["step"] == 4
     assert load_file("weights/model.safetensors")["lm_head.weight"].shape == (20, 8)
 
-    script = [ROOT / "tests/scripts/stored.py", 7, *["--frozen"] * (stored.name != "format-1")]
-    run = command(*script, "run.dir=run", *shape(1, 2)).succeeded()
+    flags = {"format-1": [], "format-1-two-layers": ["--layers"]}.get(stored.name, ["--frozen"])
+    layout = shape(1, 1, 2) if "--layers" in flags else shape(1, 2)
+    run = command(ROOT / "tests/scripts/stored.py", 7, *flags, "run.dir=run", *layout).succeeded()
     assert "resuming at step 4" in run.output and run.events("resume")[0]["step"] == 4
     expected = json.loads((stored / "losses.json").read_text())
     assert [event["loss"] for event in run.events("step")] == pytest.approx(expected, abs=1e-6)

@@ -8,7 +8,7 @@ from tests.support.parity import adamw, llama, tokens
 
 
 def train(job):
-    model = job.parallelize(llama()())
+    model = job.parallelize(llama(layers=2)())
     options = {"count": 10**6, "global_batch": 6, "micro_batch": 6, "clip": 0.5}
     for step in job.steps(tokens(), adamw(model)[0], **options):
         with step:

@@ -3,6 +3,7 @@
 import faulthandler
 import signal
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -15,8 +16,11 @@ CASES = {
     "return": Case(llama(6, 2), steps=5, regrown_by=(4,), **SMALL),
     "no return": Case(llama(6, 2), steps=3, **SMALL),
     "wide": Case(llama(6, 2, channels=1000), steps=4, **SMALL),
+    "stages": Case(llama(6, 2, layers=2), steps=4, regrown_by=(3,), global_batch=4, micro_batch=1),
     "bf16": Case(llama(6, 2, head_dim=16, dtype=torch.bfloat16), steps=5, regrown_by=(4,), **SMALL),
 }
+
+CASES["step.run"] = replace(CASES["stages"], by_run=True)
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR2)

@@ -1,6 +1,6 @@
 """The program that wrote the runs in tests/stored. Its first argument is the number of steps.
 
-With `--frozen` as its second, the embedding does not train.
+With `--frozen` as its second, the embedding does not train. `--layers` gives it two layers.
 """
 
 import sys
@@ -12,7 +12,7 @@ from ntp.recipe.llama import Llama, Shape
 
 
 def train(job):
-    model = job.parallelize(Llama(Shape(20, 8, 1, 2, 2, 8)).double())
+    model = job.parallelize(Llama(Shape(20, 8, 1 + ("--layers" in sys.argv), 2, 2, 8)).double())
     model.model.embed_tokens.requires_grad_("--frozen" not in sys.argv)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
@@ -25,4 +25,4 @@ def train(job):
 
 
 if __name__ == "__main__":
-    ntp.run(train, ["run.device=cpu", *(word for word in sys.argv[2:] if word != "--frozen")])
+    ntp.run(train, ["run.device=cpu", *(word for word in sys.argv[2:] if word[:2] != "--")])

@@ -1,4 +1,4 @@
-"""One long job through hundreds of injected faults: `python -m tests.soak.injected [SEED]`."""
+"""One long job through hundreds of injected faults: `python -m tests.soak.injected [SEED [STAGES]]`."""
 
 import contextlib
 import json
@@ -23,6 +23,7 @@ STEPS, SPARED = 1500, 0
 RATES = {
     ("kill", "forward"): 0.03,
     ("kill", "backward"): 0.03,
+    ("kill", "handover"): 0.02,
     ("kill", "sync"): 0.02,
     ("kill", "vote"): 0.03,
     ("kill", "optimizer"): 0.02,
@@ -71,16 +72,18 @@ def train(job):
         torch.save(weights, job.run_dir / "weights.pt")
 
 
-def main(seed):
+def main(seed=0, stages=1):
     folder = Path(tempfile.mkdtemp(prefix="ntp-soak-"))
     faults = [
         {"kind": kind, "phase": phase, "rate": rate, "delay_s": 0.2}
         for (kind, phase), rate in RATES.items()
+        if phase != "handover" or stages > 1
     ]
     recovery = ["rejoin_after_s=0.2", "stable_after_s=0", "hang_timeout_s=3", "max_attempts=20"]
     settings = [f"run.dir={folder}", f"run.seed={seed}", "run.device=cpu", "checkpoint.every=25"]
     settings.append("layout.spares=1")
-    ntp.run(train, [*settings, *shape(2, 3), inject(*faults), *(f"recovery.{s}" for s in recovery)])
+    settings += shape(2, 4 - stages, stages)
+    ntp.run(train, [*settings, inject(*faults), *(f"recovery.{s}" for s in recovery)])
 
     run = Run(0, "", folder)
     fired, restores = run.events("fault"), [e for e in run.events("layout") if e["restored"]]
@@ -100,4 +103,4 @@ def main(seed):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 0)
+    main(*map(int, sys.argv[1:]))

@@ -9,7 +9,7 @@ import ntp
 from tests.support.parity import llama, tokens
 
 STEPS, BATCH = 120, 7
-DATA, build = tokens(), llama(6, 2)
+DATA, build = tokens(), llama(6, 2, layers=3)
 
 
 def optimizer_for(model):
@@ -18,10 +18,12 @@ def optimizer_for(model):
 
 def train(job):
     model = job.parallelize(build())
-    options = {"count": STEPS, "global_batch": BATCH, "micro_batch": 4, "clip": 0.5}
+    options = {"count": STEPS, "global_batch": BATCH, "micro_batch": 2, "clip": 0.5}
     for step in job.steps(DATA, optimizer_for(model), **options):
         with step:
-            for batch in step.batches:
+            if step.index % 2:
+                step.run(lambda batch: model(**batch).loss)
+            for batch in () if step.index % 2 else step.batches:
                 step.backward(model(**batch).loss)
         if step.committed and step.index % 25 == 0:
             job.evaluate(lambda batch: model(**batch).loss, DATA[:4], micro_batch=2)

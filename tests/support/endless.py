@@ -31,7 +31,7 @@ def compare():
     events = read_events("run", "step")
     assert {event["step"] for event in events} >= set(range(count)), "a step is not in the log"
     torch.manual_seed(0)
-    model, data, losses = llama()(), tokens(), []
+    model, data, losses = llama(layers=2)(), tokens(), []
     optimizer = adamw(model)[0]
     for step in range(count):
         order = ntp.sample_order(len(data), 6 * step, 6, seed=0)

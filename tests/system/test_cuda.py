@@ -88,6 +88,20 @@ def test_two_kills_and_a_return(train, kills):
     CASES["return"].compare(run)
 
 
+@pytest.mark.parametrize(
+    ("name", "kills"),
+    [
+        ("stages", [(2, 1, "handover"), (5, 2, "sync")]),
+        ("step.run", [(0, 1, "backward"), (7, 2, "vote")]),
+    ],
+    ids=["the loop", "step.run"],
+)
+def test_two_stages_through_two_kills_and_a_return(train, name, kills):
+    run = train(name, *shape(2, 2, 2), inject(*kills), "sync.bucket_bytes=20000", faults=2)
+    assert [sum(map(sum, degrees)) for degrees in run.stage_degrees] == [8, 7, 6, 8]
+    CASES[name].compare(run)
+
+
 def test_a_frozen_worker_is_evicted(train):
     freeze = {"kind": "freeze", "worker": 2, "step": 1, "phase": "backward"}
     run = train("no return", *shape(2, 2), inject(freeze), "recovery.hang_timeout_s=15", faults=1)

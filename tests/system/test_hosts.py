@@ -95,6 +95,32 @@ def test_a_replica_that_spans_hosts_with_a_slow_link_a_kill_and_a_host_cut_off(n
 
 
 @pytest.mark.soak
+def test_with_a_stage_on_each_host_two_lost_hosts_park_one_replica(network):
+    settings = [*SCRIPT, *TIMEOUTS, *shape(2, 2, 2), outside_store(network.build(4))]
+
+    def node(index):
+        return network.start(index, *torchrun(2), *settings, f"cluster.node={index}")
+
+    def seats():
+        return [row for row in read_events("run", "layout")[-1]["seats"] if row[0] is not None]
+
+    nodes = [node(index) for index in range(4)]
+    trains_at(2, 2)
+    nodes[1].kill()
+    trains_at(0, 2)
+    nodes[1] = node(1)
+    trains_at(2, 2)
+    for index in (0, 3):
+        nodes[index].kill()
+    wait_until(lambda: seats() == [[4, 5, 2, 3]], "a replica of the two hosts that are left")
+    nodes[0], nodes[3] = node(0), node(3)
+    trains_at(2, 2)
+    assert seats() == [[0, 1, 2, 3], [4, 5, 6, 7]] and len(read_events("run", "start")) == 1
+    assert not any(event["restored"] for event in read_events("run", "layout"))
+    preempt_and_compare(nodes[2])
+
+
+@pytest.mark.soak
 def test_with_static_rendezvous_a_node_rejoins_and_node_0_ends_the_job_resumably(network):
     network.build(2)
     rendezvous = ["--nnodes=2", f"--master-addr={network.address(0)}", "--master-port=29500"]

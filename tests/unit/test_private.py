@@ -42,6 +42,31 @@ def test_operations_on_lists_of_tensors():
     assert [norm.item() for norm in private.foreach_norm(views)] == [4, 10]
 
 
+def test_a_wrapper_tensor_has_no_storage_and_gets_every_operation():
+    class Seen(torch.Tensor):
+        __torch_function__ = private.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            seen.append(op.overloadpacket.__name__)
+            return args[0]
+
+    seen, like = [], torch.empty(2**20, 2**20, dtype=torch.bfloat16, device="meta")
+    wrapper = private.make_wrapper(Seen, like, torch.device("cpu"))
+    wrapper.relu_()
+    assert (wrapper.shape, wrapper.dtype, wrapper.device.type) == (like.shape, like.dtype, "cpu")
+    assert seen == ["relu_"]
+
+
+def test_a_modules_forward_hooks_can_be_replaced():
+    module = nn.Identity()
+    handle = module.register_forward_hook(print)
+    private.forward_hooks(module)[1][handle.id] = lambda *_: 2
+    assert module(1) == 2
+    handle.remove()
+    assert module(1) == 1
+
+
 def test_trees():
     tree = private.tree_map_only(int, lambda x: -x, {"a": (1, "b"), "c": [2]})
     assert tree == {"a": (-1, "b"), "c": [-2]} and private.tree_leaves(tree) == [-1, "b", -2]

@@ -62,6 +62,10 @@ class Neighbours(Protocol):
     def in_function(self) -> bool:
         """Whether ntp has called the script's function, and can end it."""
 
+    @property
+    def trains(self) -> bool:
+        """Whether it did so with gradients on."""
+
     def receive(self) -> Handed: ...
 
     def send(self, handed: Handed) -> bool:
@@ -82,6 +86,7 @@ class Context:
         self._bound: tuple[Reducer, Sequence[Observer]] | None = None
         self._neighbours: Neighbours | None = None
         self.foreign: dict[int, str] = {}  # the regions of other stages, with their names
+        self.inside: tuple[int, torch.Size | None] | None = None  # a region, and its input's shape
         self._halted = False
         self.products = Products()
         self._outer_stream: Tensor | None = None
@@ -142,6 +147,7 @@ class Context:
             self._outer_stream = stream.get_state()
             stream.manual_seed(seed)
         entered = list(inputs)
+        self.inside = region, next((x.shape for x in inputs if isinstance(x, Tensor)), None)
         places = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
         if places and torch.is_grad_enabled():
             outputs = _Enter.apply(self, region, *(inputs[i] for i in places))
@@ -152,6 +158,7 @@ class Context:
     def leave(self, partial: Tensor, block: nn.Module, entered: Sequence[Any] = ()) -> Tensor:
         """Sum `partial` over the replica, in place: no earlier operation may have saved it."""
         group, _ = self.current()
+        self.inside = None
         if self._outer_stream is not None:
             generator(self.device).set_state(self._outer_stream)
             self._outer_stream = None

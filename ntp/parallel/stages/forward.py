@@ -12,7 +12,7 @@ any activation checkpoint. A recomputation finds its activations by its input's 
 
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from ntp.parallel.layers.region import Context, Handed
 from ntp.parallel.plans.registry import Entry, Layer
 from ntp.parallel.plans.spans import Spans
 from ntp.parallel.stages.absent import Absent, refuse_more
+from ntp.parallel.stages.kept import KeptTensors
 from ntp.parallel.stages.placeholder import Placeholder
 from ntp.parallel.stages.routers import RouterLogits
 
@@ -43,6 +44,20 @@ class StageDone(BaseException):
     def release(self) -> None:
         """Ends any checkpoint that it left, whose hooks would else stay until it is collected."""
         traceback.clear_frames(self.__traceback__)
+
+
+def _check_input(argument: Any) -> None:
+    if isinstance(argument, Placeholder):
+        raise UsageError(
+            "The model was given what an earlier call of it returned, which only the last pipeline "
+            "stage has. Compute its inputs from the batch alone, or use layout.stages=1."
+        )
+    # transformers reads a cache's length from its first layer, which later stages never fill.
+    if hasattr(argument, "get_seq_length"):
+        raise UsageError(
+            "With pipeline stages the model takes no cache of keys and values, so generate does "
+            "not work. Export the weights and generate from those, or use layout.stages=1."
+        )
 
 
 class StageForward:
@@ -64,7 +79,7 @@ class StageForward:
         self._form: list[int] | None = None  # of its last layer's output, if that is a tuple
         self._earlier_form: list[int] | None = None
         self._trains = False  # the model was called with gradients on
-        self._kept: set[int] | None = None  # before its first layer, in the pass that checks it
+        self._kept: KeptTensors | None = None  # in a pass that is watched
         for index, layer in enumerate(layers):
             override(layer.module, functools.partial(self._run_layer, index), compiles=True)
         for embedding in embeddings:
@@ -77,15 +92,18 @@ class StageForward:
 
     def become(self, stage: int, own: Sequence[Entry]) -> None:
         """`own` has the parameters that this stage holds, and the last does not."""
-        self._stage, self._own = stage, {id(entry.tensor): entry.tensor for entry in own}
+        self._stage, self._own = stage, {id(entry.tensor) for entry in own}
+        self._earlier_train = False  # the stages before it, in the present pass
         self._first = sum(self._spans.counts[:stage])
         self._stop = self._first + self._spans.counts[stage]
-        self._checked = self._stop == len(self._layers)
+        self._watched: set[bool] = set()  # the plain loop, and a function
 
     def _run_model(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         if self._context.products.in_backward or self._in_model:
             return forward(*args, **kwargs)
         neighbours = self._context.neighbours()
+        for argument in (*args, *kwargs.values()):
+            _check_input(argument)
         self._in_model, self._next, self._trains = True, 0, torch.is_grad_enabled()
         try:
             output = forward(*args, **kwargs)
@@ -101,6 +119,7 @@ class StageForward:
             raise
         finally:
             self._in_model, self._next, self._trains, self._handed = False, 0, False, None
+            self._stop_watching()
         neighbours.after_forward()
         return output
 
@@ -132,6 +151,7 @@ class StageForward:
             if not index:
                 self._handed = self._context.neighbours().receive()
                 self._routers.take(self._handed.tensors[1:])
+                self._earlier_train = self._handed.tensors[0].requires_grad
             handed = self._handed
         if not index:  # or each stage would draw the same masks for its dropout
             seed = derive_seed(int(torch.randint(2**62, (), device="cpu")), self._stage)
@@ -151,14 +171,28 @@ class StageForward:
         if index == self._first:
             if index:
                 args, kwargs = self._with_activations(index, args, kwargs)
-            if not (self._checked or self._context.products.in_backward):
-                self._kept = {id(tensor) for _, tensor in self._kept_tensors((args, kwargs))}
+            self._watch((args, kwargs))
         if self._stage and any(isinstance(x, Absent) for x in private.tree_leaves((args, kwargs))):
             refuse_more(
                 f"{self._layers[index].name} takes a tensor that is computed from the embeddings "
                 "or from an earlier stage's layer"
             )
         return args, kwargs
+
+    def _watch(self, given: Any) -> None:
+        """In the plain loop, the placeholder sees whether the loss uses what a hook has kept."""
+        neighbours = self._context.neighbours()
+        trains = self._trains if self._in_model else neighbours.trains
+        new = neighbours.in_function not in self._watched and self._stop < len(self._layers)
+        if new and trains and not self._context.products.in_backward:
+            self._stop_watching()
+            own = [layer.module for layer in self._layers[self._first : self._stop]]
+            self._kept = KeptTensors(self._root, given, own if neighbours.in_function else ())
+
+    def _stop_watching(self) -> None:
+        if self._kept is not None:
+            self._kept.close()
+        self._kept = None
 
     def _with_activations(self, index: int, args: Any, kwargs: Any) -> tuple[Any, Any]:
         hidden, name = self._hidden(index, (args, kwargs)), self._layers[index].name
@@ -185,8 +219,10 @@ class StageForward:
         name, neighbours = self._layers[index].name, self._context.neighbours()
         hidden = self._hidden(index, given)
         # A reentrant checkpoint's tensors have no gradient until it returns, which this will not.
-        cut_short = self._trains and not (hidden.requires_grad or torch.is_grad_enabled())
-        if cut_short and any(tensor.requires_grad for tensor in self._own.values()):
+        trains = self._trains if self._in_model else neighbours.trains
+        cut_short = trains and not (hidden.requires_grad or torch.is_grad_enabled())
+        learning = (p.requires_grad and p.numel() for p in self._root.parameters())
+        if cut_short and (self._earlier_train or any(learning)):
             raise UsageError(
                 f"The input of {name} has no gradient, though a pipeline stage that trains ends "
                 "there. Checkpoint each layer by itself, with use_reentrant=False."
@@ -195,12 +231,10 @@ class StageForward:
         self._next = 0
         if isinstance(hidden, Absent):
             refuse_more(f"The input of {name} is computed from an earlier stage's layer too")
-        if self._kept is not None and hidden.requires_grad:
-            for what, tensor in self._kept_tensors(given):
-                if id(tensor) not in self._kept:
-                    refuse_more(f"A layer leaves a tensor with a gradient in {what}")
-            self._checked = True
-        self._kept = None
+        if self._kept is not None:
+            self._kept.check(given)
+            self._watched.add(neighbours.in_function)
+            self._stop_watching()
         final = neighbours.send(Handed([hidden, *self._routers.to_hand_on()], self._form))
         if not (final or self._in_model):
             raise UsageError(
@@ -224,7 +258,7 @@ class StageForward:
     def _count(self, index: int) -> None:
         if self._context.products.in_backward:
             return
-        if self._next == len(self._layers) and not self._in_model:
+        if not (index or self._in_model):
             self._next = 0
         if index != self._next:
             self._refuse_order(f"ran {self._layers[index].name} out of turn")
@@ -255,16 +289,3 @@ class StageForward:
         absent = Absent(like, self._context.device, origin)
         absent.requires_grad_(torch.is_grad_enabled())
         return absent
-
-    def _kept_tensors(self, given: Any) -> Iterator[tuple[str, Tensor]]:
-        """Those with a gradient that a later stage might look for: a layer's own loss, say."""
-        holders = [("an argument", x) for x in (*given[0], *given[1].values())]
-        holders = [(what, x) for what, x in holders if isinstance(x, list | dict)]
-        for name, module in self._root.named_modules():
-            derived = {x.rpartition("_")[0] for x, _ in module.named_parameters(recurse=False)}
-            own = ((key, x) for key, x in vars(module).items() if key not in derived)
-            holders += [(f"{name}.{key}".lstrip("."), x) for key, x in own]
-        for what, holder in holders:
-            for leaf in private.tree_leaves(holder):
-                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                    yield what, leaf

@@ -40,6 +40,8 @@ class ShardedOptimizer:
         self._scheduler = scheduler
         self.names = sorted(objects)  # of the user's objects
         self._objects = {**objects, **_extra_states(model)}
+        # A module's extra state is saved from one stage, and another's forward pass might change it.
+        self.alike = sorted(self._objects) if model.spans.stages > 1 else self.names
         self._masters: dict[Tensor, Tensor] = {}
         self._stepping = False
         self._stepped: list[Tensor] = []  # parameters whose masters the latest step changed
@@ -127,7 +129,7 @@ class ShardedOptimizer:
         return codec.encode(states, "state", exact=True) if states else b""
 
     def digest_objects(self) -> int:
-        states = [self._objects[name].state_dict() for name in self.names]
+        states = [self._objects[name].state_dict() for name in self.alike]
         return codec.digest(states, "state") if states else 0
 
     def load_objects(self, saved: bytes) -> None:

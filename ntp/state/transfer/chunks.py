@@ -76,7 +76,7 @@ class Chunk:
         buffer: Tensor | None = None,
     ) -> None:
         """`buffer`, of bytes, is used if it is large enough."""
-        worker, device = group.members[group.rank], group.transport.device
+        worker, device = group.members[group.rank], holdings.model.device
         sent: dict[int, list[Piece]] = {peer: [] for peer in group.members}
         taken: dict[int, list[Piece]] = {peer: [] for peer in group.members}
         for piece in pieces:
@@ -91,6 +91,8 @@ class Chunk:
             buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
         self.buffer = buffer
         outbox.data, self._inbox.data = buffer[: sum(sizes)].split(sizes)
+        if (wire := group.transport.device) != device:  # a gather to the host
+            self._inbox.data = torch.empty_like(self._inbox.data, device=wire)
         self._expected = list(self._inbox.messages())
         if self._expected:  # or an earlier message could pass for one that never came
             private.foreach_zero_([place for _, _, place in self._expected])
@@ -103,7 +105,7 @@ class Chunk:
         for _, payload, place in outbox.messages():
             place.copy_(checksum(payload))
         self._pending: Pending = group.all_to_all(
-            self._inbox.data, outbox.data, self._inbox.sizes, outbox.sizes
+            self._inbox.data, outbox.data.to(wire), self._inbox.sizes, outbox.sizes
         )
 
     def receive(self, corrupt: Corrupt) -> Iterator[tuple[Piece, Tensor]]:
