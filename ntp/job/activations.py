@@ -17,8 +17,8 @@ from ntp import private
 from ntp.job.passes import PassObserver
 from ntp.layout.memory import Activations
 from ntp.layout.schedule import held_passes
+from ntp.parallel.layers.absent import Absent
 from ntp.parallel.model import ShardedModel
-from ntp.parallel.stages.absent import Absent
 
 
 class ActivationWatch:

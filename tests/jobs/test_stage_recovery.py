@@ -58,7 +58,8 @@ def test_one_replica_waits_for_its_only_worker_of_a_stage_and_goes_back_to_a_sna
 def test_the_rest_of_a_parked_replica_stands_by():
     faults = inject((0, 1, "forward"), (3, 2, "backward"))
     run = staged(steps=4).check(*shape(2, 1, 2), faults, "snapshot.every=1", faults=2)
-    assert [sum(event["degrees"]) for event in run.events("step")] == [2, 1, 1, 1]
+    assert [2, 1] in run.events("layout")[-1]["seats"]
+    assert [kind for kind, _ in restores(run)] == ["snapshot"], "worker 1's copy was an old one"
 
 
 def test_a_spare_that_built_the_first_stage_takes_a_seat_in_the_last():

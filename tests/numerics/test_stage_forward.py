@@ -58,6 +58,7 @@ def check(whole, loss_of, plan=None, stages=3, layers=(), tolerance=TOLERANCE, i
     with contextlib.ExitStack() as stack:
         for model in models:
             stack.enter_context(model.context.bound(alone, neighbours=alone))
+        for model in models * 2:  # a stage's first pass differs from the others
             loss = loss_of(model.module)
             assert isinstance(loss, Placeholder) == (model is not models[-1])
         for model in models:
@@ -234,7 +235,7 @@ MORE = "Only the hidden state"
 REFUSED = {
     "the embeddings for all": (SKIP_FROM_THE_START, Block, MORE),
     "a residual outside": (each(lambda m, layer, x, _: x + layer(x)), Block, MORE),
-    "a skip over all": (lambda m, x: x + nn.Sequential(*m.layers)(x), Block, MORE),
+    "a skip over all": (lambda m, x: x + nn.Sequential(*m.layers)(x), Block, "the head takes"),
     "a read": (each(lambda m, layer, x, first: layer(x) * first.max().item()), Block, MORE),
     "a read in place": (
         lambda m, x: nn.Sequential(*m.layers)(x) + m.scale.bias.data.add_(x[0, 0]),

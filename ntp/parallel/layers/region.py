@@ -19,6 +19,7 @@ from ntp import private
 from ntp.errors import Interrupted, UsageError
 from ntp.hardware.device import generator
 from ntp.layout.samples import derive_seed
+from ntp.parallel.layers.absent import Absent, refuse_more
 from ntp.parallel.layers.items import LossItems
 from ntp.parallel.layers.linear import Products
 
@@ -135,6 +136,8 @@ class Context:
                 f"{self.foreign[region]} belongs to another pipeline stage, and was called by "
                 "itself. Call the model. Code that follows its layers goes in step.run(fn)."
             )
+        if any(isinstance(x, Absent) for x in inputs):
+            refuse_more("A sharded block or the head takes a tensor of an earlier stage's")
         kind = self.device.type
         if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
             refuse_fp16(torch.get_autocast_dtype(kind))

@@ -1,8 +1,7 @@
 """One stage's part of a forward pass. Every stage runs the model's own code from the top.
 
     the embedding         gives an absent tensor, except in the first stage
-    layer 0               takes the earlier stage's activations
-    earlier layers        give absent tensors
+    earlier layers        give absent tensors; the last of them takes the activations
     its first layer       gets those activations, in place of its absent input
     the next stage's      hands its input on, and ends the pass by raising `StageDone`
 
@@ -22,11 +21,11 @@ from ntp import private
 from ntp.errors import UsageError
 from ntp.hardware.device import generator
 from ntp.layout.samples import derive_seed
+from ntp.parallel.layers.absent import Absent, refuse_more
 from ntp.parallel.layers.projection import override
 from ntp.parallel.layers.region import Context, Handed
 from ntp.parallel.plans.registry import Entry, Layer
 from ntp.parallel.plans.spans import Spans
-from ntp.parallel.stages.absent import Absent, refuse_more
 from ntp.parallel.stages.kept import KeptTensors
 from ntp.parallel.stages.placeholder import Placeholder
 from ntp.parallel.stages.routers import RouterLogits
@@ -75,7 +74,7 @@ class StageForward:
         self._routers = RouterLogits(root)
         self._next = 0  # the layer that is due
         self._in_model = False
-        self._handed: Handed | None = None  # until the first layer has it
+        self._origin: list[Tensor] = []  # gets the activations, until the first layer has them
         self._form: list[int] | None = None  # of its last layer's output, if that is a tuple
         self._earlier_form: list[int] | None = None
         self._trains = False  # the model was called with gradients on
@@ -93,6 +92,7 @@ class StageForward:
     def become(self, stage: int, own: Sequence[Entry]) -> None:
         """`own` has the parameters that this stage holds, and the last does not."""
         self._stage, self._own = stage, {id(entry.tensor) for entry in own}
+        self._has_received = False  # and so knows what a layer returns
         self._earlier_train = False  # the stages before it, in the present pass
         self._first = sum(self._spans.counts[:stage])
         self._stop = self._first + self._spans.counts[stage]
@@ -118,7 +118,7 @@ class StageForward:
             neighbours.fail(error)
             raise
         finally:
-            self._in_model, self._next, self._trains, self._handed = False, 0, False, None
+            self._in_model, self._next, self._trains, self._origin = False, 0, False, []
             self._stop_watching()
         neighbours.after_forward()
         return output
@@ -146,24 +146,29 @@ class StageForward:
         self._count(index)
         hidden = self._hidden(index, given)
         if self._context.products.in_backward:
-            handed = getattr(hidden, "origin", None)
+            origin = getattr(hidden, "origin", None)
         else:
-            if not index:
-                self._handed = self._context.neighbours().receive()
-                self._routers.take(self._handed.tensors[1:])
-                self._earlier_train = self._handed.tensors[0].requires_grad
-            handed = self._handed
+            origin = self._origin = self._origin if index else []
+            # As late as can be, so that skipping is done while the stage before still computes.
+            if not origin and (index == self._first - 1 or not self._has_received):
+                origin.append(self._receive())
         if not index:  # or each stage would draw the same masks for its dropout
             seed = derive_seed(int(torch.randint(2**62, (), device="cpu")), self._stage)
             torch.default_generator.manual_seed(seed)
             generator(self._context.device).manual_seed(seed)
-        absent = self._absent(hidden if handed is None else handed.tensors[0], handed)
-        if handed is not None:
-            self._earlier_form = handed.form
+        absent = self._absent(origin[0] if origin and index == self._first - 1 else hidden, origin)
         if self._earlier_form is None:
             return absent
         inputs, known = private.tree_leaves(given), {_NONE: None, _COMPUTED: absent}
         return tuple(known[x] if x < 0 else inputs[x] for x in self._earlier_form)
+
+    def _receive(self) -> Tensor:
+        handed = self._context.neighbours().receive()
+        hidden, *router_logits = handed.tensors
+        self._routers.take(router_logits)
+        self._has_received, self._earlier_form = True, handed.form
+        self._earlier_train = hidden.requires_grad
+        return hidden
 
     @torch.compiler.disable
     def _enter(self, index: int, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -198,12 +203,12 @@ class StageForward:
         hidden, name = self._hidden(index, (args, kwargs)), self._layers[index].name
         if not isinstance(hidden, Absent):
             refuse_more(f"The first tensor that {name} takes is not the output of the layer before")
-        if hidden.origin is None:
+        if not hidden.origin:
             raise UsageError(
                 f"One activation checkpoint has both {name} and the first layer in it, and a "
                 "pipeline stage begins there. Checkpoint each layer by itself."
             )
-        real, self._handed = [hidden.origin.tensors[0]], None
+        real, self._origin = list(hidden.origin), []
 
         def swap(value: Any) -> Any:
             if not (real and any(x is hidden for x in private.tree_leaves(value))):
@@ -284,7 +289,7 @@ class StageForward:
                 return leaf
         refuse_more(f"{self._layers[index].name} does not go from a tensor to a tensor")
 
-    def _absent(self, like: Tensor, origin: Handed | None) -> Absent:
+    def _absent(self, like: Tensor, origin: list[Tensor] | None) -> Absent:
         """A reentrant checkpoint gives a gradient only if an input asks for one."""
         absent = Absent(like, self._context.device, origin)
         absent.requires_grad_(torch.is_grad_enabled())

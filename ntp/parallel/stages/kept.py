@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ntp import private
-from ntp.parallel.stages.absent import refuse_more
+from ntp.parallel.layers.absent import refuse_more
 
 _LIBRARIES = ("ntp.", "torch.", "transformers.", "peft.")
 
