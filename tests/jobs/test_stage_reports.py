@@ -126,6 +126,7 @@ def test_a_layout_of_another_shape_is_a_corrupt_line(wrong):
     assert viewer.view()["degrees"]["values"][-1] == [4, 4, 4, 3, 4, 3]
 
 
+@pytest.mark.soak  # for the time that a second browser takes
 def test_the_page_shows_each_loss_in_its_stage():
     main(["report", str(packed().dir), "--html", "page.html"])
     with chromium() as browser:
@@ -173,7 +174,7 @@ def test_a_restart_makes_replicas_of_the_groups_that_are_whole(monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", started := Mock())
     setup = Setup(resolve(shape(3, 2, 2)), (), (), 1, False, print)
     trial = Trial(setup, "restart", Path("restart"))
-    for down in set(), {2}, {2, 10}, {2, 10, 4}:  # the group of worker 10 is left over
+    for down in set(), {6}, {6, 10}, {6, 10, 4}:  # the group of worker 10 is left over
         trial._restart(down)
     launches = [call.args[0] for call in started.call_args_list]
     counts = [word for launch in launches for word in launch if word.startswith("layout.replicas")]
