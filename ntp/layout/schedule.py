@@ -53,8 +53,8 @@ def bubble_warning(grid: Grid, global_batch: int, micro_batch: int) -> str:
         return ""
     return (
         f"with {grid.stages} stages and {count} micro-batch{'es' * (count > 1)} a replica, the "
-        f"pipeline's bubble is {idle / (1 + idle):.0%} of each step. Lower micro_batch or raise "
-        f"global_batch, to give each replica {4 * grid.stages} or more; step.run idles less"
+        f"pipeline's bubble is {idle / (1 + idle):.0%} of each step, or somewhat less under "
+        f"step.run. Lower micro_batch or raise global_batch, for {4 * grid.stages} or more"
     )
 
 

@@ -169,6 +169,21 @@ def test_lora_with_a_frozen_first_stage_and_a_frozen_last_one():
     assert run.degrees == [(1, 1), (1, 0)]
 
 
+@soak
+@pytest.mark.parametrize("what", ["layers", "model"])
+def test_compiled(what):
+    def loss(model, batch, step):
+        if hasattr(own, "job") and not hasattr(model, "compiled"):  # and not the reference
+            model.compiled = True
+            for module in model.model.layers if what == "layers" else [model]:
+                module.compile(backend="aot_eager")
+        return model(**batch).loss
+
+    build = families.builder("llama", num_hidden_layers=4)
+    case = Case(build, loss=loss, steps=2, micro_batch=2, processes=True, by_run=True)
+    case.check(*shape(1, 1, 3), faults=0)
+
+
 def results(train, *settings, name):
     run = launch(train, *settings, name=name).succeeded()
     return [pickle.loads(path.read_bytes()) for path in sorted(run.dir.glob("seen-*"))]
