@@ -1,57 +1,29 @@
-"""What fits one domain less a GPU, by the planner. Nothing is measured, and nothing allocated."""
+"""The fewest stages in which each model fits one GPU short, by `ntp plan`. Nothing is measured."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-import torch
-
+from ntp.config.gpus import GPUS
 from ntp.layout.grid import Grid
-from ntp.layout.planner import Planner
-from ntp.parallel.model import ShardedModel
-from ntp.state.live.holdings import Holdings
-from ntp.state.live.optimizer import ShardedOptimizer
+from ntp.sim.catalogue import MODELS
+from ntp.sim.search import need_short, shallowest
+from ntp.sim.sizing import Workload
 
-# hidden, channels, layers, heads, vocabulary; each has 8 KV heads of size 128
-MODELS = {
-    "8B": (4096, 14_336, 32, 32, 128_256),
-    "32B": (5120, 27_648, 64, 40, 152_064),
-    "70B": (8192, 28_672, 80, 64, 128_256),
-    "405B": (16_384, 53_248, 126, 128, 128_256),
-}
-DOMAINS = {"8 x 80 GB": (8, 80e9), "72 x 186 GB": (72, 186e9)}
-
-
-def peak_bytes(sizes: tuple[int, ...], tp: int, lora: bool) -> int:
-    import peft
-    import transformers
-
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    config = transformers.LlamaConfig(
-        **dict(zip((*names, "vocab_size"), sizes, strict=True)), num_key_value_heads=8
-    )
-    with torch.device("meta"):
-        module = transformers.LlamaForCausalLM(config)
-        if lora:
-            adapter = peft.LoraConfig(r=16, target_modules="all-linear")
-            module = peft.get_peft_model(module.bfloat16(), adapter)
-    model = ShardedModel(module, None, Grid(1, tp), torch.device("meta"))
-    model.shard(model.geometry.home[0])
-    optimizer = torch.optim.AdamW([{"params": []}])
-    trainer = ShardedOptimizer(model, optimizer, None, {})
-    trainer.states_per_element = 2  # AdamW's moments; a trial cannot run on the meta device
-    planner = Planner(model.geometry, 1, memory=Holdings(trainer).memory(2**62, 32 << 20))
-    held = {worker: model.geometry.built_by(worker) for worker in range(1, tp)}
-    return planner.peak_bytes(
-        planner.layout({w: model.geometry.grid.seats[w] for w in held}, held).groups[0], held
-    )
+NAMES = ("llama3-8b", "qwen2.5-32b", "llama3-70b", "llama3-405b")
+COLUMNS = (("h100", 0), ("h100", 16), ("h200", 0), ("gb200", 0))  # a GPU, and LoRA's rank
+SEQ_LEN = 8192
 
 
 def measure(folder: Path) -> Iterator[str]:
-    yield "GB on the fullest GPU with one lost, before activations; full is fp32 with AdamW"
-    for name, sizes in MODELS.items():
-        cells = []
-        for domain, (tp, limit) in DOMAINS.items():
-            for kind in ("full", "LoRA"):
-                peak = peak_bytes(sizes, tp, kind == "LoRA")
-                cells.append(f"{domain} {kind} {peak / 1e9:.0f}{'' if peak <= limit else ' (no)'}")
-        yield f"{name}: {'; '.join(cells)}"
+    yield f"stages, and GB on the fullest GPU; bf16, AdamW, {SEQ_LEN} tokens, checkpointing"
+    for name in NAMES:
+        yield f"{name}: {'; '.join(_cell(name, *column) for column in COLUMNS)}"
+
+
+def _cell(name: str, gpu: str, rank: int) -> str:
+    model, label = replace(MODELS[name], lora=rank), gpu + " LoRA" * bool(rank)
+    work = Workload(model, GPUS[gpu], seq_len=SEQ_LEN, checkpointing=True)
+    for found in shallowest(work, Grid(2, work.gpu.domain), "keep", 1):
+        return f"{label} {found.grid.stages} ({need_short(work, found, 'keep') / 1e9:.0f})"
+    return f"{label} does not fit"

@@ -26,7 +26,9 @@ def timed(*words: str) -> tuple[float, str]:
 
 
 def measure(folder: Path) -> Iterator[str]:
-    for words in ("--help", "plan llama3-8b --lose 11", "plan llama3-405b --gpu gb200 --lose 11"):
+    plans = ["llama3-8b --lose 11", "llama3-405b --gpu gb200 --lose 11"]
+    plans += ["llama3-70b --gpu h200 --gpus 128 --seq-len 8192"]
+    for words in ("--help", *(f"plan {words}" for words in plans)):
         yield f"ntp {words}: {timed(*words.split())[0]:.2f} s"
     for words in ("paper", "h100 --gpus 32768", "gb300-nvl72 --gpus 32832"):
         seconds, output = timed("simulate", *words.split(), "--json")
@@ -36,7 +38,7 @@ def measure(folder: Path) -> Iterator[str]:
 
 
 def paper(folder: Path) -> Iterator[str]:
-    yield "all simulated, and the pipeline stages are a projection"
+    yield "all simulated"
     study = Study(PRESETS["paper"], SPAN_S, RUNS)
     three, five = ([(0.78, days * DAY_S), (0.22, 3 * 3600)] for days in (3, 5))
     case = study.case(steady(rate_for(0.004, three), three))

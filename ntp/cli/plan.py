@@ -3,17 +3,24 @@
 import argparse
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from ntp.cli.parsers import USUAL, add_command
 from ntp.config.gpus import GPUS
+from ntp.errors import UsageError
 from ntp.terminal import table
+
+if TYPE_CHECKING:
+    from ntp.sim.sizing import Workload
 
 _EPILOG = """\
 models: tiny, small, 1b, llama3-8b, qwen2.5-32b, llama3-70b, llama3-405b, paper-480b
 
 examples:
   ntp plan llama3-8b --gpu h100 --replicas 2 --tp 8 --lose 11
+  ntp plan llama3-70b --stages 4 --seq-len 8192 --checkpointing --lose 11
+  ntp plan llama3-70b --gpu h200 --gpus 128 --seq-len 8192
   ntp plan llama3-405b --gpu gb200 --replicas 16 --lose 72-75
   ntp plan path/to/config.json --lose 3,12 --json
 
@@ -30,11 +37,18 @@ def add_parser(commands: Any) -> None:
     add("model", metavar="MODEL", help="a preset, or a Hugging Face config.json or its folder")
     types = f"{', '.join(GPUS)}; {USUAL}"
     add("--gpu", type=str.lower, choices=GPUS, default="h100", metavar="TYPE", help=types)
-    add("--replicas", type=int, default=2, metavar="N", help=USUAL)
-    add("--tp", type=int, metavar="N", help="a healthy replica's degree; default: the GPU's domain")
+    add("--gpus", type=int, metavar="N", help="find the fastest layouts that fit one GPU short")
+    add("--replicas", type=int, metavar="N", help="default: 2")
+    add("--stages", type=int, metavar="N", help="pipeline stages in a replica; default: 1")
+    add("--tp", type=int, metavar="N", help="a healthy stage's degree; default: the GPU's domain")
     add("--lose", nargs="+", action="extend", metavar="WORKERS", help="as in 11, 3,12 or 8-15")
     add("--dtype", choices=("float32", "bfloat16"), default="bfloat16", help=f"of weights; {USUAL}")
-    add("--local-batch", type=int, default=8, metavar="N", help=f"samples a replica; {USUAL}")
+    add("--seq-len", type=int, metavar="N", help="tokens in a sample; with it, activations count")
+    add("--micro-batch", type=int, default=1, metavar="N", help=f"samples in a pass; {USUAL}")
+    add("--checkpointing", action="store_true", help="recompute each layer's activations")
+    adapters = "train only adapters on the layers' projections, of rank 16 unless one is given"
+    add("--lora", type=int, nargs="?", const=16, metavar="RANK", help=adapters)
+    add("--local-batch", type=int, metavar="N", help="samples a replica; default: 8 micro-batches")
     add("--batch-policy", choices=("keep", "shrink"), default="keep", help=USUAL)
     power = f"the most that a boosted domain may draw; {USUAL}"
     add("--power", type=float, default=1.3, metavar="RATIO", help=power)
@@ -43,46 +57,120 @@ def add_parser(commands: Any) -> None:
 
 def _plan(arguments: argparse.Namespace) -> None:
     from ntp.config.hardware import PowerConfig
-    from ntp.config.settings import MAX_TP, BatchConfig, Config, LayoutConfig
+    from ntp.config.settings import BatchConfig, Config, LayoutConfig
     from ntp.outages.tables import parse_workers
-    from ntp.sim.catalogue import find_model
     from ntp.sim.cluster import within
     from ntp.sim.plan import plan
+    from ntp.sim.search import too_large
 
-    gpu, power = GPUS[arguments.gpu], arguments.power
-    tp = gpu.domain if arguments.tp is None else arguments.tp
-    within("--tp", tp, 1, MAX_TP)
-    within("--replicas", arguments.replicas, 1, _MAX_WORKERS // tp)
-    within("--local-batch", arguments.local_batch, 1, 1 << 16)
-    within("--power", power, 1, 10)
+    work, power = _workload(arguments), arguments.power
+    facts = {"model": arguments.model, "dtype": work.dtype, "power": power}
+    facts |= {key: getattr(work, key) for key in ("seq_len", "micro_batch", "checkpointing")}
+    facts |= {"lora": work.model.lora}
+    if arguments.gpus is not None:
+        return _search(arguments, work, facts)
+    tp, stages = arguments.tp or work.gpu.domain, arguments.stages or 1
+    within("--replicas", arguments.replicas, 1, _MAX_WORKERS // (tp * stages))
     config = Config(
-        layout=LayoutConfig(arguments.replicas, tp),
+        layout=LayoutConfig(arguments.replicas or 2, tp, stages=stages),
         batch=BatchConfig(arguments.batch_policy),
         power=PowerConfig(max_ratio=power, budget_ratio=power),
     )
-    lost = parse_workers(",".join(arguments.lose or ()))
-    batch = arguments.local_batch * arguments.replicas
-    result = plan(find_model(arguments.model), gpu, config, batch, arguments.dtype, lost)
-    result = {"model": arguments.model, "dtype": arguments.dtype, "power": power, **result}
+    result = facts | plan(work, config, parse_workers(",".join(arguments.lose or ())))
+    if not arguments.json and result["healthy_bytes"] > result["limit_bytes"]:
+        raise UsageError(f"{too_large(work, config, result['healthy_bytes'])} {result['advice']}")
     print(json.dumps(result) if arguments.json else "\n".join(describe(result)))
 
 
-def describe(result: dict[str, Any]) -> Iterator[str]:
-    columns, damaged, rates = result["columns"], result["damaged"], result["throughput"]
+def _workload(arguments: argparse.Namespace) -> "Workload":
+    from ntp.config.settings import MAX_TP
+    from ntp.sim.catalogue import find_model
+    from ntp.sim.cluster import within
+    from ntp.sim.sizing import Workload, check_shape
+
+    within("--gpus", arguments.gpus, 2, _MAX_WORKERS)
+    within("--tp", arguments.tp, 1, MAX_TP)
+    within("--stages", arguments.stages, 1, _MAX_WORKERS)
+    within("--seq-len", arguments.seq_len, 1, 1 << 24)
+    within("--local-batch", arguments.local_batch, 1, 1 << 16)
+    within("--micro-batch", arguments.micro_batch, 1, 1 << 16)
+    within("--lora", arguments.lora, 1, 1 << 12)
+    within("--power", arguments.power, 1, 10)
+    work = Workload(
+        replace(find_model(arguments.model), lora=arguments.lora or 0),
+        GPUS[arguments.gpu],
+        arguments.dtype,
+        arguments.local_batch or 8 * arguments.micro_batch,
+        arguments.seq_len,
+        arguments.micro_batch,
+        arguments.checkpointing,
+    )
+    check_shape(work, arguments.tp or 1, arguments.stages or 1)
+    return work
+
+
+def _search(arguments: argparse.Namespace, work: "Workload", facts: dict[str, Any]) -> None:
+    from ntp.sim.search import RESERVE, none_found, search
+
+    if arguments.lose:
+        raise UsageError("--gpus tries a loss in every stage itself. Leave out --lose or --gpus.")
+    gpus, policy, gpu = arguments.gpus, arguments.batch_policy, work.gpu
+    layouts = search(work, gpus, policy, arguments.tp, arguments.stages, arguments.replicas)
+    advice = None if layouts else none_found(work, gpus, policy)
+    facts |= {"params": work.model.params, "gpu": gpu.name, "limit_bytes": int(gpu.memory_bytes)}
+    result = facts | {"gpus": gpus, "fits": bool(layouts), "advice": advice, "layouts": layouts}
+    if arguments.json:
+        return print(json.dumps(result))
+    if advice:
+        raise UsageError(advice)
+    rows = [["flags", "one GPU short", "speed"]]
+    for layout in layouts:
+        flags = "--replicas {replicas} --stages {stages} --tp {tp}".format_map(layout)
+        flags += " --checkpointing" * layout["checkpointing"]
+        rows.append([flags, _bytes(layout["need_bytes"]), f"{layout['speed']:.0%}"])
+    title = (
+        f"The fastest layouts that fit one GPU short, with {RESERVE:.0%} of the memory to spare:"
+    )
+    lines = [*_heading(result, f"on {gpus:,}"), "", title, *table(rows)]
+    if any(layout["replicas"] == 1 for layout in layouts):
+        lines += ["", "With one replica, a loss sends the job back to a snapshot or checkpoint."]
+    print("\n".join(lines))
+
+
+def _heading(result: dict[str, Any], where: str) -> Iterator[str]:
+    adapters = f" on adapters of rank {result['lora']}" * bool(result["lora"])
     yield (
         f"{result['model']}: {_size(result['params'], 'KMBT')} parameters in {result['dtype']} "
-        f"with AdamW, as {len(result['degrees'])} x {len(columns)} {result['gpu']} GPUs of "
-        f"{_bytes(result['limit_bytes'])}."
+        f"with AdamW{adapters}, {where} {result['gpu']} GPUs of {_bytes(result['limit_bytes'])}."
     )
-    yield "Computed, not measured. Memory leaves out activations; counts are for a layer."
-    yield from ("", "A healthy replica:", *_holders(columns, "column"))
+    if result["seq_len"] is None:
+        yield "Computed, not measured. Memory leaves out activations: --seq-len counts them."
+    else:
+        passes = "{micro_batch} x {seq_len:,} tokens".format_map(result)
+        recomputed = ", recomputed" * result["checkpointing"]
+        yield f"Computed, not measured. Memory has the activations of {passes} a pass{recomputed}."
+
+
+def describe(result: dict[str, Any]) -> Iterator[str]:
+    damaged, rates, layers = result["damaged"], result["throughput"], result["stage_layers"]
+    staged = len(layers) > 1
+    shape = [len(result["degrees"]), *[len(layers)] * staged, result["tp"]]
+    yield from _heading(result, f"as {' x '.join(map(str, shape))}")
+    if staged:
+        yield (
+            f"Its stages have {', '.join(map(str, layers))} layers. Under 1F1B each idles for "
+            f"{result['bubble']:.0%} of its work; a larger --local-batch lowers that."
+        )
+    yield from ("", "A healthy replica, with counts for a layer:")
+    yield from _holders(result["columns"], "column", staged)
     for replica in damaged[:_MOST_SHOWN]:
         yield ""
         if replica["parked"]:
             yield f"Replica {replica['replica']} is parked: it has {replica['parked']}."
             continue
-        yield f"Replica {replica['replica']} goes on at degree {replica['degree']}:"
-        yield from _holders(replica["workers"], "worker")
+        degrees = ", ".join(map(str, result["stage_degrees"][replica["replica"]]))
+        yield f"Replica {replica['replica']} goes on at degree{'s' * staged} {degrees}:"
+        yield from _holders(replica["workers"], "worker", staged)
         ratio = replica["power_to_hide"]
         yield f"Its memory peaks at {_bytes(replica['peak_bytes'])} during the transfer."
         yield (
@@ -98,6 +186,10 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
         yield from ("", "No worker is lost. Name some with --lose.")
         return
     yield ""
+    if not result["fits"]:
+        stops = "" if any(result["degrees"]) else ", so the job would stop"
+        need = _bytes(result["need_bytes"])
+        yield f"With none parked a GPU would need {need}{stops}. {result['advice']}"
     if result["restored"]:
         yield "The last copy of some unit is lost: the job goes back to a snapshot or checkpoint."
     elif result["moved_bytes"]:
@@ -111,31 +203,37 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     )
 
 
-def _holders(holders: Sequence[dict[str, Any]], name: str) -> list[str]:
+def _holders(holders: Sequence[dict[str, Any]], name: str, staged: bool) -> list[str]:
     """A table of what each worker or column holds. Neighbours with equal counts share a row."""
     rows: list[tuple[list[dict[str, Any]], dict[str, str]]] = []
     for holder in holders:
         counts: dict[str, list[int]] = {}
         for space, items in holder["holds"].items():
-            kind = "KV heads" if space.endswith("KV heads") else space.rpartition(" ")[2]
-            kind = "shared channels" if "shared_experts" in space else kind
-            kind = kind.replace("rows", "vocabulary")
-            counts.setdefault(kind, []).append(sum(stop - start for start, stop in items))
-        del counts["replicated"]
-        cells = {kind: _span(n, "{:,}".format) for kind, n in counts.items()}
+            if not space.startswith("replicated"):
+                counts.setdefault(_kind(space), []).append(sum(b - a for a, b in items))
+        cells = {"stage": str(holder["stage"])} if staged else {}
+        cells |= {kind: _span(n, "{:,}".format) for kind, n in counts.items()}
         if rows and rows[-1][1] == cells and rows[-1][0][-1]["worker"] == holder["worker"] - 1:
             rows[-1][0].append(holder)
         else:
             rows.append(([holder], cells))
     sizes = {"memory": "memory_bytes"}
+    if holders[0]["activation_bytes"]:
+        sizes["of it, activations"] = "activation_bytes"
     if name == "worker":
         sizes["receives"] = "received_bytes"
-    lines = [[name, *rows[0][1], *sizes]]
+    kinds = dict.fromkeys(kind for _, cells in rows for kind in cells)
+    lines = [[name, *kinds, *sizes]]
     for group, cells in rows:
         who = _span((holder["worker"] for holder in group), str)
         most = [_bytes(max(holder[key] for holder in group)) for key in sizes.values()]
-        lines.append([who, *cells.values(), *most])
+        lines.append([who, *(cells.get(kind, "0") for kind in kinds), *most])
     return table(lines)
+
+
+def _kind(space: str) -> str:
+    names = {"KV heads": "KV heads", "shared_experts": "shared channels", "rows": "vocabulary"}
+    return next((kind for word, kind in names.items() if word in space), space.rpartition(" ")[2])
 
 
 def _span(values: Iterable[int], show: Any) -> str:

@@ -33,10 +33,10 @@ def add_parser(commands: Any) -> None:
     add("--gpu", type=str.lower, choices=GPUS, metavar="TYPE", help=", ".join(GPUS))
     add("--gpus", type=int, metavar="N", help="rounded down to whole replicas")
     add("--model", help="a preset, or a Hugging Face config.json or its folder")
-    add("--tp", type=int, metavar="N", help="a healthy replica's degree")
+    add("--tp", type=int, metavar="N", help="a healthy stage's degree")
     add("--spares", type=int, metavar="N", help="GPUs that stand by in each domain")
     add("--spare-domains", type=int, nargs="+", default=[0], metavar="N", help="beyond --gpus")
-    add("--stages", type=int, metavar="N", help="pipeline stages: a projection, as ntp has none")
+    add("--stages", type=int, metavar="N", help="pipeline stages in a replica, each in a domain")
     add("--dtype", choices=("float32", "bfloat16"), help="of the weights")
     add("--local-batch", type=int, metavar="N", help="a healthy replica's samples in a step")
     add("--seq-len", type=int, metavar="N", help="tokens in a sample")
@@ -128,10 +128,10 @@ def _sources(arguments: argparse.Namespace, node_size: int) -> tuple[list[Any], 
 
 def _title(result: dict[str, Any]) -> str:
     shape = "{replicas:,} replicas of degree {tp}".format_map(result)
-    shape += f", each in a domain of {result['tp'] + result['spares']}"
+    staged = result["stages"] > 1
+    shape += " in {stages} stages with a bubble of {bubble:.0%}".format_map(result) * staged
+    shape += f", each{' stage' * staged} in a domain of {result['tp'] + result['spares']}"
     shape += f" with {result['spares']} spare" * bool(result["spares"])
-    if result["projection"]:
-        shape += f", in {result['stages']} pipeline stages (a projection: ntp has none)"
     return "Simulated: {model} on {gpus:,} {gpu} GPUs, as {0}".format(shape, **result)
 
 

@@ -3,41 +3,47 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from ntp.sim.decisions import Decisions, Mix
+from ntp.sim.decisions import Decisions
 from ntp.sim.spec import Change
 
 
 class Census:
-    """Domain `d` has the workers from `d * (tp + spares)` on, of which the last are its spares."""
+    """Domain `d` holds stage `d % stages`, as its workers' seats do.
+
+    It has the workers from `d * (tp + spares)` on, of which the last are its spares.
+    """
 
     watching = False
 
     def __init__(self, decisions: Decisions, policy: str, spare_domains: int = 0) -> None:
-        self._decisions, self._policy, self._stages = decisions, policy, decisions.job.stages
-        domains = decisions.job.config.layout.replicas * self._stages + spare_domains
+        shape = decisions.job.config.layout
+        self._decisions, self._policy, self._stages = decisions, policy, shape.stages
+        domains = range(shape.replicas * shape.stages + spare_domains)
         self._down: Counter[int] = Counter()  # by domain
-        self._census = Counter({0: domains})  # domains, by GPUs down
+        self._tallies = [Counter({0: len(domains[s :: shape.stages])}) for s in range(shape.stages)]
         self._idle: dict[int, set[int]] = {}  # by domain, once it has had a fault
-        self.pace = decisions.pace(self._policy, self._mix())
+        self.pace = decisions.pace(policy, self._tallies)
 
     def lose(self, workers: Collection[int]) -> Change:
-        running, hit = self._running(), 0
-        for domain, group in self._by_domain(workers).items():
+        groups, hits = self._by_domain(workers), Counter[int]()  # by stage
+        copies = {domain % self._stages: self._copies(domain % self._stages) for domain in groups}
+        for domain, group in groups.items():
             idle = self._idle_of(domain)
-            hit += bool(group - idle) and self._trains(domain)
+            if group - idle and self._trains(domain):
+                hits[domain % self._stages] += 1
             idle -= group
             self._recount(domain, len(group))
-        self.pace = self._decisions.pace(self._policy, self._mix())
-        return Change(hit > 0, restored=hit > 0 and (hit >= running or running < 2 * self._stages))
+        self.pace = self._decisions.pace(self._policy, self._tallies)
+        return Change(bool(hits), restored=any(n >= copies[stage] for stage, n in hits.items()))
 
     def admit(self, workers: Collection[int]) -> Change:
         before, grew = self.pace, False
         for domain, group in self._by_domain(workers).items():
-            degree = self._degree(self._down[domain])
+            degree = self._degree(domain)
             self._idle_of(domain).update(group)
             self._recount(domain, -len(group))
-            grew |= self._degree(self._down[domain]) != degree
-        self.pace = self._decisions.pace(self._policy, self._mix())
+            grew |= self._degree(domain) != degree
+        self.pace = self._decisions.pace(self._policy, self._tallies)
         return Change(paused=grew or self.pace != before)
 
     def stepped(self) -> Change:
@@ -54,29 +60,23 @@ class Census:
         return self._idle.setdefault(domain, set(range(stop - self._decisions.spares, stop)))
 
     def _recount(self, domain: int, change: int) -> None:
-        self._census[self._down[domain]] -= 1
+        tally = self._tallies[domain % self._stages]
+        tally -= Counter([self._down[domain]])
         self._down[domain] += change
-        self._census[self._down[domain]] += 1
-        self._census = +self._census
+        tally[self._down[domain]] += 1
         idle = self._idle[domain]
         while len(idle) > max(0, self._decisions.spares - self._down[domain]):
             idle.remove(min(idle))  # it takes a vacant seat
 
-    def _degree(self, down: int) -> int:
-        return self._decisions.of(self._policy, down).degree
+    def _degree(self, domain: int) -> int:
+        return self._decisions.of(self._policy, domain % self._stages, self._down[domain]).degree
 
-    def _running(self) -> int:
-        return sum(count for down, count in self._census.items() if self._degree(down))
+    def _copies(self, stage: int) -> int:
+        """Of that stage's state, in groups that can train."""
+        counts = self._tallies[stage].items()
+        return sum(n for down, n in counts if self._decisions.of(self._policy, stage, down).degree)
 
     def _trains(self, domain: int) -> bool:
-        down = self._down[domain]
-        return self._degree(down) > 0 or down == self._mix()[0][0]
-
-    def _mix(self) -> Mix:
-        """Pipelines are filled with the best domains first, which packs the damaged ones."""
-        mix, domains = [], 0
-        for down, count in sorted(self._census.items()):
-            if replicas := (domains + count) // self._stages - domains // self._stages:
-                mix.append((down, replicas))
-            domains += count
-        return tuple(mix)
+        """A sound group that stands by for want of other stages is taken to train."""
+        fewest = min(self._tallies[domain % self._stages])
+        return self._degree(domain) > 0 or self._down[domain] == fewest

@@ -6,14 +6,14 @@ from ntp.config.gpus import GPUS
 from ntp.config.hardware import PowerConfig
 from ntp.config.settings import MAX_TP, BatchConfig, Config, LayoutConfig
 from ntp.errors import UsageError
-from ntp.layout.layout import StageGroup
 from ntp.sim.catalogue import find_model
-from ntp.sim.models import DTYPES
-from ntp.sim.plan import planner_for
+from ntp.sim.models import MOVED
+from ntp.sim.pipeline import replica_time
+from ntp.sim.search import MFU, advice, too_large
+from ntp.sim.sizing import Workload, need_bytes, planner_for
 from ntp.sim.spec import Costs, JobSpec
 
 MAX_GPUS = 1 << 20
-_MFU = 0.4
 _DETECT_S, _REGROUP_S = 10.0, 10.0  # assumed, since nothing has been timed on GPUs
 
 
@@ -68,26 +68,33 @@ class Cluster:
         self.validate()
         gpu, model = GPUS[self.gpu], find_model(self.model)
         pair = Config(
-            layout=LayoutConfig(2, self.tp),
+            layout=LayoutConfig(2, self.tp, stages=self.stages),
             batch=BatchConfig(self.batch_policy),
             power=PowerConfig(max_ratio=self.power, budget_ratio=self.power),
         )
-        planner = planner_for(model.stage(self.stages), gpu, pair, 2, self.dtype)
+        work = Workload(model, gpu, self.dtype, self.local_batch)
+        planner = planner_for(work, pair)
+        if (need := need_bytes(planner)) > gpu.memory_bytes:
+            raise UsageError(f"{too_large(work, pair, need)} {advice(work, pair)}")
+        geometry = planner.geometry
         # A lost shard leaves one GPU of another domain, whether for survivors or for a spare.
-        params = max(planner.loads(StageGroup(tuple(range(self.tp)))))
-        move_s = params * DTYPES[self.dtype][1] / gpu.network_bytes_per_s
-        flops = model.token_flops(self.seq_len) * self.seq_len * self.local_batch
+        moved = model.item_bytes(geometry.grid, self.dtype, MOVED)
+        shard = max(geometry.measure(home, moved) for x in geometry.stages for home in x.home)
+        move_s = shard / gpu.network_bytes_per_s
+        sample_s = model.token_flops(self.seq_len) * self.seq_len / (self.tp * gpu.peak_flops * MFU)
+        step_s = sample_s * replica_time(geometry.work, self.local_batch) / sum(geometry.work)
         stall_s = _DETECT_S + _REGROUP_S + move_s if self.stall_s is None else self.stall_s
         costs = Costs(
-            step_s=self.step_s or flops / (self.tp * self.stages * gpu.peak_flops * _MFU),
+            step_s=self.step_s or step_s,
             restart_s=self.restart_s,
             stall_s=stall_s,
             regrow_s=min(stall_s, _REGROUP_S + move_s),
             save_s=self.save_s,
         )
-        layout = LayoutConfig(self.replicas, self.tp, spares=self.spares * self.replicas)
+        spares = self.spares * self.replicas * self.stages
+        layout = LayoutConfig(self.replicas, self.tp, spares=spares, stages=self.stages)
         config, batch = replace(pair, layout=layout), self.local_batch * self.replicas
-        return JobSpec(config, planner.geometry.spaces, batch, costs, planner.memory, self.stages)
+        return JobSpec(config, geometry.spaces, batch, costs, planner.memory, tuple(geometry.work))
 
 
 def within(flag: str, value: float | None, least: float, most: float) -> None:

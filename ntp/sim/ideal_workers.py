@@ -9,11 +9,10 @@ from ntp.control.controller.controller import Controller
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Boost
 from ntp.hardware.power import SimulatedPower
-from ntp.layout.grid import Grid
 from ntp.layout.layout import StageGroup
 from ntp.layout.planner import Planner
 from ntp.layout.samples import deal
-from ntp.layout.units import Geometry
+from ntp.sim.pipeline import replica_time
 from ntp.sim.spec import STOPPED, Change, JobSpec, Throughput
 
 _WATCHED_STEPS = 30  # after a change: the controller has then long settled, as no time is noisy
@@ -38,9 +37,9 @@ class IdealWorkers:
         self._job, self._domain, self._boosting = job, domain, policy == "boost"
         self._config = _settings(job.config, policy)
         shape = self._config.layout
-        geometry = Geometry(job.spaces, Grid(shape.replicas, shape.tp))
-        self._planner = Planner(geometry, job.global_batch)
-        self._usual = deal(job.global_batch, [1.0] * shape.replicas, "keep")[0]
+        self._planner = Planner(job.geometry, job.global_batch)
+        usual = deal(job.global_batch, [1.0] * shape.replicas, "keep")[0]
+        self._usual = replica_time(job.geometry.work, usual)
         self._power = SimulatedPower(self._config)
         self._lives = dict.fromkeys(range(shape.workers), 0)
         self._down = set(down)
@@ -55,7 +54,9 @@ class IdealWorkers:
         if self.record.exit_code is not None:
             return STOPPED
         layout = self.record.layout
-        time = max(r.samples * self.cost(group) for r in layout.replicas for group in r.groups)
+        time = max(
+            replica_time(list(map(self._time, r.groups)), r.samples) for r in layout.replicas
+        )
         whole = layout.degrees.count(self._config.layout.tp)
         return Throughput(layout.samples, time / self._usual, whole)
 
@@ -91,9 +92,13 @@ class IdealWorkers:
         self._watch -= 1
         generation = self.record.generation
         for group in self.record.layout.groups:
-            who, cost = self._who(group.workers[0]), self.cost(group)
+            who, cost = self._who(group.workers[0]), self._time(group)
             self._send([m.Timed(*who, generation, (cost,) * len(group.workers), cost)])
         return self._settle()
+
+    def _time(self, group: StageGroup) -> float:
+        """For a sample, against the slowest healthy stage's."""
+        return self.cost(group) * self._job.geometry.work[group.stage]
 
     def _launch(self) -> None:
         """At the start, and from a checkpoint whenever the controller has had to end the job."""
@@ -112,7 +117,7 @@ class IdealWorkers:
 
     def _ready(self, worker: int) -> m.Ready:
         job, host = self._job, worker // self._domain * self._domain
-        shape = m.JobShape(job.spaces, job.global_batch, 2**62, job.global_batch)
+        shape = m.JobShape(job.spaces, job.global_batch, 2**62, job.global_batch, job.work)
         return m.Ready(*self._who(worker), shape, memory=job.memory, host=host)
 
     def _last_words(self, worker: int) -> list[m.Message]:

@@ -1,14 +1,18 @@
 """A model's spaces and memory from its sizes alone, as the runtime would find them in the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
+from ntp.layout.cut import LOOKUP_COST, cut_layers, stage_work
+from ntp.layout.grid import Grid
 from ntp.layout.memory import Memory
 from ntp.layout.units import Geometry, Space, block_size
 
 # For each parameter under AdamW, bytes of weights, of all that a reshard moves, and of all that a
 # worker keeps. Narrow weights have a float32 master copy; gradients and moments are float32.
 DTYPES = {"float32": (4, 12, 16), "bfloat16": (2, 14, 18)}
-_CHUNK_BYTES = 32 << 20
+WEIGHT, MOVED, KEPT = range(3)
 
 
 @dataclass(frozen=True)
@@ -32,90 +36,161 @@ class Model:
     expert_channels: int = 0
     shared_channels: int = 0
     dense_layers: int = 0  # before the first with experts
+    lora: int = 0  # the rank of float32 adapters on the layers' projections; all else is frozen
 
-    def spaces(self, tp: int) -> tuple[Space, ...]:
-        gpt2, hidden, dim = self.family == "gpt2", self.hidden, self._dim
-        layer, attention = ("transformer.h", "attn") if gpt2 else ("model.layers", "self_attn")
-        row = hidden * (1 if self.tied else 2)
-        inputs = 1 if gpt2 else 2  # an MLP's input projections
-        channel = hidden + inputs * (hidden + self.mlp_bias)
-        head = dim * (hidden + self.qkv_bias)
-        spaces = [
-            Space("replicated", 1, self._replicated()),
-            Space("vocabulary rows", self.vocab, row, block_size(self.vocab, tp)),
-        ]
-
-        def mlp(name: str, size: int) -> Space:
-            return Space(f"{name} channels", size, channel, block_size(size, tp))
-
-        for index in range(self.layers):
-            name, heads = f"{layer}.{index}", len(spaces)
-            spaces += [
-                Space(f"{name}.{attention} heads", self.heads, head + dim * hidden),
-                Space(f"{name}.{attention} KV heads", self.kv_heads, 2 * head, follows=heads),
-            ]
-            if not self.experts or index < self.dense_layers:
-                spaces.append(mlp(f"{name}.mlp", self.channels))
-                continue
-            expert = 3 * hidden * self.expert_channels
-            spaces.append(Space(f"{name}.mlp.experts experts", self.experts, expert))
-            if self.shared_channels:
-                spaces.append(mlp(f"{name}.mlp.shared_experts", self.shared_channels))
+    def spaces(self, tp: int, stages: int = 1) -> tuple[Space, ...]:
+        hidden, last = self.hidden, stages - 1
+        homes = [stage for stage, count in enumerate(self.cut(stages)[0]) for _ in range(count)]
+        whole = [0] * last + [self._norm]  # each stage's parameters that are not sharded
+        rows = Space("vocabulary rows", self.vocab, hidden, block_size(self.vocab, tp))
+        spaces = [Space("replicated", 1, self.positions * hidden), rows]
+        if last and self.tied:
+            spaces[1] = replace(rows, stages=(0, last))
+        elif not (last or self.tied):
+            spaces[1] = replace(rows, item_params=2 * hidden)
+        for index, stage in enumerate(homes):
+            whole[stage] += self._layer_replicated(index)
+            spaces += [replace(x, stages=(stage,)) for x in self._layer(index, tp, len(spaces))]
+        if not last:
+            return Space("replicated", 1, spaces[0].item_params + whole[0]), *spaces[1:]
+        spaces += [replace(rows, name="rows of the head", stages=(last,))] * (not self.tied)
+        for stage, params in enumerate(whole):
+            span = (stage,)
+            spaces.append(Space(f"replicated in {span}", 1, params, stages=span, replicated=True))
         return tuple(spaces)
 
-    @property
+    def cut(self, stages: int) -> tuple[tuple[int, ...], tuple[float, ...]]:
+        """Each stage's count of layers, and its work."""
+        if stages == 1:
+            return (self.layers,), (1.0,)
+        rows = self.vocab * self.hidden
+        return _cut(self._layer_costs, rows * LOOKUP_COST, rows + self._norm, stages)
+
+    def geometry(self, grid: Grid) -> Geometry:
+        return Geometry(self.spaces(grid.tp, grid.stages), grid, self.cut(grid.stages)[1])
+
+    @cached_property
     def params(self) -> int:
         return sum(space.size * space.item_params for space in self.spaces(1))
 
     def token_flops(self, seq_len: int) -> float:
         """Forward and backward: six for each weight that a token meets, and causal attention."""
-        unused = (self.experts - self.active_experts) * 3 * self.hidden * self.expert_channels
-        looked_up = (self.positions + (0 if self.tied else self.vocab)) * self.hidden
-        met = self.params - unused * self._sparse_layers - looked_up
-        return 6.0 * (met + self.layers * self.heads * self._dim * seq_len)
+        met = sum(self._layer_costs) + self._norm + self.vocab * self.hidden
+        return 6.0 * (met + self.layers * self.heads * self.dim * seq_len)
 
-    def stage(self, stages: int) -> "Model":
-        """A pipeline's largest stage, which has one of the vocabulary's two matrices."""
-        if stages == 1:
-            return self
-        return replace(self, layers=-(-self.layers // stages), tied=True, dense_layers=0)
+    def item_bytes(self, grid: Grid, dtype: str, what: int) -> tuple[int, ...]:
+        """For each space, the `WEIGHT`, `MOVED` or `KEPT` bytes of one item."""
+        spaces = self.spaces(grid.tp, grid.stages)
+        if not self.lora:
+            return tuple(space.item_params * DTYPES[dtype][what] for space in spaces)
+        frozen = (x.item_params for x in replace(self, lora=0).spaces(grid.tp, grid.stages))
+        return tuple(
+            base * DTYPES[dtype][WEIGHT] + (space.item_params - base) * DTYPES["float32"][what]
+            for space, base in zip(spaces, frozen, strict=True)
+        )
 
-    def memory(self, geometry: Geometry, dtype: str, limit_bytes: float) -> Memory:
-        weight, _, kept = DTYPES[dtype]
-        replicated, *sharded = (space.item_params * kept for space in geometry.spaces)
+    def memory(
+        self, geometry: Geometry, dtype: str, limit_bytes: float, chunk_bytes: int = 32 << 20
+    ) -> Memory:
+        item_bytes = list(self.item_bytes(geometry.grid, dtype, KEPT))
         if self.family == "glm4_moe":  # each router has a bias that is not trained
-            replicated += self._sparse_layers * self.experts * weight
-        item_bytes = (replicated, *sharded)
-        share_bytes = geometry.measure(geometry.home[0], item_bytes)
-        buffers = 4 * min(_CHUNK_BYTES, share_bytes) + 2 * 4 * self._largest_tensor(geometry)
-        return Memory(int(limit_bytes), item_bytes, buffers)
+            whole = {x.stages: index for index, x in enumerate(geometry.spaces) if x.replicated}
+            for space in geometry.spaces:
+                if space.name.endswith(" experts"):
+                    item_bytes[whole.get(space.stages, 0)] += self.experts * DTYPES[dtype][WEIGHT]
+        buffers = max(
+            4 * min(chunk_bytes, geometry.measure(stage.home[0], item_bytes))
+            + 2 * 4 * self.largest_tensor(geometry, stage.items[0])
+            for stage in geometry.stages
+        )
+        return Memory(int(limit_bytes), tuple(item_bytes), buffers)
 
-    @property
-    def _dim(self) -> int:
-        return self.head_dim or self.hidden // self.heads
-
-    @property
-    def _sparse_layers(self) -> int:
-        return max(0, self.layers - self.dense_layers) if self.experts else 0
-
-    def _replicated(self) -> int:
-        norm = self.hidden * (2 if self.family == "gpt2" else 1)
-        layer = norm * (4 if self.family == "gemma3_text" else 2) + 2 * self._dim * self.qk_norm
-        layer += self.hidden * (self.output_bias + self.mlp_bias)
-        routers = self._sparse_layers * self.experts * self.hidden
-        return self.layers * layer + routers + norm + self.positions * self.hidden
-
-    def _largest_tensor(self, geometry: Geometry) -> int:
-        """In the first column."""
-        counts = [geometry.item_count(s, units) for s, units in enumerate(geometry.home[0])]
-        rows = [counts[1], self.positions, self.experts if self._sparse_layers else 0]
+    def largest_tensor(self, geometry: Geometry, counts: Sequence[int]) -> int:
+        """Its elements, in a worker with those counts of each space's items."""
+        rows = [self.positions]
         for index, (space, count) in enumerate(zip(geometry.spaces, counts, strict=True)):
             if space.follows is not None:
                 heads = counts[index - 1]
-                fused = self.family in ("gpt2", "phi3")
-                rows.append(self._dim * (heads + 2 * count if fused else heads))
+                rows.append(self.dim * (heads + 2 * count if self.fused else heads))
             elif space.name.endswith("channels"):
-                rows.append(count * (2 if self.family == "phi3" else 1))
+                rows.append(count * (self.mlp_width if self.fused else 1))
             elif space.name.endswith("experts"):
-                rows.append(count * 2 * self.expert_channels)
+                rows += [count * 2 * self.expert_channels, self.experts]
+            elif "rows" in space.name:
+                rows.append(count)
         return max(rows) * self.hidden
+
+    @property
+    def dim(self) -> int:
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def fused(self) -> bool:
+        """Whether each block has a single input projection."""
+        return self.family in ("gpt2", "phi3")
+
+    @property
+    def mlp_width(self) -> int:
+        """The outputs of an MLP's input projections, for each channel."""
+        return 1 if self.family == "gpt2" else 2
+
+    @property
+    def _norm(self) -> int:
+        return self.hidden * (2 if self.family == "gpt2" else 1)
+
+    @property
+    def _expert(self) -> int:
+        return 3 * self.hidden * self.expert_channels
+
+    def _is_sparse(self, layer: int) -> bool:
+        return self.experts > 0 and layer >= self.dense_layers
+
+    def _layer(self, index: int, tp: int, first: int) -> list[Space]:
+        """Its spaces, from the model's `first` on."""
+        gpt2, hidden, dim, rank = self.family == "gpt2", self.hidden, self.dim, self.lora
+        layers, attention = ("transformer.h", "attn") if gpt2 else ("model.layers", "self_attn")
+        name = f"{layers}.{index}"
+        channel = hidden + rank + self.mlp_width * (hidden + self.mlp_bias + rank)
+        head = dim * (hidden + self.qkv_bias + rank)
+
+        def mlp(name: str, size: int) -> Space:
+            return Space(f"{name} channels", size, channel, block_size(size, tp))
+
+        spaces = [
+            Space(f"{name}.{attention} heads", self.heads, head + dim * (hidden + rank)),
+            Space(f"{name}.{attention} KV heads", self.kv_heads, 2 * head, follows=first),
+        ]
+        if not self._is_sparse(index):
+            return [*spaces, mlp(f"{name}.mlp", self.channels)]
+        spaces.append(Space(f"{name}.mlp.experts experts", self.experts, self._expert))
+        if self.shared_channels:
+            spaces.append(mlp(f"{name}.mlp.shared_experts", self.shared_channels))
+        return spaces
+
+    @cached_property
+    def _layer_costs(self) -> tuple[int, ...]:
+        """The parameters that a token meets in each."""
+        unused = (self.experts - self.active_experts) * self._expert
+        return tuple(
+            sum(space.size * space.item_params for space in self._layer(index, 1, 0))
+            + self._layer_replicated(index)
+            - unused * self._is_sparse(index)
+            for index in range(self.layers)
+        )
+
+    def _layer_replicated(self, layer: int) -> int:
+        sparse = self._is_sparse(layer)
+        norms = self._norm * (4 if self.family == "gemma3_text" else 2)
+        # Each adapter has one matrix on the side of its projection that is not split.
+        mlp = (2 if self.fused else 3) * (not sparse or self.shared_channels > 0)
+        adapters = self.lora * ((2 if self.fused else 4) + mlp)
+        rows = self.output_bias + self.mlp_bias + sparse * self.experts + adapters
+        return norms + 2 * self.dim * self.qk_norm + rows * self.hidden
+
+
+@lru_cache(maxsize=256)
+def _cut(
+    costs: tuple[int, ...], before: float, after: float, stages: int
+) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    counts = cut_layers(costs, before, after, stages)
+    return tuple(counts), stage_work(costs, before, after, counts)

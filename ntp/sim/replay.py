@@ -25,11 +25,14 @@ def replay(
     steps: int | None = None,
     domain: int | None = None,
     waits: bool = False,
+    work: Sequence[float] = (),
 ) -> Outcome:
     """Runs for `span_s` or `steps`, whichever ends first, or until it has stopped for good.
 
     `config` is the job's own; `policy` sets `layout.min_tp` and whether boosts are granted. For a
-    model's `spaces`, see `ntp.sim.models.Model`. Workers share one host, or have `domain` each.
+    model's `spaces` and its stages' `work`, see `ntp.sim.models.Model`. Workers share one host, or
+    have `domain` each.
+
     Under `restart` the job starts again on the whole replicas that it has, and takes the others
     back at a later restart; with `waits`, it starts only when all are whole.
     """
@@ -44,7 +47,7 @@ def replay(
     for outage in outages:
         if not (outage.workers and 0 <= min(outage.workers) <= max(outage.workers) < shape.workers):
             raise UsageError(f"{outage} must name workers from 0 to {shape.workers - 1}.")
-    job = JobSpec(config, tuple(spaces), global_batch, costs)
+    job = JobSpec(config, tuple(spaces), global_batch, costs, work=tuple(work))
     engine = IdealWorkers(job, policy, domain or shape.workers)
     simulator = Simulator(job, engine, policy, shape.replicas if waits else 1)
     return simulator.run(outages, span_s, math.inf if steps is None else steps)

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from ntp.config.settings import Config
+from ntp.layout.grid import Grid
 from ntp.layout.memory import Memory
-from ntp.layout.units import Space
+from ntp.layout.units import Geometry, Space
 
 LABELS = {
     "restart": "restart from a checkpoint",
@@ -36,11 +38,16 @@ class JobSpec:
     """The simulated job. Of `config`, only layout, batch, power, pace and save intervals count."""
 
     config: Config
-    spaces: tuple[Space, ...]  # of one stage
+    spaces: tuple[Space, ...]
     global_batch: int
     costs: Costs
     memory: Memory | None = None
-    stages: int = 1
+    work: tuple[float, ...] = ()  # each stage's time for a sample, if they differ
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        shape = self.config.layout
+        return Geometry(self.spaces, Grid(shape.replicas, shape.tp, shape.stages), self.work)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 from ntp.config.gpus import GPUS
 from ntp.errors import UsageError
 from ntp.layout.samples import derive_seed
+from ntp.layout.schedule import bubble
 from ntp.outages import sources
 from ntp.outages.sources import DAY_S, Outage, Trace
 from ntp.sim.census import Census
@@ -69,11 +70,12 @@ class Study:
     def setup(self) -> dict[str, Any]:
         return {
             "simulated": True,
-            "projection": self.cluster.stages > 1,
+            "projection": False,  # a released key
             **asdict(self.cluster),
             "gpus": self.workers(),
             "replicas": self.cluster.replicas,
             **{name: getattr(self.job.costs, name) for name in ("step_s", "stall_s", "regrow_s")},
+            "bubble": bubble(self.cluster.stages, self.cluster.local_batch),
             "power_w": GPUS[self.cluster.gpu].power_w,
             "days": self.span_s / DAY_S,
             "runs": len(self._seeds),

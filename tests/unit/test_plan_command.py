@@ -3,14 +3,18 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
 from ntp.cli.main import main
+from ntp.config.gpus import GPUS
 from ntp.config.loading import load
+from ntp.config.settings import Config, LayoutConfig
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
@@ -19,10 +23,12 @@ from ntp.recipe.models import BuiltIn
 from ntp.recipe.settings import TrainConfig
 from ntp.recipe.sources import Sources
 from ntp.sim.catalogue import MODELS, find_model, from_config
+from ntp.sim.sizing import Workload, need_bytes, planner_for
 from ntp.state.live.holdings import Holdings
 from ntp.state.live.optimizer import ShardedOptimizer
 from tests.support import families
 
+CPU = torch.device("cpu")
 LLAMA = {
     "model_type": "llama",
     **{"vocab_size": 768, "hidden_size": 64, "intermediate_size": 192},
@@ -30,9 +36,22 @@ LLAMA = {
 }
 
 
-def sharded(build, tp):
+def sharded(build, tp, stages=1):
     with torch.device("meta"):
-        return ShardedModel(build(), None, Grid(2, tp), torch.device("meta"))
+        return ShardedModel(build(), None, Grid(2, tp, stages), torch.device("meta"))
+
+
+def assert_is_the_runtimes(model, real, dtype):
+    grid = real.geometry.grid
+    geometry = model.geometry(grid)
+    assert (geometry.spaces, geometry.work) == (real.geometry.spaces, real.geometry.work)
+    assert model.params == sum(p.numel() for p in real.module.parameters())
+    real.shard(geometry.stages[-1].home[0])
+    trainer = ShardedOptimizer(real, torch.optim.AdamW([{"params": []}]), None, {})
+    trainer.states_per_element = 2
+    ours, theirs = model.memory(geometry, dtype, 1e9), Holdings(trainer).memory(10**9, 32 << 20)
+    assert ours.item_bytes == theirs.item_bytes
+    assert ours == theirs or (grid.stages > 1 and ours.transfer_bytes >= theirs.transfer_bytes)
 
 
 def plan(capsys, *words):
@@ -41,9 +60,10 @@ def plan(capsys, *words):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("sparse", [False, True], ids=["as saved", "keys left out"])
+@pytest.mark.parametrize("sparse", [False, True], ids=["as saved, in stages", "keys left out"])
 def test_spaces_and_memory_are_the_runtimes(family, sparse):
-    saved = json.loads(families.config(family, vocab_size=9 if sparse else 4099).to_json_string())
+    sizes = {"vocab_size": 9} if sparse else {"vocab_size": 4099, "num_hidden_layers": 2}
+    saved = json.loads(families.config(family, **sizes).to_json_string())
     if sparse:
         optional = ("num_key_value_heads", "head_dim", "tie_word_embeddings", "attention_bias")
         optional += ("mlp_bias", "n_inner", "n_positions", "n_shared_experts", "use_qk_norm")
@@ -51,13 +71,49 @@ def test_spaces_and_memory_are_the_runtimes(family, sparse):
         saved |= {} if family == "gpt2" else {"hidden_size": 128, "num_attention_heads": 64}
     config, dtype = transformers.AutoConfig.for_model(**saved), "bfloat16" if sparse else "float32"
     build = transformers.AutoModelForCausalLM.from_config
-    real, model = sharded(lambda: build(config).to(getattr(torch, dtype)), 3), from_config(saved)
-    assert model.spaces(3) == real.geometry.spaces
-    assert model.params == sum(p.numel() for p in real.module.parameters())
+    real = sharded(lambda: build(config).to(getattr(torch, dtype)), 3, 1 if sparse else 2)
+    assert_is_the_runtimes(from_config(saved), real, dtype)
+
+
+@pytest.mark.parametrize(("family", "stages"), [("llama", 3), ("phi3", 1)])
+def test_adapters_are_the_runtimes(family, stages):
+    config = families.config(family, num_hidden_layers=4)
+    build = transformers.AutoModelForCausalLM.from_config
+    real = sharded(lambda: families.with_lora(build(config).bfloat16()), 3, stages)
+    model = replace(from_config(json.loads(config.to_json_string())), lora=3)
+    assert_is_the_runtimes(model, real, "bfloat16")
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [("float32", 0), ("bfloat16", 0), ("bfloat16", 3)])
+def test_a_layers_activations_are_what_autograd_saves(dtype, rank):
+    """In a worker whose query heads need their own copies of K and V."""
+    sizes = LLAMA | {"hidden_size": 48, "num_key_value_heads": 3}
+    config = transformers.AutoConfig.for_model(**sizes, use_cache=False)
+    module = transformers.AutoModelForCausalLM.from_config(config).to(getattr(torch, dtype))
+    real = ShardedModel(families.with_lora(module) if rank else module, None, Grid(2, 2), CPU)
     real.shard(real.geometry.home[0])
-    trainer = ShardedOptimizer(real, torch.optim.AdamW([{"params": []}]), None, {})
-    trainer.states_per_element = 2
-    assert model.memory(real.geometry, dtype, 1e9) == Holdings(trainer).memory(10**9, 32 << 20)
+    saved, totals = {}, []
+    weights = {p.untyped_storage().data_ptr() for p in module.parameters()}
+
+    def note(tensor):
+        if tensor.is_floating_point() and tensor.untyped_storage().data_ptr() not in weights:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    for layer in real.layers:
+        layer.module.register_forward_hook(lambda *_: totals.append(sum(saved.values())))
+    alone = SimpleNamespace(rank=0, size=2, all_reduce=lambda _: SimpleNamespace(wait=lambda: None))
+    with real.context.bound(alone), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        module(input_ids=torch.zeros(2, 5, dtype=torch.long))
+
+    def counted(layers):
+        model = replace(from_config(config.to_dict()), layers=layers, lora=rank)
+        work = Workload(model, GPUS["h100"], dtype, seq_len=500, micro_batch=2)
+        planner = planner_for(work, Config(layout=LayoutConfig(2, 2)))
+        state = planner.geometry.measure(planner.geometry.home[0], planner.memory.item_bytes)
+        return need_bytes(planner) - state - planner.memory.activations[0].whole_bytes
+
+    assert counted(3) - counted(2) == 100 * (totals[2] - totals[1])
 
 
 def test_presets_are_the_models_that_they_name():
@@ -95,6 +151,75 @@ def test_a_transfer_takes_the_link_between_the_replicas(capsys):
     assert inside["weights_s"] < inside["transfer_s"] < across["transfer_s"] / 10
 
 
+def test_activations_count_and_follow_the_flags(capsys):
+    def fullest(flags):
+        columns = plan(capsys, *f"small --tp 2 {flags}".split())["columns"]
+        return [columns[0][key] for key in ("memory_bytes", "activation_bytes")]
+
+    (state, none), (memory, one) = fullest(""), fullest("--seq-len 4096")
+    assert none == 0 and memory == state + one
+    assert fullest("--seq-len 4096 --micro-batch 3")[1] == pytest.approx(3 * one, rel=0.01)
+    assert one / 4 < fullest("--seq-len 4096 --checkpointing")[1] < one / 2
+    # The first of 4 stages holds 4 micro-batches of a layer each, if the batch has so many.
+    assert one < fullest("--seq-len 4096 --stages 4")[1] < 1.1 * one
+    assert fullest("--seq-len 4096 --stages 4 --local-batch 1")[1] < 0.6 * one
+    assert state / 4 > fullest("--lora")[0] > fullest("--lora 4")[0] > state / 9
+
+
+def test_losses_in_different_stages_are_packed(capsys):
+    words = "small --tp 4 --stages 2 --lose 1,13 --batch-policy shrink"
+    result = plan(capsys, *words.split())
+    assert sorted(result["stage_degrees"]) == [[3, 3], [4, 4]]
+    assert (result["stage_layers"], result["bubble"], result["fits"]) == ([2, 2], 1 / 8, True)
+    (replica,) = result["damaged"]
+    held = [(worker["worker"], worker["stage"]) for worker in replica["workers"]]
+    assert held == [(0, 0), (2, 0), (3, 0), (12, 1), (14, 1), (15, 1)]
+    slower = (replica["samples"] + 1) * replica["cost"] / (8 + 1)
+    assert result["throughput"]["ntp"] == pytest.approx(13 / 16 / max(1, slower), rel=0.01)
+    assert result["throughput"]["drop"] == 0.5
+
+
+@pytest.fixture
+def wide():
+    """A model of 34B parameters in few layers, which is quick to plan."""
+    sizes = {"hidden_size": 16_384, "intermediate_size": 65_536, "num_hidden_layers": 8}
+    Path("config.json").write_text(
+        json.dumps(LLAMA | sizes | {"num_attention_heads": 128, "head_dim": 128})
+    )
+    return "."
+
+
+def test_fits_tells_of_the_healthy_job_and_of_the_damaged_one(capsys, wide):
+    healthy, short = plan(capsys, wide), plan(capsys, wide, "--lose", "3")
+    assert (healthy["fits"], short["fits"], short["degrees"]) == (True, False, [0, 8])
+    assert short["healthy_bytes"] < short["limit_bytes"] < short["need_bytes"]
+    never = plan(capsys, wide, "--seq-len", "8192")
+    assert (never["fits"], never["degrees"], never["throughput"]["ntp"]) == (False, [0, 0], 0)
+
+
+@pytest.mark.parametrize("flags", ["--tp 2", "--tp 4 --seq-len 32768", "--lose 0-2"])
+def test_following_the_advice_ends_it(capsys, wide, flags):
+    options = plan(capsys, wide, *flags.split())["advice"].split(" short with ")[1][:-1]
+    for option in options.split(", or with "):
+        assert plan(capsys, wide, *flags.split(), *option.split(), "--lose", "2")["fits"]
+
+
+def test_a_search_finds_layouts_that_fit_without_any_one_gpu(capsys, wide):
+    words = [wide, "--gpu", "h200", "--seq-len", "8192"]
+    layouts = plan(capsys, *words, "--gpus", "16")["layouts"]
+    shapes = [(x["replicas"], x["stages"], x["tp"], x["checkpointing"]) for x in layouts]
+    assert (shapes[0], shapes[-1]) == ((2, 1, 8, False), (1, 8, 2, True))
+    assert [x["speed"] for x in layouts] == sorted((x["speed"] for x in layouts), reverse=True)
+    for replicas, stages, tp, checkpointing in shapes:
+        assert replicas * stages * tp == 16
+        work = Workload(find_model(wide), GPUS["h200"], seq_len=8192, checkpointing=checkpointing)
+        planner = planner_for(work, Config(layout=LayoutConfig(replicas, tp, stages=stages)))
+        for column in range(tp):
+            assert need_bytes(planner, range(column, 16, tp)) <= GPUS["h200"].memory_bytes
+    way_out = plan(capsys, wide, "--gpus", "8")["advice"].split(" with ")[1][:-1]
+    assert plan(capsys, wide, *way_out.split())["fits"]
+
+
 @pytest.mark.parametrize(
     ("words", "line"),
     [
@@ -102,6 +227,8 @@ def test_a_transfer_takes_the_link_between_the_replicas(capsys):
         ("tiny --lose 11", "Replica 1 goes on at degree 7"),
         ("tiny --lose 0-4", "Replica 0 is parked: it has too few workers"),
         ("qwen2.5-32b --lose 0,1", "Replica 0 is parked: it has too little memory"),
+        ("tiny --stages 2 --seq-len 64 --lose 11", "Replica 0 goes on at degrees 8, 7"),
+        ("tiny --gpus 8 --tp 4", "--replicas 2 --stages 1 --tp 4"),
         ("tiny --lose 3 --lose 11", "goes back to a snapshot"),
         ("tiny --replicas 7 --lose 0 9 18 27 36 45", "2 more damaged replicas"),
     ],
@@ -117,6 +244,12 @@ def test_the_text_says_what_happens(capsys, words, line):
         ("llama-9000", "is no preset"),
         ("llama3-70b", "does not fit: at degree 8"),
         ("tiny --tp 9", "does not fit a domain of 8"),
+        ("tiny --stages 3", "Give --stages 2 or less"),
+        ("tiny --seq-len 0", "--seq-len 0 is not valid"),
+        ("tiny --seq-len 16000000 --micro-batch 999", "No degree or count of stages helps"),
+        ("tiny --gpus 7", "No layout has just 7 GPUs"),
+        ("tiny --gpus 8 --lose 1", "Leave out --lose"),
+        ("tiny --stages 2 --lose 8-15,24-31", "No worker is left to train stage 1"),
         ("tiny --lose 16", "no worker 16"),
         ("tiny --lose x", "does not name workers"),
         ("tiny --lose 0-15", "The job would stop"),

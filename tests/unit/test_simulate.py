@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from dataclasses import replace
+from dataclasses import astuple, replace
 from itertools import islice
 from pathlib import Path
 
@@ -33,9 +33,9 @@ COSTS = Costs(step_s=1, restart_s=20, stall_s=2, regrow_s=1)
 SMALL = ["h100", "--model", "tiny", "--gpus", "256", "--step-s", "2", "--runs", "4"]
 
 
-def config(replicas=2, tp=4, spares=0, policy="keep", power=1.3):
+def config(replicas=2, tp=4, spares=0, policy="keep", power=1.3, stages=1):
     return Config(
-        layout=LayoutConfig(replicas, tp, spares=spares),
+        layout=LayoutConfig(replicas, tp, spares=spares, stages=stages),
         batch=BatchConfig(policy),
         checkpoint=CheckpointConfig(every=25),
         power=PowerConfig(max_ratio=power, budget_ratio=power),
@@ -192,18 +192,65 @@ def test_dealing_by_kind_is_the_planners_deal():
         assert deal_by_kind(batch, kinds) == [max(islice(counts, n)) for _, n in kinds]
 
 
-def test_pipelines_pack_damaged_domains_and_spare_domains_fill_in():
-    job = JobSpec(config(4, policy="shrink"), SPACES, 32, COSTS, stages=3)
+def staged(replicas, work, batch_policy="shrink", spares=0, replicated=0):
+    """A job of degree 4, with 8 samples a replica."""
+    heads = (replace(SPACES[1], stages=(stage,)) for stage in range(len(work)))
+    spaces = (replace(SPACES[0], item_params=replicated), *heads)
+    settings = config(replicas, 4, spares * replicas * len(work), batch_policy, stages=len(work))
+    return JobSpec(settings, spaces, 8 * replicas, COSTS, work=work)
 
-    def samples(policy, domains, spare_domains=0):
-        fleet = Census(Decisions(job), policy, spare_domains)
+
+@pytest.mark.parametrize(
+    ("policy", "batch_policy", "spares"),
+    [("drop", "keep", 0), ("ntp", "keep", 0), ("ntp", "shrink", 1)],
+)
+def test_the_fleet_packs_stages_as_the_whole_controller_does(policy, batch_policy, spares):
+    """Replicated weights keep replicas from ending at once: the planner breaks such ties by id."""
+    job, domain = staged(3, (0.8, 1.0), batch_policy, spares, replicated=7), 4 + spares
+    whole, fleet = IdealWorkers(job, policy, domain), Census(Decisions(job), policy)
+    # Of stage 0 in the first two replicas and stage 1 in the last two, so that copies are left.
+    workers = [w for group in (0, 2, 3, 5) for w in range(group * domain, (group + 1) * domain)]
+    random.Random(2).shuffle(workers)
+    moved = False
+    for act, worker in [(act, w) for act in ("lose", "admit") for w in workers[:-3]]:
+        for engine in (whole, fleet):
+            getattr(engine, act)([worker])
+        assert astuple(fleet.pace) == pytest.approx(astuple(whole.pace)), (act, worker)
+        moved |= any(group.origin is not None for group in whole.record.layout.groups)
+    assert moved
+
+
+def test_a_quicker_stage_is_boosted_only_to_the_slowest_ones_pace():
+    job = staged(2, (0.8, 1.0))
+    whole, fleet = IdealWorkers(job, "boost", 4), Census(Decisions(job), "boost")
+    for engine in (whole, fleet):
+        engine.lose([0])
+    while whole.watching:
+        whole.stepped()
+    # Both stages now take 1 for a sample, so 8 samples take 9 and not 8.8.
+    assert astuple(fleet.pace) == pytest.approx((16, 9 / 8.8, 1)) == astuple(whole.pace)
+
+
+def test_groups_swap_only_within_a_stage_and_spare_domains_fill_in():
+    decisions = Decisions(staged(4, (1.0,) * 3))
+
+    def pace(policy, domains, spare_domains=0):
+        fleet = Census(decisions, policy, spare_domains)
         fleet.lose([4 * domain for domain in domains])
-        return fleet.pace.samples / fleet.pace.time
+        return fleet.pace.samples, fleet.pace.time
 
-    assert [samples("drop", [0, 5, 11]), samples("drop", [0, 3, 6, 9])] == [24, 16]
-    assert [samples("ntp", [0, 5, 11]), samples("ntp", [0, 3, 6, 9])] == [30, 28]
-    assert [samples("drop", [0, 5], spares) for spares in (1, 2, 9)] == [24, 32, 32]
-    assert samples("ntp", range(12), 3) == 32 > samples("ntp", range(12)) == 24
+    assert [pace("drop", [0, 4, 11]), pace("drop", [0, 3, 6])] == [(24, 1), (8, 1)]
+    assert [pace("drop", [0, 5], spares)[0] for spares in (1, 2, 3)] == [24, 24, 32]
+    # 6 samples and a bubble of 2, at 4/3 each, against a healthy replica's 8 and 2.
+    assert pace("ntp", [0, 4, 11]) == (30, pytest.approx(8 * 4 / 3 / 10))
+    assert Census(decisions, "ntp").lose([0, 12, 24, 36]).restored
+    assert not Census(decisions, "ntp").lose([0, 4, 8, 12]).restored
+
+
+def test_a_step_has_the_bubble():
+    cluster = replace(PRESETS["h100"], model="small", gpus=64)
+    one, two = (replace(cluster, stages=stages).job().costs.step_s for stages in (1, 2))
+    assert two / one == pytest.approx((8 + 1) / 8 / 2, rel=0.01)
 
 
 def test_dropping_loses_the_replicas_that_chance_says(capsys):
@@ -240,7 +287,7 @@ def test_a_seed_fixes_the_result(capsys):
 
 def test_a_trace_spares_and_plots(capsys):
     Path("t.csv").write_text("start_h;duration_h;node\n6;12;3\n")
-    words = [*SMALL, "--trace", "t.csv", "--days", "1", "--save-s", "0"]
+    words = [*SMALL, "--trace", "t.csv", "--days", "1", "--save-s", "0", "--runs", "2"]
     none, one = simulated(capsys, *words, "--spare-domains", "0", "1", "--plot", "a.svg")["cases"]
     assert means(none, "throughput")[2] == pytest.approx(1 - 0.5 / 32, abs=1e-4)
     assert means(one, "throughput") == [1, 1, 1, 1]
@@ -248,7 +295,7 @@ def test_a_trace_spares_and_plots(capsys):
     assert "<!-- spare domains -->" in Path("a.svg").read_text()
     main(["simulate", *words, "--stages", "2", "--runs", "1"])
     text = capsys.readouterr().out
-    assert text.startswith("Simulated") and "a projection" in text
+    assert text.startswith("Simulated") and "in 2 stages with a bubble of 12%" in text
 
 
 def test_intervals_cover_the_mean_as_often_as_they_claim():
@@ -271,7 +318,8 @@ def test_every_preset_fits_and_is_in_the_help():
         ("h900", "no preset h900"),
         ("h100 --spares 1", "need a domain of 9"),
         ("h100 --gpus 7", "--gpus 7 is not valid"),
-        ("h100 --model llama3-405b", "does not fit"),
+        ("h100 --model llama3-70b", "It fits one GPU short with --stages 4."),
+        ("h100 --stages 33", "--stages 33 is not valid"),
         ("h100 --days nan", "--days nan is not valid"),
         ("h100 --down 4", "--down 4.0 is not valid"),
         ("h100 --rate 900", "Change the rate"),
