@@ -23,13 +23,15 @@ _WORKERS, _LOSSES, _STEPS = 32_768, 7, 40
 
 
 def measure(folder: Path) -> Iterator[Figure]:
+    plot = f"ms for a loss among {_WORKERS:,} workers"
     for tp in (8, 64):
-        planner_ms, controller_ms = _losses(tp)
-        plot = f"ms for a loss among {_WORKERS:,} workers"
+        planner_ms, controller_ms = _losses(tp, stages=1)
         yield Figure(f"the planner, degree {tp}", *estimate(planner_ms), at_most=100, plot=plot)
         yield Figure(
             f"the controller's whole decision, degree {tp}", *estimate(controller_ms), plot=plot
         )
+    name, controller_ms = "the controller's whole decision, 8 stages", _losses(8, stages=8)[1]
+    yield Figure(name, *estimate(controller_ms), at_most=150, plot=plot)
     for replicas in (2, 4, 8):
         run_dir = folder / str(replicas)
         ntp.run(_count_messages, [*settings(run_dir, replicas, 2), "checkpoint.every=0"])
@@ -39,12 +41,14 @@ def measure(folder: Path) -> Iterator[Figure]:
         yield Figure("the mean worker", sum(counts) / len(counts), plot=plot, x=x)
 
 
-def _losses(tp: int) -> tuple[list[float], list[float]]:
+def _losses(tp: int, stages: int) -> tuple[list[float], list[float]]:
     """In Llama 70B. The planner's part is the layout and the moves."""
-    spaces = Model(128_256, 8192, 80, 64, 8, 28_672).spaces(tp)
+    model, replicas = Model(128_256, 8192, 80, 64, 8, 28_672), _WORKERS // (tp * stages)
+    spaces, work = model.spaces(tp, stages), model.cut(stages)[1]
     sizes = tuple(12 * space.item_params for space in spaces)
-    shape, memory = m.JobShape(spaces, 10**9, 10**6, 8 * _WORKERS // tp), Memory(1 << 40, sizes, 0)
-    config = resolve([f"layout.replicas={_WORKERS // tp}", f"layout.tp={tp}"])
+    shape = m.JobShape(spaces, 10**9, 10**6, 8 * _WORKERS // tp, work)
+    memory = Memory(1 << 40, sizes, 0)
+    config = resolve([f"layout.replicas={replicas}", f"layout.tp={tp}", f"layout.stages={stages}"])
     planner_ms, controller_ms = [], []
     for loss in range(_LOSSES):
         controller, victim = Controller(config, 0), 11 + 4001 * loss
@@ -62,7 +66,7 @@ def _losses(tp: int) -> tuple[list[float], list[float]]:
         began = time.perf_counter()
         controller.handle(last, 0)
         controller_ms.append(1000 * (time.perf_counter() - began))
-        assert sum(controller.record.layout.degrees) == _WORKERS - 1
+        assert len(controller.record.layout.seats) == _WORKERS - 1
         planner: Planner = controller.planner
         seats = {w: planner.geometry.grid.seats[w] for w in survivors}
         held = {w: planner.geometry.built_by(w) for w in survivors}

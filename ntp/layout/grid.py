@@ -25,6 +25,9 @@ class Grid:
         groups = product(range(self.replicas), range(self.stages))
         return tuple(chain.from_iterable(seats_of_group(*group, self.tp) for group in groups))
 
+    def name_group(self, replica: int, stage: int) -> str:
+        return f"stage {stage} of " * (self.stages > 1) + f"replica {replica}"
+
     def default_seat(self, worker: int) -> Seat:
         """The seat that a worker builds its model for. A layout may give it another, or none."""
         return self.seats[worker % len(self.seats)]

@@ -1,7 +1,9 @@
 """A worker's budget of memory, and what counts against it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from operator import mul
 
 from ntp.layout.units import Geometry, Share
 
@@ -14,8 +16,10 @@ class Activations:
     item_bytes: tuple[float, ...] = ()  # for each space: what goes with each item computed
 
     def of(self, geometry: Geometry, share: Share) -> int:
-        counts = zip(geometry.item_counts(share), self.item_bytes, strict=False)
-        return self.whole_bytes + round(sum(count * size for count, size in counts))
+        return self.of_items(geometry.item_counts(share))
+
+    def of_items(self, counts: Sequence[int]) -> int:
+        return self.whole_bytes + round(sum(map(mul, counts, self.item_bytes)))
 
     def __or__(self, other: "Activations") -> "Activations":
         """The larger of each figure."""

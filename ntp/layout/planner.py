@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from operator import truediv
+from functools import cached_property, lru_cache
+from operator import itemgetter, mul, truediv
 
 from ntp.errors import NoLayoutError
 from ntp.layout.balance import balance
@@ -15,7 +15,7 @@ from ntp.layout.memory import Memory
 from ntp.layout.packing import Weakness, pack
 from ntp.layout.samples import deal
 from ntp.layout.sources import plan_moves
-from ntp.layout.units import Geometry, Holding, Share, combined
+from ntp.layout.units import REPLICATED, Geometry, Holding, Share, combined
 
 PARKED = Replica()
 
@@ -30,7 +30,9 @@ class Planner:
     policy: str = "keep"
     memory: Memory | None = None
     speeds: Mapping[int, float] = field(default_factory=dict)  # of the workers that are slow
-    paces: Mapping[tuple[int, ...], float] = field(default_factory=dict)  # costs, by workers
+    paces: Mapping[tuple[int, ...], float] = field(
+        default_factory=dict
+    )  # as `estimate`, by workers
     links: Links = field(default_factory=Links)
     lenient: bool = False  # activations alone rule out no healthy group, nor a stage's last one
 
@@ -38,8 +40,7 @@ class Planner:
         """Lay the model out on as many replicas as those seated workers can form; park the rest."""
         grid = self.geometry.grid
         members: list[dict[int, dict[int, int]]] = [defaultdict(dict) for _ in range(grid.stages)]
-        for worker in sorted(seats):
-            index, stage, column = seats[worker]
+        for worker, (index, stage, column) in sorted(seats.items(), key=itemgetter(0)):
             members[stage][index][worker] = column
         if not all(members):
             raise NoLayoutError(_no_workers([s for s, x in enumerate(members) if not x], grid))
@@ -74,20 +75,23 @@ class Planner:
         return Layout(tuple(Replica(r.groups, n) for r, n in zip(replicas, samples, strict=True)))
 
     def cost(self, replica: Replica) -> float | None:
-        """Its slowest group's time per sample against a healthy one's: measured, or estimated."""
-        groups = zip(replica.groups, self.geometry.work, strict=False)
-        costs = ((self.paces.get(x.workers) or self.estimate(x)) * work for x, work in groups)
+        """Its time per sample against a healthy one's: its slowest group's, measured or not."""
+        paces, work = self.paces, self.geometry.work
+        costs = [(paces.get(x.workers) or self.estimate(x)) * work[x.stage] for x in replica.groups]
         return max(costs, default=None)
 
     def estimate(self, group: StageGroup) -> float:
-        """The cost with no boost: each block waits for the last to finish its share."""
+        """Its time with no boost, against that of a healthy group of its stage.
+
+        Each block waits for the last worker to finish its share.
+        """
         if group.shares is None and not self.speeds:
             return 1.0
         speeds = self._speeds(group.workers)
         if group.shares is None and min(speeds) == max(speeds):
             return 1 / speeds[0]
         shares = [group.share(self.geometry, worker) for worker in group.workers]
-        return self._work(shares, speeds) / self._healthy_work[group.stage]
+        return self._work(shares, speeds) / self._healthy_work(group.stage)
 
     def throughput(self, layout: Layout) -> float:
         """Samples in the time that a healthy replica takes for one."""
@@ -95,7 +99,7 @@ class Planner:
 
     def loads(self, group: StageGroup) -> list[int]:
         """Each worker's parameters, by TP rank."""
-        geometry, params = self.geometry, [space.item_params for space in self.geometry.spaces]
+        geometry, params = self.geometry, self.geometry.item_params
         return [geometry.measure(group.share(geometry, w), params) for w in group.workers]
 
     def moves(self, layout: Layout, held: Mapping[int, Holding]) -> tuple[Move, ...]:
@@ -108,20 +112,21 @@ class Planner:
     def _work(self, shares: Sequence[Share], speeds: Sequence[float]) -> float:
         by_space = zip(*map(self.geometry.item_counts, shares), strict=True)
         return sum(
-            space.item_params * max(map(truediv, counts, speeds))
-            for space, counts in zip(self.geometry.spaces, by_space, strict=True)
+            params * max(map(truediv, counts, speeds))
+            for params, counts in zip(self.geometry.item_params, by_space, strict=True)
+            if any(counts)
         )
 
-    @cached_property
-    def _healthy_work(self) -> list[float]:
-        return [self._work(stage.home, [1] * self.geometry.tp) for stage in self.geometry.stages]
+    def _healthy_work(self, stage: int) -> float:
+        by_space = zip(*self.geometry.stages[stage].items, strict=True)
+        return sum(map(mul, self.geometry.item_params, map(max, by_space)))
 
     def _group(
         self, stage: int, seated: Mapping[int, int], held: Mapping[int, Holding]
     ) -> StageGroup:
         """A group of workers in those columns. Shares follow speeds, if that pays and fits."""
         geometry, workers, columns = self.geometry, tuple(seated), tuple(seated.values())
-        even = StageGroup(workers, None if columns == self._all_columns else columns, stage=stage)
+        even = _even_group(workers, None if columns == self._all_columns else columns, stage)
         if len(workers) == geometry.tp and self.speeds.keys().isdisjoint(workers):
             return even
         has, speeds = [held.get(w, geometry.empty).weights for w in workers], self._speeds(workers)
@@ -154,21 +159,23 @@ class Planner:
             return self._home_bytes[group.stage]
         for worker, wanted in zip(group.workers, group.holdings(geometry), strict=True):
             has = held.get(worker, geometry.empty)
-            need = self._bytes(group.stage, wanted.weights, combined(wanted.weights, has.weights))
+            shares = wanted.weights, combined(wanted.weights, has.weights)
+            need = self._bytes(group.stage, *map(geometry.item_counts, shares))
             peak = max(peak, need + (self.memory.transfer_bytes if wanted != has else 0))
         return peak
 
-    def _bytes(self, stage: int, computed: Share, stored: Share) -> int:
+    def _bytes(self, stage: int, computed: Sequence[int], stored: Sequence[int]) -> int:
+        """For those counts of each space's items."""
         assert self.memory is not None
-        need = self.geometry.measure(stored, self.memory.item_bytes)
+        need = sum(map(mul, stored, self.memory.item_bytes))
         if activations := self.memory.activations[stage : stage + 1]:
-            need += activations[0].of(self.geometry, computed)
+            need += activations[0].of_items(computed)
         return need
 
     @cached_property
     def _home_bytes(self) -> list[int]:
         stages = enumerate(self.geometry.stages)
-        return [max(self._bytes(index, x, x) for x in stage.home) for index, stage in stages]
+        return [max(self._bytes(index, x, x) for x in stage.items) for index, stage in stages]
 
     def _fitting(
         self, stage: int, seated: Mapping[int, Mapping[int, int]], held: Mapping[int, Holding]
@@ -189,11 +196,21 @@ class Planner:
 
     def _lacks(self, group: StageGroup, held: Mapping[int, Holding]) -> bool:
         """Whether it must fetch all its state before it can train."""
-        return not any(any(held[w].weights) for w in group.workers if w in held)
+        first = held.get(group.workers[0])
+        if first is not None and first.weights[REPLICATED]:
+            return False
+        return not any(held[w].weights[REPLICATED] for w in group.workers if w in held)
 
     def _weakness(self, group: StageGroup) -> Weakness:
         """With no boost: one that is packed away needs none, or is chained to others that do."""
         return self.estimate(group), -len(group.workers)
+
+
+@lru_cache(maxsize=1 << 15)  # nearly all groups are the same from one layout to the next
+def _even_group(
+    workers: tuple[int, ...], columns: tuple[int, ...] | None, stage: int
+) -> StageGroup:
+    return StageGroup(workers, columns, stage=stage)
 
 
 def _no_workers(stages: list[int], grid: Grid) -> str:

@@ -4,7 +4,6 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
-from operator import attrgetter
 
 from ntp.errors import StateLostError
 from ntp.layout import ranges
@@ -24,8 +23,9 @@ def plan_moves(
     """Weights and optimizer state travel together if everyone holds and wants the same of both."""
     unsettled = [x for x in layout.placed_groups() if not x[2].is_home(geometry, held)]
     wanted = (holding for *_, group in unsettled for holding in group.holdings(geometry))
+    distinct = dict(zip(map(id, held.values()), held.values(), strict=True)).values()
     alike = all(
-        x.weights is x.optimizer or x.weights == x.optimizer for x in chain(held.values(), wanted)
+        x.weights is x.optimizer or x.weights == x.optimizer for x in chain(distinct, wanted)
     )
     for parts in [PARTS] if alike else [(WEIGHTS,), (OPTIMIZER,)]:
         sources = _Sources(geometry, layout, held, links, parts)
@@ -45,14 +45,11 @@ class _Sources:
         parts: tuple[str, ...],
     ) -> None:
         self._geometry, self._links, self._parts = geometry, links, parts
-        self._held = dict(zip(held, map(attrgetter(parts[0]), held.values()), strict=True))
+        self._layout, self._held = layout, held
+        self._idle = sorted(held.keys() - layout.seats.keys())
         self._peers: dict[tuple[int, int], list[int]] = defaultdict(list)  # by replica and stage
         self._columns: dict[tuple[int, int], list[int]] = defaultdict(list)  # by stage and column
-        seats, default_seat = layout.seats, geometry.grid.default_seat
-        for worker in sorted(held):
-            index, stage, column = seats.get(worker) or default_seat(worker)
-            self._peers[index, stage].append(worker)
-            self._columns[stage, column].append(worker)
+        self._listed: set[int] = set()  # the stages that those two have
         self._busy_s: dict[int, float] = defaultdict(float)
         self._by_place = functools.cache(self._sort_by_place)
 
@@ -60,12 +57,13 @@ class _Sources:
         """From the group itself if it has the units, which leaves the others undisturbed.
         Otherwise from whoever would deliver soonest."""
         geometry, held, links = self._geometry, self._held, self._links
+        self._list_holders(stage)
         peers = self._peers[index, stage]
-        by_space = zip(geometry.nothing, *(held[peer] for peer in peers), strict=True)
+        by_space = zip(geometry.nothing, *map(self._share, peers), strict=True)
         nearby = [ranges.merge(chain(*units)) for units in by_space]
         for rank, holding in enumerate(group.holdings(geometry)):
             worker, share = group.workers[rank], holding[self._parts[0]]
-            if share is (has := held.get(worker, geometry.nothing)):
+            if share is (has := self._share(worker)):
                 continue
             near = _turned(peers, rank)
             for column, wants in _by_column(geometry, without(share, has)).items():
@@ -78,6 +76,22 @@ class _Sources:
                     first = near if ranges.intersect(units, nearby[space]) else ()
                     yield from self._fetch(worker, space, units, chain(first, far, mates, held))
 
+    def _share(self, worker: int) -> Share:
+        return self._held.get(worker, self._geometry.empty)[self._parts[0]]
+
+    def _list_holders(self, stage: int) -> None:
+        """A worker without a seat is listed at the one that it was built for."""
+        if stage in self._listed:
+            return
+        self._listed.add(stage)
+        seats, default_seat = self._layout.seats, self._geometry.grid.default_seat
+        seated = chain.from_iterable(group.workers for group in self._layout.copies((stage,)))
+        for worker in sorted([*filter(self._held.__contains__, seated), *self._idle]):
+            index, own, column = seats.get(worker) or default_seat(worker)
+            if own == stage:
+                self._peers[index, stage].append(worker)
+                self._columns[stage, column].append(worker)
+
     def _sort_by_place(self, stage: int, column: int) -> dict[int | str, list[int]]:
         found: dict[int | str, list[int]] = {}
         for table in (self._links.nvlinks, self._links.hosts):
@@ -89,7 +103,7 @@ class _Sources:
         self, worker: int, space: int, units: ranges.Ranges, sources: Iterable[int]
     ) -> Iterator[Move]:
         for source in sources:
-            if found := ranges.intersect(units, self._held[source][space]):
+            if found := ranges.intersect(units, self._share(source)[space]):
                 rate = self._links.between(source, worker).bytes_per_s
                 self._busy_s[source] += _bytes(self._geometry, space, found) / rate
                 yield Move(source, worker, space, found, self._parts)

@@ -1,10 +1,10 @@
 """What a model is made of, and who holds it while the job is healthy."""
 
 import bisect
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from operator import mul
+from functools import lru_cache, reduce
+from operator import mul, or_
 
 from ntp.layout import ranges
 from ntp.layout.grid import Grid
@@ -116,6 +116,7 @@ class Geometry:
         self.spaces = tuple(spaces)
         self.grid, self.tp = grid, grid.tp
         self.work = [own / max(work) for own in work] if any(work) else [1.0] * grid.stages
+        self.item_params = [space.item_params for space in self.spaces]
         self.nothing: Share = ((),) * len(self.spaces)
         self.empty = Holding.of(self.nothing)
         # For each space, the stages that hold it.
@@ -140,6 +141,8 @@ class Geometry:
         loads = [[0.0] * self.tp for _ in range(grid.stages)]
         self.home = self._deal_home(loads)
         self.stages = [Stage(self, index, load) for index, load in enumerate(loads)]
+        # What a replica's workers hold when they start. It repeats with each replica.
+        self._built = tuple(holding for stage in self.stages for holding in stage.holdings)
         self.owned = self._first_holders()
         self._owners = []  # of each space: columns own one range each, in their order
         for owned in zip(*self.owned, strict=True):
@@ -148,8 +151,13 @@ class Geometry:
 
     def built_by(self, worker: int) -> Holding:
         """What a worker holds when it starts."""
-        _, stage, column = self.grid.default_seat(worker)
-        return self.stages[stage].holdings[column]
+        return self._built[worker % len(self._built)]
+
+    def is_whole(self, holdings: Iterable[Holding]) -> bool:
+        """Whether between them they have all of the model's state."""
+        found = reduce(or_, set(holdings), self.empty)
+        whole = tuple(ranges.span(0, space.units) for space in self.spaces)
+        return found == Holding.of(whole)
 
     def is_replicated(self, space: int) -> bool:
         return space == REPLICATED or self.spaces[space].replicated
@@ -180,7 +188,8 @@ class Geometry:
         return ranges.count(units) * what.block - beyond
 
     def item_counts(self, share: Share) -> list[int]:
-        counts = list(map(mul, map(ranges.count, share), self._blocks))
+        pairs = zip(share, self._blocks, strict=True)
+        counts = [ranges.count(units) * block if units else 0 for units, block in pairs]
         for space in self._ragged:
             counts[space] = self.item_count(space, share[space])
         return counts

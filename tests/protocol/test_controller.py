@@ -9,6 +9,7 @@ prepared 0 1 [group=name:size] [proposal=1] | sealed [error] | delivered 0 votes
 `saved` may add generation=1 and of=3, its writers; `finished` may add `altered`.
 A report may add snapshot=step:slot, or unreadable.
 measured 0 bytes=50 [stage=1] | `ready` may add memory=900 | takeover: a new controller
+host 0 [check=1] [misses=1]: the beat of a host with one worker
 """
 
 from dataclasses import replace
@@ -18,7 +19,7 @@ import pytest
 
 from ntp.config.loading import resolve
 from ntp.control.controller.controller import Controller
-from ntp.control.controller.log_events import History
+from ntp.control.controller.log_events import History, next_to_log
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Answer, Boost, Discard, Log, Seal
 from ntp.layout.grid import Grid
@@ -78,12 +79,17 @@ class Scenario:
             )
             memory = Memory(int(options["memory"]), self.sizes, 0) if "memory" in options else None
             return m.Ready(*who, shape, digests, self.sizes, memory)
+        if verb == "host":
+            missed = (int(options["misses"]),) if "misses" in options else ()
+            return m.HostBeat(worker, 1, int(options.get("check", 0)), missed)
         if verb == "measured":  # for each head
             sizes = (0, *[int(options["bytes"])] * self.config.layout.stages)
             return m.Measured(*who, int(options.get("stage", 0)), Activations(0, sizes))
         if verb == "report":
             if votes > record.progress.votes and worker in record.layout.workers:
                 self.held[worker] = record.layout.holding(self.geometry, worker)
+            seat = record.layout.seats.get(worker) or self.geometry.grid.default_seat(worker)
+            own = self.geometry.stages[seat.stage].spaces  # it knows no other stage's sizes
             name, *counts = options.get("group", "").split(":")
             taken = [int(part) for part in options.get("snapshot", "").split(":") if part]
             return m.Report(
@@ -92,7 +98,7 @@ class Scenario:
                 m.Progress(votes, step),
                 self.held[worker],
                 "boundary" in options,
-                self.sizes,
+                tuple(size * (space in own) for space, size in enumerate(self.sizes)),
                 ((name, *map(int, counts)),) if name else (),
                 "it failed" if options.keys() & {"error", "unreadable"} else None,
                 self.result(step - 1) if step else None,
@@ -149,6 +155,7 @@ class Scenario:
                 "drain": "log drain of {worker}",
                 "restore": "log restore of {worker}",
                 "probe": "log probe of {worker}",
+                "partition": "log {workers} cut off",
                 "warning": "warn: {message}",
                 "end": "end {exit_code}: {reason:.70}",
             }
@@ -192,3 +199,8 @@ def replay(text):
 def test_scenario(path):
     text = path.read_text()
     assert list(replay(text)) == text.splitlines()
+
+
+def test_a_layout_that_was_logged_and_never_published_undoes_no_step():
+    log = [{"event": "step", "step": 5}, {"event": "layout", "generation": 2, "step": 3}]
+    assert [next_to_log(log, generation) for generation in (1, 2)] == [6, 3]

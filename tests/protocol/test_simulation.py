@@ -25,6 +25,7 @@ def test_the_invariants_hold_and_the_job_ends():
         *("a takeover in run", "a takeover in pause", "a takeover in halt"),
         *("an evicted worker woke", "a deposed controller woke", "a parked worker handed over"),
         *("a save after a bug", "a save after a break", "another leader got the weights"),
+        *("all were parked", "a chained group"),
     ):
         assert seen[rare], f"no run reached {rare}"
 

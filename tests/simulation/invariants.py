@@ -1,6 +1,6 @@
 """What must hold at every moment of a simulated job, and at its end."""
 
-from ntp.control.controller.explain import NO_COPY
+from ntp.control.controller.explain import LOST_AFTER_LOOP, NO_COPY
 from ntp.layout.units import without
 
 
@@ -13,20 +13,21 @@ class Invariants:
         self._blind = False  # a flip may have gone where no audit can see it
         self._unwitnessed = False  # a controller died, and so may the commits that it was sent
         self._lost = set()
+        self._members = set()  # of the record, less those evicted
+        self._all_parked = False  # in the latest generation that was not only to save
         self._condemned = set()  # the generation and step of each audit that failed
 
     def check(self):
         """After each event."""
         record = self.world.record
-        members = [p for p in self.world.workers.values() if p.alive and p.who in record.members]
-        members = [p for p in members if p.who not in record.evicted]
-        behind = [record.generation - p.record.generation for p in members if p.record.members]
-        assert all(gap <= 1 for gap in behind), "a member missed a generation"
-        votes = [
-            p.progress.votes
-            for p in members
-            if p.active and p.record.generation == record.generation
-        ]
+        votes = []
+        for process in self.world.workers.values():
+            if process.alive and process.who in self._members:
+                member = process.member
+                gap = record.generation - member.record.generation
+                assert gap <= 1 or not member.record.members, "a member missed a generation"
+                if member.active and not gap:
+                    votes.append(member.progress.votes)
         assert not votes or max(votes) - min(votes) <= 1, "a vote passed without a member"
 
     def voted(self, record, entered):
@@ -62,6 +63,7 @@ class Invariants:
 
     def published(self, record):
         before = self.world.record
+        self._members = {*record.members} - {*record.evicted}
         assert record.term >= before.term, "a deposed controller wrote the record"
         assert record.generation - before.generation in (0, 1)
         assert record.progress.votes >= before.progress.votes, "a verdict was taken back"
@@ -72,6 +74,7 @@ class Invariants:
             condemned = (archive.generation, archive.step) in self._condemned
             assert not condemned, "the job went back to a state that failed its audit"
         self.world.seen["a regrouping"] += record.regroup
+        self._all_parked = self._all_parked if record.saves_only else not record.layout.groups
         self.world.seen["all were parked"] += not record.layout.groups
         self.world.seen["a chained group"] += any(
             x.origin is not None for x in record.layout.groups
@@ -149,6 +152,10 @@ class Invariants:
             no_copy = no_copy and world.faults >= world.config.layout.replicas
             excused = world.breaks or self._flips or no_copy
             assert world.faults and excused, "only a loop can redo a step"
+            return
+        if LOST_AFTER_LOOP in record.reason:
+            world.seen["a stage lost after the loop"] += 1
+            assert self._all_parked and any(p.left_loop for p in self.processes), record.reason
             return
         nobody = "its host was" in record.reason and "No worker is left" in record.reason
         assert nobody or (unsaved and not self.world.checkpoints), record.reason

@@ -104,7 +104,7 @@ class Worker:
         self.alive, self.frozen, self.unkillable, self.stuck = True, False, False, False
         self.state, self.held = State(), world.geometry.built_by(self.worker).weights
         self.meeting = self.result = self.waiting_for = self._arriving = self._staged = None
-        self.buggy = self._in_users_code = False
+        self.buggy = self.left_loop = self._in_users_code = False
         self.place = None  # in the user's code
         self._moves, self._writes, self._planned, self._unreadable = 0, 0, None, False
         self._written_at = 0.0
@@ -134,6 +134,7 @@ class Worker:
                     self._call(("call", self.progress.yields))
                 if world.breaks and committed and index + 1 == world.steps:
                     break
+            self.left_loop = True
             self._take_final_weights()
             if self.active and self.progress.step < world.steps:
                 raise BugError("lost the last steps")

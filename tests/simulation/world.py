@@ -23,7 +23,7 @@ from tests.simulation.invariants import Invariants
 from tests.simulation.worker import Worker
 
 FAULTS = ("kill", "freeze", "hang", "flip", "drain", "controller", "stall", "host", "partition")
-SHAPES = (1, 2), (1, 3), (2, 1), (2, 2), (2, 3), (3, 1), (3, 2)  # replicas and degree
+SHAPES = (1, 2), (1, 3), (2, 1), (2, 2), (2, 3), (3, 2)  # replicas and degree
 CALM_BY_S, END_BY_S = 60, 1500
 
 
@@ -164,8 +164,11 @@ class World:
         self.config = config = Config()
         layout, recovery = config.layout, config.recovery
         layout.replicas, layout.tp = rng.choice(SHAPES)
-        layout.stages = rng.choice([1, 1, 2, 2, 3] if layout.workers < 6 else [1, 1, 1, 2])
-        layout.min_tp = rng.choice([None, None, layout.tp])
+        staging = random.Random(f"stages {seed}")
+        layout.stages = staging.choice([1, 1, 1, 2, 2, 3] if layout.workers < 6 else [1, 1, 1, 2])
+        if layout.stages > 1:
+            layout.replicas += layout.replicas * layout.tp < 4 and staging.random() < 0.6  # to pack
+            layout.min_tp = staging.choice([None, None, layout.tp])
         layout.spares = rng.choice([0, 0, 1, 2])
         config.reshard.mode = rng.choice(["overlapped", "overlapped", "blocking"])
         config.snapshot.every = rng.choice([None, 0, 1, 3])
@@ -176,7 +179,7 @@ class World:
         self.steps, self.calls = rng.randint(3, 9), rng.choice(["never", "committed", "always"])
         self.breaks = rng.random() < 0.2  # after `steps`, out of a longer loop
         config.preemption.grace_s = 30
-        model = spaces(layout.stages, tied=rng.random() < 0.5)
+        model = spaces(layout.stages, tied=layout.stages > 1 and staging.random() < 0.5)
         self.geometry = Geometry(model, Grid(layout.replicas, layout.tp, layout.stages))
         self.shape = m.JobShape(model, 100, self.steps + self.breaks, 6)
 

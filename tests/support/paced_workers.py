@@ -16,24 +16,33 @@ V100 = [100, 125, 150, 175, 200, 225, 250], [0.469, 0.599, 0.759, 0.881, 0.937, 
 
 
 class PacedWorkers:
-    """Two replicas of degree 8 in Llama 70B's proportions, usually capped at 150 W."""
+    """As a rule two replicas of degree 8 in Llama 70B's proportions, capped at 150 W.
 
-    def __init__(self, *settings, noise=0.0, curve=V100, seed=0, hosts=None, nvlinks=None):
-        self.config = resolve(["layout.replicas=2", "layout.tp=8", "pace.sample_s=1", *settings])
-        self.planner = Planner(transformer(64, 8, 448, 128, 4, 2, 8, hidden=128), 64)
+    `work` has each stage's time as the controller is told it, and `stage_s` as it is.
+    """
+
+    def __init__(
+        self, *settings, noise=0.0, curve=V100, seed=0, hosts=None, nvlinks=None, work=(1,)
+    ):
+        usual = "layout.replicas=2", "layout.tp=8", f"layout.stages={len(work)}", "pace.sample_s=1"
+        self.config, self.stage_s = resolve([*usual, *settings]), list(work)
+        layout, workers = self.config.layout, range(self.config.layout.workers)
+        shape = layout.replicas, layout.tp, 128, layout.stages, work
+        self.planner = Planner(transformer(64, 8, 448, 128, 4, *shape), 32 * layout.replicas)
         self.noise, self.curve, self.random = noise, curve, random.Random(seed)
         self.controller, self.events, self.step = Controller(self.config, 0), [], 0
-        self.speeds, self.watts = dict.fromkeys(range(16), 1.0), dict.fromkeys(range(16), 150)
-        self.lives, self.grants = dict.fromkeys(range(16), 0), True
-        self._hosts, self._nvlinks = hosts or [0] * 16, nvlinks or [""] * 16
-        for worker in range(16):
+        self.speeds, self.watts = dict.fromkeys(workers, 1.0), dict.fromkeys(workers, 150)
+        self.lives, self.grants = dict.fromkeys(workers, 0), True
+        self._hosts, self._nvlinks = hosts or [0] * len(workers), nvlinks or [""] * len(workers)
+        for worker in workers:
             self.enrol(worker)
 
     def logged(self, kind):
         return [fields for event, fields in self.events if event == kind]
 
     def enrol(self, worker):
-        shape = m.JobShape(self.planner.geometry.spaces, 1000, 10**9, 64)
+        geometry, batch = self.planner.geometry, self.planner.global_batch
+        shape = m.JobShape(geometry.spaces, 1000, 10**9, batch, tuple(geometry.work))
         place = self._hosts[worker], self._nvlinks[worker]
         self.tell(m.Ready(worker, self.lives[worker], shape, (), (), None, *place))
 
@@ -65,12 +74,12 @@ class PacedWorkers:
             self._regroup()
             record = self.controller.record
             seconds = [
-                self._time(record, r.groups[0]) * r.samples
+                max([self._time(record, group) for group in r.groups]) * r.samples
                 for r in record.layout.replicas
                 if r.samples
             ]
             self.step += 1
-        return 32 / max(seconds)
+        return 32 * max(self.stage_s) / max(seconds)
 
     def _regroup(self):
         while (record := self.controller.record).state == m.RUN and record.proposal:
@@ -90,8 +99,9 @@ class PacedWorkers:
 
         speeds = {worker: speed(worker) for worker in group.workers}
         true = Planner(self.planner.geometry, 64, speeds=speeds)
-        loads, whole_s = true.loads(group), true.estimate(group)
-        unit = sum(true.loads(StageGroup(tuple(range(8))))) / 8
+        tp, stage_s = true.geometry.tp, self.stage_s[group.stage]
+        loads, whole_s = true.loads(group), true.estimate(group) * stage_s
+        unit = sum(true.loads(StageGroup(tuple(range(tp)), stage=group.stage))) / tp / stage_s
         own_s = [
             load / unit / s * self._jitter() for load, s in zip(loads, speeds.values(), strict=True)
         ]

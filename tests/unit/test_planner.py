@@ -63,7 +63,9 @@ def check_layout(geometry, layout):
         shares = [members.share(geometry, worker) for worker in members.workers]
         for index, space in enumerate(geometry.spaces):
             held = [as_set(share[index]) for share in shares]
-            if geometry.is_dealt(index):
+            if members.stage not in geometry.spans[index]:
+                assert not any(held)
+            elif geometry.is_dealt(index):
                 assert sorted(itertools.chain(*held)) == list(range(space.units))
                 assert max(map(len, held)) - min(map(len, held)) <= 1
             elif space.follows is not None:
@@ -71,24 +73,27 @@ def check_layout(geometry, layout):
                 assert held == [{h // group for h in as_set(s[space.follows])} for s in shares]
 
 
-def check_routes(geometry, layout):
+def check_routes(geometry, layout, span=(0,)):
     """Every holder's gradient reaches one place where the unit is summed."""
-    shares, columns = shares_of(geometry, layout), layout.columns((0,), geometry.tp)
-    sample = random.Random(0).sample(sorted(shares), min(len(shares), 4))
-    for worker in sample:
-        mine = exchanges(geometry, layout, worker, (0,))
+    shares, columns = shares_of(geometry, layout), layout.columns(span, geometry.tp)
+    holders = sorted(itertools.chain(*columns))
+    for worker in random.Random(0).sample(holders, min(len(holders), 4)):
+        mine = exchanges(geometry, layout, worker, span)
         for exchange in mine:
             other = random.Random(worker).choice(exchange.members)
-            assert exchange in exchanges(geometry, layout, other, (0,)), "members disagree"
+            assert exchange in exchanges(geometry, layout, other, span), "members disagree"
         sent = [route for e in mine for route in e.routes if route.source == worker]
         owned = geometry.owned[layout.seats[worker].column]
+        assert all(geometry.spans[route.space] == span for route in sent)
         for space, units in enumerate(shares[worker]):
+            if geometry.spans[space] != span:
+                continue
             parts = [owned[space], *(route.units for route in sent if route.space == space)]
             assert sorted(x for part in parts for x in ranges.members(part)) == sorted(
                 as_set(units)
             )
         for route in sent:
-            assert route.space in routed_spaces(geometry, layout, (0,))
+            assert route.space in routed_spaces(geometry, layout, span)
             assert as_set(route.units) <= as_set(shares[route.target][route.space])
             for column, _ in geometry.by_owner(route.space, route.units):
                 assert route.target in columns[column] or not columns[column]

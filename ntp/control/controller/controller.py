@@ -26,7 +26,14 @@ from ntp.control.controller import explain, next_generation
 from ntp.control.controller.diagnosis import Diagnosis
 from ntp.control.controller.last_save import LastSave
 from ntp.control.controller.liveness import Liveness
-from ntp.control.controller.log_events import History, layout_line, resume_line, step_lines
+from ntp.control.controller.log_events import (
+    History,
+    Sizes,
+    layout_line,
+    reported_sizes,
+    resume_line,
+    step_lines,
+)
 from ntp.control.controller.proposals import Proposals
 from ntp.control.controller.restore_points import RestorePoints
 from ntp.control.controller.roster import Roster
@@ -168,9 +175,9 @@ class Controller:
             raise
         record = record.noting(shape=_digest(self._first.shape))
         self._restore_points.begun([record.progress.snapshot])
-        if warning := explain.crossings(record.layout, planner.links):
+        if warning := explain.crossings(roster.grid, record.layout, planner.links):
             self._log("warning", message=warning)
-        self._begin(planner, record, self._first.item_bytes)
+        self._begin(planner, record, {ready.item_bytes for ready in roster.waiting.values()})
 
     def _next_generation(self, planner: Planner, count: int) -> None:
         """Once all have reported: decide the next record, or wait for probes or replacements."""
@@ -182,24 +189,29 @@ class Controller:
         if not diagnosis.conclude(self.record, reports, verdict, self._commits.next, self._actions):
             return
         if roster.cut_off() - cut_off:
-            self._last_loss_at, roster.may_heal = self._now, True
+            self._last_loss_at, roster.awaits_hosts = self._now, True
         fallback = self._restore_points.best()
         waits, tainted = self._restore_points.better_is_near(self._now), diagnosis.tainted
+        # A snapshot is on its worker's host, so only a checkpoint makes up for one that is cut off.
+        may_wait = not (tainted or self._restore_points.saved_step)
         try:
             if tainted and fallback is None:
                 raise StateLostError(explain.NOTHING_AUDITED)
-            record = next_generation.decide(
-                self._config, planner, self.record, reports, roster, fallback, tainted, count
-            )
+            if may_wait and next_generation.needs_healing(planner, self.record, reports, roster):
+                record = next_generation.await_healing(planner, self.record, reports, roster)
+            else:
+                record = next_generation.decide(
+                    self._config, planner, self.record, reports, roster, fallback, tainted, count
+                )
         except StateLostError:
             if waits:
                 return
             raise
         if record is not None and not (waits and record.restore):
-            sizes = ((report.progress.votes, report.item_bytes) for report in reports.values())
-            self._begin(planner, record, max(sizes, default=(0, ()))[1])
+            sizes = reported_sizes(roster.grid, self.record.layout, reports, verdict.votes)
+            self._begin(planner, record, sizes)
 
-    def _begin(self, planner: Planner, record: m.Record, item_bytes: tuple[int, ...]) -> None:
+    def _begin(self, planner: Planner, record: m.Record, sizes: Sizes) -> None:
         """Complete a new generation's record, log it, and reset what is kept by generation."""
         roster, diagnosis = self._roster, self._diagnosis
         progress, ending = replace(record.progress, unsaved_step=None), record.notes.ending
@@ -226,9 +238,7 @@ class Controller:
             reason = diagnosis.reason(record, self._reports.values(), self._tuner.reason)
             trained = [report for w, report in self._reports.items() if w in roster.active]
             self._actions.append(
-                layout_line(
-                    planner.geometry, record, reason, self._commits.next, trained, item_bytes
-                )
+                layout_line(planner.geometry, record, reason, self._commits.next, trained, sizes)
             )
             if not (record.regroup or record.saves_only):
                 self._actions += self._tuner.begin(planner, record.layout)
@@ -406,7 +416,8 @@ class Controller:
 
     def _enrol(self, ready: m.Ready) -> None:
         roster, config = self._roster, self._config
-        if self.record.notes.shape not in (0, _digest(ready.shape)):
+        usual = self._first is not None and ready.shape == self._first.shape  # a digest is slow
+        if not usual and self.record.notes.shape not in (0, _digest(ready.shape)):
             how = explain.disagreement(self._first, ready) if self._first else "Its job differs."
             self._log("warning", message=f"worker {ready.worker} cannot return. {how}")
             return self._evict(ready.worker, "it built another job")
@@ -446,7 +457,7 @@ class Controller:
         self._lose(m.Lost(worker, life, why, silent_s=silent_s))
         if vanished:  # which explains the failed try, and no probe will come
             self._diagnosis.probed((worker, life), passed=False)
-            self._roster.out[worker] = "lost"
+            self._roster.out[worker], self._roster.awaits_hosts = "lost", True
 
     def _take_report(self, report: m.Report) -> None:
         self._reports[report.worker] = report
@@ -518,7 +529,7 @@ class Controller:
             return
         if quiet_s >= recovery.start_timeout_s:  # wait for them no longer
             roster.out |= dict.fromkeys(roster.awaited(), "lost")
-            roster.may_heal = False
+            roster.awaits_hosts = False
         if quiet_s >= 2 * recovery.probe_timeout_s:
             self._diagnosis.give_up_probes()
         for worker in list(self._to_drain):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from ntp.config.settings import Config, RecoveryConfig
 from ntp.control.protocol.messages import Ending, Lost, Ready, Report
+from ntp.layout.grid import Grid
 from ntp.layout.layout import Layout
 from ntp.layout.links import NVLINK, PCIE, Links
 
@@ -119,18 +120,22 @@ def disagreement(first: Ready, other: Ready) -> str:
     )
 
 
-def crossings(layout: Layout, links: Links) -> str:
-    """A warning of replicas that span a slower link than they need to; empty if none does."""
+def crossings(grid: Grid, layout: Layout, links: Links) -> str:
+    """A warning of groups that span a slower link than they need to; empty if none does.
+
+    The hand-over between two stages may cross any link.
+    """
     best = NVLINK if any(links.nvlinks.values()) else PCIE
-    slowest = [(index, links.slowest(group.workers)) for index, _, group in layout.placed_groups()]
-    slow = [(index, link) for index, link in slowest if link.bytes_per_s < best.bytes_per_s]
+    slowest = ((i, group, links.slowest(group.workers)) for i, _, group in layout.placed_groups())
+    slow = [entry for entry in slowest if entry[2].bytes_per_s < best.bytes_per_s]
     if not slow:
         return ""
-    index, link = slow[0]
-    there_ms, inside_ms = (1000 * x.all_reduce_s(64e6, layout.degrees[index]) for x in (link, best))
+    index, group, link = slow[0]
+    name = grid.name_group(index, group.stage)
+    there_ms, inside_ms = (1000 * x.all_reduce_s(64e6, len(group.workers)) for x in (link, best))
     more = f" and {len(slow) - 1} more" * (len(slow) > 1)
     return (
-        f"replica {index}{more} must cross {link.name}. Each block's all-reduce, if it is 64 MB, "
+        f"{name}{more} must cross {link.name}. Each block's all-reduce, if it is 64 MB, "
         f"takes an estimated {there_ms:.2g} ms there, and {inside_ms:.2g} ms over {best.name}. "
         "Choose a layout.tp that divides the GPUs of a domain; `ntp doctor` shows those"
     )

@@ -7,7 +7,11 @@ from typing import Any
 
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Log
+from ntp.layout.grid import Grid
+from ntp.layout.layout import Layout
 from ntp.layout.units import Geometry
+
+Sizes = set[tuple[int, ...]]  # workers' `item_bytes`; each knows only its own stage's in full
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,34 @@ def seating(record: m.Record, stages: int, tp: int) -> dict[str, object]:
     return {"seats": seats, "idle": idle}
 
 
+def reported_sizes(
+    grid: Grid, layout: Layout, reports: Mapping[int, m.Report], votes: int
+) -> Sizes:
+    """From each stage's most advanced worker: optimizer state comes with the first step."""
+    found: dict[int, m.Report] = {}
+    wanted = set(range(grid.stages))
+    for worker, report in reports.items():
+        stage = (layout.seats.get(worker) or grid.default_seat(worker)).stage
+        if stage not in found or found[stage].progress.votes < report.progress.votes:
+            found[stage] = report
+        if report.progress.votes == votes and worker in layout.seats:
+            found[stage] = report
+            wanted.discard(stage)
+            if not wanted:
+                break
+    return {report.item_bytes for report in found.values()}
+
+
 def layout_line(
     geometry: Geometry,
     record: m.Record,
     reason: str,
     logged_steps: int,
     reports: Collection[m.Report],
-    item_bytes: tuple[int, ...],
+    sizes: Sizes,
 ) -> Log:
     """The `layout` event. `reports` are from those who trained in the layout before."""
+    item_bytes = list(map(max, zip(*filter(None, sizes), strict=True)))
     moves = record.moves if item_bytes and not record.regroup else ()
     progress = record.progress
     fields = {

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from operator import attrgetter
+from itertools import chain, filterfalse
 
 from ntp.config.settings import Config
 from ntp.control.controller import explain
@@ -62,10 +62,9 @@ def first_record(
 
 def verdict(record: Record, reports: Collection[Report]) -> Progress:
     """The progress that stands: a vote that any survivor finished counts for all."""
-    known = [record.progress, *map(attrgetter("progress"), reports)]
-    return replace(
-        max(known, key=attrgetter("votes")), yields=max(map(attrgetter("yields"), known))
-    )
+    known = [record.progress, *[report.progress for report in reports]]
+    votes, yields = [x.votes for x in known], [x.yields for x in known]
+    return replace(known[votes.index(max(votes))], yields=max(yields))
 
 
 def at_boundary(record: Record, reports: Collection[Report]) -> bool:
@@ -94,10 +93,13 @@ def decide(
     left_loop = not record.layout.groups and bool(roster.finished)  # and cannot come back to it
     if left_loop and record.progress.step < count:  # by a `break`, which others would train past
         raise StateLostError(explain.LOST_AFTER_LOOP)
-    replacing = config.recovery.rejoin_after_s is not None and roster.awaited()
-    returning = replacing or (roster.may_heal and roster.cut_off())
-    if replacing and fallback is not None and not roster.members.keys() - roster.barred:
+    rejoins = config.recovery.rejoin_after_s is not None
+    anyone = any(worker not in roster.barred for worker in roster.members)
+    replacing = rejoins and roster.awaited()
+    if replacing and fallback is not None and not anyone:
         return None
+    relaunching = rejoins and anyone and fallback is not None and roster.vanished()
+    returning = replacing or (roster.awaits_hosts and (roster.cut_off() or relaunching))
     mid_step = not at_boundary(record, reports.values())
     try:
         successor = next_record(planner, record, reports, roster, fallback, tainted)
@@ -120,6 +122,28 @@ def decide(
     if regroup and mid_step and successor.progress.step < count:
         return replace(successor, regroup=True, state=PAUSE)
     return successor
+
+
+def needs_healing(
+    planner: Planner, record: Record, reports: Mapping[int, Report], roster: Roster
+) -> bool:
+    """Whether the state is whole, but only with copies that are beyond a partition."""
+    cut_off, geometry = roster.cut_off(), planner.geometry
+    if not (cut_off and roster.awaits_hosts) or record.notes.ending or record.final_votes:
+        return False
+    progress = verdict(record, reports.values())
+    held = _sound_copies(geometry, record, reports, roster.untrusted() - cut_off, None, progress)
+    near = [holding for worker, holding in held.items() if worker not in cut_off]
+    return geometry.is_whole(held.values()) and not geometry.is_whole(near)
+
+
+def await_healing(
+    planner: Planner, record: Record, reports: Mapping[int, Report], roster: Roster
+) -> Record | None:
+    """A record that parks all, unless they are parked already."""
+    if not record.layout.groups:
+        return None
+    return _parking_all(planner, record, reports, roster, None, tainted=False)
 
 
 def next_record(
@@ -147,7 +171,7 @@ def next_record(
 
     unsound = reports.keys() if tainted else roster.untrusted()
     held = _sound_copies(geometry, record, reports, unsound, fallback, progress)
-    resets = {worker: geometry.nothing for worker in reports if worker not in held}
+    resets = dict.fromkeys(filterfalse(held.__contains__, reports), geometry.nothing)
     # If none of those who trained may go on, there is nobody to meet.
     if anywhere or not candidates or at_boundary(record, reports.values()):
         resets.update(dict.fromkeys(roster.waiting, geometry.nothing))
@@ -209,7 +233,7 @@ def _successor(record: Record, reports: Mapping[int, Report]) -> Record:
         record,
         generation=record.generation + 1,
         state=RUN,
-        members=tuple((worker, reports[worker].incarnation) for worker in sorted(reports)),
+        members=tuple(sorted([(worker, x.incarnation) for worker, x in reports.items()])),
         progress=progress,
         moves=(),
         restore=None,
@@ -309,5 +333,5 @@ def _leader(record: Record, workers: Collection[int]) -> int:
 
 def _intact_everywhere(reports: Collection[Report]) -> tuple[str, ...]:
     """The groups in which every member has completed the same collectives."""
-    tally = Counter(group for report in reports for group in report.groups)
+    tally = Counter(chain.from_iterable([report.groups for report in reports]))
     return tuple(name for (name, size, _), members in tally.items() if members == size)

@@ -49,7 +49,8 @@ class Proposals:
 
     def take_built(self, successor: m.Record) -> tuple[str, ...]:
         """The groups that all their members have built, if those are members of `successor`."""
-        members, prepared, self._prepared = set(successor.members), self._prepared.values(), {}
+        prepared, self._prepared = self._prepared.values(), {}
+        members = set(successor.members if prepared else ())
         present = (one for one in prepared if (one.worker, one.incarnation) in members)
         tally = Counter(group for one in present for group in one.groups)
         return tuple(name for (name, size), count in tally.items() if count == size)

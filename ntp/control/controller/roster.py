@@ -29,8 +29,10 @@ class Roster:
         self.nvlinks = {worker: name for worker, _, name in places}  # of each that has been ready
         self._domains: Mapping[int, Domain] = {}
         self.out: dict[int, str] = {}  # lost and not coming back for now, and why
-        self.may_heal = True  # a partition is still worth waiting out, if nobody can train
+        self.awaits_hosts = True  # that are silent or cut off, if nobody can train without them
         self._trained = Layout()  # the latest in which any did
+        order = record.notes.homes or range(self.size)
+        self.homes = dict(zip(order, self.grid.seats, strict=False))
         self.begin(record)
         self.lives = dict(self.members)  # the incarnation of each process believed to be alive
         absent = (w for w in range(self.size) if record.generation >= 0 and w not in self.members)
@@ -70,6 +72,10 @@ class Roster:
     def cut_off(self) -> set[int]:
         return {worker for worker, why in self.barred.items() if why == m.CUT_OFF}
 
+    def vanished(self) -> set[int]:
+        """The workers that are lost with no supervisor left to replace them."""
+        return {worker for worker, why in self.out.items() if why == "lost"}
+
     def untrusted(self) -> set[int]:
         """The workers from which no state may be fetched."""
         return {worker for worker, why in self.barred.items() if why != m.DRAINED}
@@ -95,9 +101,6 @@ class Roster:
         self.active = self.members.keys() & record.layout.seats.keys()
         self._trained = record.layout if record.layout.groups else self._trained
         self.waiting = {w: ready for w, ready in self.waiting.items() if w not in self.members}
-        self.homes = dict(
-            zip(record.notes.homes or range(self.size), self.grid.seats, strict=False)
-        )
 
     def last_active(self) -> set[int]:
         """The live workers that train; or if all are parked, that did."""

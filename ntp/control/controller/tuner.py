@@ -10,7 +10,7 @@ from ntp.control.protocol.actions import Action, Log
 from ntp.control.tuning.boosts import Boosts
 from ntp.control.tuning.stragglers import Stragglers
 from ntp.errors import StateLostError
-from ntp.layout.layout import Layout
+from ntp.layout.layout import Layout, Replica, StageGroup
 from ntp.layout.links import Links
 from ntp.layout.planner import Planner
 
@@ -55,7 +55,7 @@ class Tuner:
             self._loads[timed.worker] = planner.loads(group)
         actions: list[Action] = []
         drains: dict[int, str] = {}
-        for worker in self._stragglers.observe(group.workers, self._loads[timed.worker], timed):
+        for worker in self._stragglers.observe(group, self._loads[timed.worker], timed):
             speed = self._stragglers.speeds.get(worker, 1.0)
             actions.append(Log("straggler", {"worker": worker, "speed": speed}))
             self._boosts.doubt(group)
@@ -70,7 +70,7 @@ class Tuner:
             corrections, cost = self._boosts.observe(planner, group, timed.whole_s)
             actions += corrections
             if cost is not None:
-                self._deal_again(planner, layout, group.workers, *cost)
+                self._deal_again(planner, layout, group, *cost)
         return actions, drains
 
     def read_back(self, power: m.Power) -> list[Action]:
@@ -88,25 +88,32 @@ class Tuner:
         return [Log("power", {**fields, "simulated": power.simulated})]
 
     def _is_a_burden(self, planner: Planner, layout: Layout, worker: int, speed: float) -> bool:
+        """Whether the job does as well without it. Its stage alone must too, or any worker would
+        seem dispensable in a stage that waits for a slower one."""
         planner, held = self.tuned(planner), layout.holdings(planner.geometry)
-        available = self._roster.available()
+        available, stage = self._roster.available(), layout.seats[worker].stage
 
-        def throughput(workers: set[int]) -> float:
+        def throughputs(workers: set[int]) -> tuple[float, float]:
             try:
-                return planner.throughput(planner.layout(self._roster.seats(workers, layout), held))
+                whole = planner.layout(self._roster.seats(workers, layout), held)
             except StateLostError:
-                return 0.0
+                return 0.0, 0.0
+            if not all(planner.fits(group, held) for group in whole.groups):
+                return 0.0, 0.0
+            alone = planner.dealt([Replica(r.groups[stage : stage + 1]) for r in whole.replicas])
+            return planner.throughput(whole), planner.throughput(alone)
 
         worth = _VERY_SLOW_WORTH if speed <= _VERY_SLOW else 1
-        return throughput(available - {worker}) >= throughput(available) * worth
+        pairs = zip(throughputs(available - {worker}), throughputs(available), strict=True)
+        return all(without > 0 and without >= kept * worth for without, kept in pairs)
 
     def _deal_again(
-        self, planner: Planner, layout: Layout, workers: tuple[int, ...], cost: float, doubt: float
+        self, planner: Planner, layout: Layout, group: StageGroup, cost: float, doubt: float
     ) -> None:
-        """Keep a replica's measured cost, and ask for a new deal of samples if that pays."""
-        paces = self._boosts.paces
-        paces[workers] = cost
-        if cost == planner.paces.get(workers):
+        """Keep a group's measured cost, and ask for a new deal of samples if that pays."""
+        paces, workers = self._boosts.paces, group.workers
+        paces[workers] = cost / (planner.geometry.work[group.stage] or 1)
+        if paces[workers] == planner.paces.get(workers):
             return
         measured = replace(planner, paces=dict(paces))
         dealt = measured.dealt(layout.replicas)

@@ -205,7 +205,7 @@ class Timed(FromWorker):
 
     generation: int
     own_s: tuple[float, ...]  # by TP rank, with no waiting
-    whole_s: float
+    whole_s: float  # of the group's own stage, without the waits for other stages
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Asks for the power that keeps a damaged replica level with the healthy ones, and no more.
+"""Asks for the power that keeps a damaged group level with a healthy replica, and no more.
 
+A healthy replica's pace is that of its slowest stage, so a group in a quicker stage needs less.
 The first request is a guess, as the controller does not know how speed follows power. It is then
 corrected from measured times, by steps that are cautious downwards and that shrink where the curve
 has proved steep; each turn makes it look longer. What it cannot make up is left to the samples.
@@ -8,8 +9,9 @@ has proved steep; each turn makes it look longer. What it cannot make up is left
 import math
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 from ntp.config.settings import Config
 from ntp.control.protocol.actions import Boost
@@ -18,9 +20,9 @@ from ntp.layout.planner import Planner
 from ntp.layout.seats import Domain
 
 _EXPONENT, _STEEPEST = 0.63, 4.0  # of speed against power: for a guess, and the most believed
-_BAND, _AIM = (0.975, 1.003), 0.99  # of a boosted replica's time against a healthy one's
+_BAND, _AIM = (0.975, 1.003), 0.99  # of a boosted group's time against the pace to keep
 _LOOK, _LONGEST_LOOK = 3, 96  # steps
-_HEALTHY = 15  # steps of healthy replicas, whose median is the pace to keep
+_HEALTHY = 15  # steps of a stage's healthy groups, whose median is its time
 _SURE = 3.0  # standard errors
 
 Workers = tuple[int, ...]
@@ -28,9 +30,10 @@ Workers = tuple[int, ...]
 
 @dataclass
 class _Loop:
-    speed: float  # that the replica lacks
+    speed: float  # that the group needs, by the estimate
     ratio: float  # asked for, against the usual limit
     ceiling: float
+    asked: bool  # for more than the usual, so far
     look: int = _LOOK
     direction: int = 0
     before: tuple[float, float] | None = None  # the last ratio, and the lag that it gave
@@ -42,35 +45,40 @@ class Boosts:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._loops: dict[Workers, _Loop] = {}
-        self._healthy_s: deque[float] = deque(maxlen=_HEALTHY + 2 * config.stragglers.steps)
+        kept = _HEALTHY + 2 * config.stragglers.steps
+        self._healthy_s = [deque[float](maxlen=kept) for _ in range(config.layout.stages)]
         self.limits_w: dict[int, tuple[float, float]] = {}  # usual and present, as read back
-        self.paces: dict[Workers, float] = {}  # measured costs, for the planner
+        self.paces: dict[Workers, float] = {}  # measured, as `Planner.paces`
 
     def follow(
         self, planner: Planner, layout: Layout, domains: Mapping[int, Domain]
     ) -> list[Boost]:
         """Withdrawals come first, so that the power they free is there for the requests."""
-        tp = planner.geometry.tp
-        damaged = {group: i for i, _, group in layout.placed_groups() if len(group.workers) < tp}
+        geometry = planner.geometry
+        damaged = {x: i for i, _, x in layout.placed_groups() if len(x.workers) < geometry.tp}
         ceilings = self._ceilings(layout, list(damaged), domains) if damaged else {}
         loops, requests = {}, []
         for group, index in damaged.items():
-            speed, ceiling = planner.estimate(group), ceilings[group.workers]
+            if (estimate := planner.estimate(group)) <= 1:
+                continue
+            speed, ceiling = estimate * geometry.work[group.stage], ceilings[group.workers]
             loop = self._loops.get(group.workers)
             if loop is None or (loop.speed, loop.ceiling) != (speed, ceiling):
-                loop = _Loop(speed, max(1.0, min(ceiling, speed ** (1 / _EXPONENT))), ceiling)
-                reason = f"replica {index} runs at degree {len(group.workers)}"
-                requests += [Boost(group.workers, speed, loop.ratio, reason)] * (speed > 1)
-            if speed > 1:
-                loops[group.workers] = loop
+                ratio = max(1.0, min(ceiling, speed ** (1 / _EXPONENT)))
+                loop = _Loop(speed, ratio, ceiling, asked=speed > 1)
+                name = geometry.grid.name_group(index, group.stage)
+                reason = f"{name} runs at degree {len(group.workers)}"
+                requests += [Boost(group.workers, speed, ratio, reason)] * loop.asked
+            loops[group.workers] = loop
         self.paces = {workers: pace for workers, pace in self.paces.items() if workers in loops}
         return self._withdraw(loops, "no longer needed") + requests
 
     def doubt(self, group: StageGroup) -> None:
         """It has had a straggler for some steps, whose times are no guide."""
         self.paces.pop(group.workers, None)
-        for _ in range(min(2 * self._config.stragglers.steps, len(self._healthy_s) - 1)):
-            self._healthy_s.pop()
+        healthy_s = self._healthy_s[group.stage]
+        for _ in range(min(2 * self._config.stragglers.steps, len(healthy_s) - 1)):
+            healthy_s.pop()
 
     def end(self) -> list[Boost]:
         return self._withdraw({}, "the job ended")
@@ -78,18 +86,19 @@ class Boosts:
     def observe(
         self, planner: Planner, group: StageGroup, sample_s: float
     ) -> tuple[list[Boost], tuple[float, float] | None]:
-        """Returns any correction; and, unless more power is coming, the cost and its doubt."""
+        """Returns any correction. Unless more power is coming, also the cost and its doubt, against
+        a healthy replica's time."""
         loop = self._loops.get(group.workers)
         if loop is None:
             if group.shares is None:
-                self._healthy_s.append(sample_s / planner.estimate(group))
+                self._healthy_s[group.stage].append(sample_s / planner.estimate(group))
             return [], None
-        if not self._healthy_s:
+        if not any(self._healthy_s):
             return [], None
         if (skip := loop.skip) > 0:
             loop.skip = skip - 1
             return [], None
-        loop.lags.append(sample_s / statistics.median(list(self._healthy_s)[-_HEALTHY:]))
+        loop.lags.append(sample_s / self._pace_s(planner.geometry.work))
         lags = list(loop.lags)[-4 * loop.look :]
         if len(lags) < loop.look:
             return [], None
@@ -110,11 +119,22 @@ class Boosts:
         direction = 1 if ratio > loop.ratio else -1
         loop.look = min(_LONGEST_LOOK, loop.look * (2 if direction == -loop.direction else 1))
         loop.before = loop.ratio, lag
-        loop.ratio, loop.direction, loop.skip = ratio, direction, 1
+        loop.ratio, loop.direction, loop.skip, loop.asked = ratio, direction, 1, True
         loop.lags.clear()
         reason = f"a sample takes it {lag:.3f} of a healthy replica's time"
         boost = Boost(group.workers, max(loop.speed, ratio**_EXPONENT), ratio, reason)
         return [boost], cost if direction < 0 else None
+
+    def _pace_s(self, work: Sequence[float]) -> float:
+        """The time of the slowest healthy stage. One that was never timed is estimated."""
+        timed = {
+            stage: statistics.median(list(times_s)[-_HEALTHY:])
+            for stage, times_s in enumerate(self._healthy_s)
+            if times_s
+        }
+        known = max(timed, key=work.__getitem__)
+        untimed = (own for stage, own in enumerate(work) if stage not in timed)
+        return max(*timed.values(), timed[known] * max(untimed, default=0) / (work[known] or 1))
 
     def _limit_of(self, worker: int) -> tuple[float, float]:
         return self.limits_w.get(worker, (1.0, 1.0))
@@ -133,7 +153,8 @@ class Boosts:
         free: dict[Domain | None, float] = defaultdict(float)
         asking: dict[Domain | None, float] = defaultdict(float)
         touched = set(map(domains.get, boosted))
-        for worker in (w for w in range(self._config.layout.workers) if domains.get(w) in touched):
+        workers = range(self._config.layout.workers)
+        for worker in compress(workers, map(touched.__contains__, map(domains.get, workers))):
             usual_w, domain = self.limits_w.get(worker, (typical_w,))[0], domains.get(worker)
             free[domain] += usual_w * (power.budget_ratio - (worker in layout.seats))
             asking[domain] += usual_w * (worker in boosted)
@@ -144,7 +165,8 @@ class Boosts:
         }
 
     def _withdraw(self, wanted: dict[Workers, _Loop], reason: str) -> list[Boost]:
-        kept = {worker for workers in wanted for worker in workers}
-        idle = tuple(worker for workers in self._loops for worker in workers if worker not in kept)
+        kept = {worker for workers, loop in wanted.items() if loop.asked for worker in workers}
+        boosted = (worker for workers, x in self._loops.items() if x.asked for worker in workers)
+        idle = tuple(worker for worker in boosted if worker not in kept)
         self._loops = wanted
         return [Boost(idle, 1.0, 1.0, reason)] if idle else []
