@@ -10,6 +10,7 @@ slowest and so on, is the best that can be done, whatever the stages' own costs 
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 Weakness = tuple[float, ...]  # orders the groups of a stage, the strongest first
 
@@ -23,14 +24,14 @@ def pack(
     A group stays in its own replica wherever another would do no better.
     """
     count = min(most, *map(len, stages))
-    usable = Counter(origin for groups in stages for origin in groups)
+    usable = Counter(chain.from_iterable(stages))
     kept = []
     for groups, lacks in zip(stages, lacking, strict=True):
         order = sorted((weakness, lacks[r], -usable[r], r) for r, weakness in groups.items())
         kept.append({origin: weakness for weakness, _, _, origin in order[:count]})
-    present = Counter(origin for groups in kept for origin in groups)
-    running = sorted(present, key=lambda origin: (-present[origin], origin))[:count]
-    running.sort(key=lambda r: (sorted((g[r] for g in kept if r in g), reverse=True), r))
+    present = Counter(chain.from_iterable(kept))
+    running = sorted(sorted(present), key=present.__getitem__, reverse=True)[:count]
+    running.sort(key=lambda r: (sorted([g[r] for g in kept if r in g], reverse=True), r))
     chains: dict[int, list[int]] = {replica: [] for replica in sorted(running)}
     for groups in kept:
         wanted = dict(zip(running, groups.values(), strict=True))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from operator import itemgetter, mul, truediv
+from operator import mul, truediv
 
 from ntp.errors import NoLayoutError
 from ntp.layout.balance import balance
@@ -18,6 +18,7 @@ from ntp.layout.sources import plan_moves
 from ntp.layout.units import REPLICATED, Geometry, Holding, Share, combined
 
 PARKED = Replica()
+_Chain = tuple[StageGroup, ...]
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Planner:
         """Lay the model out on as many replicas as those seated workers can form; park the rest."""
         grid = self.geometry.grid
         members: list[dict[int, dict[int, int]]] = [defaultdict(dict) for _ in range(grid.stages)]
-        for worker, (index, stage, column) in sorted(seats.items(), key=itemgetter(0)):
+        for worker in sorted(seats):
+            index, stage, column = seats[worker]
             members[stage][index][worker] = column
         if not all(members):
             raise NoLayoutError(_no_workers([s for s, x in enumerate(members) if not x], grid))
@@ -57,13 +59,13 @@ class Planner:
             [{r: self._lacks(x, held) for r, x in groups.items()} for groups in usable],
             most,
         )
-        replicas = [PARKED] * grid.replicas
+        replicas: list[_Chain] = [()] * grid.replicas
         for index, origins in chains.items():
             chain = zip(usable, origins, strict=True)
-            replicas[index] = Replica(
-                tuple(x[r] if r == index else replace(x[r], origin=r) for x, r in chain)
+            replicas[index] = tuple(
+                [x[r] if r == index else replace(x[r], origin=r) for x, r in chain]
             )
-        return self.dealt(replicas)
+        return self._dealt(replicas)
 
     def parked(self) -> Layout:
         """The layout in which nobody trains."""
@@ -71,14 +73,20 @@ class Planner:
 
     def dealt(self, replicas: Sequence[Replica]) -> Layout:
         """A layout of those replicas, with the global batch shared out among them."""
-        samples = deal(self.global_batch, [self.cost(r) for r in replicas], self.policy)
-        return Layout(tuple(Replica(r.groups, n) for r, n in zip(replicas, samples, strict=True)))
+        return self._dealt([replica.groups for replica in replicas])
+
+    def _dealt(self, chains: Sequence[_Chain]) -> Layout:
+        samples = deal(self.global_batch, list(map(self._cost, chains)), self.policy)
+        return Layout(tuple(map(Replica, chains, samples)))
 
     def cost(self, replica: Replica) -> float | None:
         """Its time per sample against a healthy one's: its slowest group's, measured or not."""
+        return self._cost(replica.groups)
+
+    def _cost(self, chain: _Chain) -> float | None:
         paces, work = self.paces, self.geometry.work
-        costs = [(paces.get(x.workers) or self.estimate(x)) * work[x.stage] for x in replica.groups]
-        return max(costs, default=None)
+        costs = [(paces.get(x.workers) or self.estimate(x)) * work[x.stage] for x in chain]
+        return max(costs) if costs else None
 
     def estimate(self, group: StageGroup) -> float:
         """Its time with no boost, against that of a healthy group of its stage.

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, filterfalse
 
 from ntp.errors import StateLostError
 from ntp.layout import ranges
@@ -46,10 +46,13 @@ class _Sources:
     ) -> None:
         self._geometry, self._links, self._parts = geometry, links, parts
         self._layout, self._held = layout, held
-        self._idle = sorted(held.keys() - layout.seats.keys())
-        self._peers: dict[tuple[int, int], list[int]] = defaultdict(list)  # by replica and stage
-        self._columns: dict[tuple[int, int], list[int]] = defaultdict(list)  # by stage and column
-        self._listed: set[int] = set()  # the stages that those two have
+        # A holder without a seat counts at the one that it was built for.
+        idle = filterfalse(layout.seats.__contains__, held)
+        self._idle = {worker: geometry.grid.default_seat(worker) for worker in idle}
+        self._idle_peers: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for worker, seat in self._idle.items():
+            self._idle_peers[seat.replica, seat.stage].append(worker)
+        self._columns = functools.cache(self._list_columns)
         self._busy_s: dict[int, float] = defaultdict(float)
         self._by_place = functools.cache(self._sort_by_place)
 
@@ -57,8 +60,10 @@ class _Sources:
         """From the group itself if it has the units, which leaves the others undisturbed.
         Otherwise from whoever would deliver soonest."""
         geometry, held, links = self._geometry, self._held, self._links
-        self._list_holders(stage)
-        peers = self._peers[index, stage]
+        origin = index if group.origin is None else group.origin
+        peers = sorted(
+            [*self._idle_peers[origin, stage], *filter(held.__contains__, group.workers)]
+        )
         by_space = zip(geometry.nothing, *map(self._share, peers), strict=True)
         nearby = [ranges.merge(chain(*units)) for units in by_space]
         for rank, holding in enumerate(group.holdings(geometry)):
@@ -68,7 +73,7 @@ class _Sources:
             near = _turned(peers, rank)
             for column, wants in _by_column(geometry, without(share, has)).items():
                 size = sum(_bytes(geometry, *want) for want in wants)
-                mates = _turned(self._columns[stage, column], rank + index)
+                mates = _turned(self._columns(stage)[column], rank + index)
                 beside = (self._by_place(stage, column).get(x, ()) for x in links.places(worker))
                 far = [*mates[:_CANDIDATES], *chain(*beside)]
                 far.sort(key=lambda s: self._busy_s[s] + links.between(s, worker).seconds(size))
@@ -79,23 +84,23 @@ class _Sources:
     def _share(self, worker: int) -> Share:
         return self._held.get(worker, self._geometry.empty)[self._parts[0]]
 
-    def _list_holders(self, stage: int) -> None:
-        """A worker without a seat is listed at the one that it was built for."""
-        if stage in self._listed:
-            return
-        self._listed.add(stage)
-        seats, default_seat = self._layout.seats, self._geometry.grid.default_seat
-        seated = chain.from_iterable(group.workers for group in self._layout.copies((stage,)))
-        for worker in sorted([*filter(self._held.__contains__, seated), *self._idle]):
-            index, own, column = seats.get(worker) or default_seat(worker)
-            if own == stage:
-                self._peers[index, stage].append(worker)
-                self._columns[stage, column].append(worker)
+    def _list_columns(self, stage: int) -> list[list[int]]:
+        """The holders in each of the stage's columns."""
+        groups, tp = self._layout.copies((stage,)), self._geometry.tp
+        whole = [group.workers for group in groups if group.columns is None]
+        columns = [[workers[column] for workers in whole] for column in range(tp)]
+        for group in groups:
+            for worker, column in zip(group.workers, group.columns or (), strict=False):
+                columns[column].append(worker)
+        for worker, seat in self._idle.items():
+            if seat.stage == stage:
+                columns[seat.column].append(worker)
+        return [sorted(filter(self._held.__contains__, column)) for column in columns]
 
     def _sort_by_place(self, stage: int, column: int) -> dict[int | str, list[int]]:
         found: dict[int | str, list[int]] = {}
         for table in (self._links.nvlinks, self._links.hosts):
-            for holder in filter(table.__contains__, self._columns[stage, column]):
+            for holder in filter(table.__contains__, self._columns(stage)[column]):
                 found.setdefault(table[holder], []).append(holder)
         return found
 

@@ -121,7 +121,9 @@ class Diagnosis:
 
     def end_reason(self, record: m.Record, error: StateLostError) -> str:
         losses = explain.name_losses(self.open_losses(record))
-        causes = ", ".join(filter(None, [self._finding, *losses]))
+        cut_off = self._roster.cut_off()
+        finding = self._finding or (explain.partitioned(cut_off) if cut_off else "")
+        causes = ", ".join(filter(None, [finding, *losses]))
         return "\n".join(
             filter(None, [f"{causes}. {error}" if causes else str(error), self.traceback])
         )
@@ -157,6 +159,6 @@ class Diagnosis:
         ]
         if workers:
             roster.bar(workers, m.CUT_OFF)
-            self._finding = f"{explain.name_workers(workers)} cut off by a partition"
+            self._finding = explain.partitioned(workers)
             actions.append(Log("partition", {"workers": sorted(workers)}))
         return bool(workers)

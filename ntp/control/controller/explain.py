@@ -61,6 +61,10 @@ def change_reason(
     return ", ".join(parts)
 
 
+def partitioned(workers: Collection[int]) -> str:
+    return f"{name_workers(workers)} cut off by a partition"
+
+
 def attempts_exhausted(step: int, config: Config, deadlock: str | None) -> str:
     text = (
         f"Step {step} failed {config.recovery.max_attempts} times (recovery.max_attempts) on "

@@ -131,6 +131,8 @@ def needs_healing(
     cut_off, geometry = roster.cut_off(), planner.geometry
     if not (cut_off and roster.awaits_hosts) or record.notes.ending or record.final_votes:
         return False
+    if record.layout.groups and record.layout.seats.keys().isdisjoint(reports):
+        return False  # all who trained are lost, so an archive may be newer than any copy
     progress = verdict(record, reports.values())
     held = _sound_copies(geometry, record, reports, roster.untrusted() - cut_off, None, progress)
     near = [holding for worker, holding in held.items() if worker not in cut_off]
