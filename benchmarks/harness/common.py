@@ -23,8 +23,9 @@ def random_tokens(count: int = 256) -> list[dict[str, torch.Tensor]]:
     return [{"input_ids": row, "labels": row} for row in ids]
 
 
-def settings(folder: Path, replicas: int, tp: int) -> list[str]:
-    return [f"run.dir={folder}", "run.device=cpu", f"layout.replicas={replicas}", f"layout.tp={tp}"]
+def settings(folder: Path, replicas: int, tp: int, stages: int = 1) -> list[str]:
+    layout = [f"layout.replicas={replicas}", f"layout.stages={stages}", f"layout.tp={tp}"]
+    return [f"run.dir={folder}", "run.device=cpu", *layout]
 
 
 def events(folder: Path, kind: str) -> list[dict[str, Any]]:

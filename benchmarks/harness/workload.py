@@ -26,6 +26,7 @@ class Workload:
     shape: Shape = BASE
     replicas: int = 2
     tp: int = 2
+    stages: int = 1
     seq_len: int = 128
     global_batch: int = 8
     micro_batch: int = 4
@@ -37,7 +38,7 @@ class Workload:
 
     @property
     def workers(self) -> int:
-        return self.replicas * self.tp
+        return self.replicas * self.stages * self.tp
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
