@@ -65,6 +65,7 @@ def paper(folder: Path) -> Iterator[str]:
         for policy in ("drop", "ntp", "boost"):
             needs = sorted(_spares_needed(study, policy, drawn) for drawn in draws)
             spread = f"median {statistics.median(needs):g}, {needs[0]} to {needs[-1]}"
+            spread = f"over {_MOST_SPARES - 1}" if needs[0] == _MOST_SPARES else spread
             yield f"{name}: spare domains that hold the batch under {policy}: {spread}"
 
 

@@ -62,13 +62,19 @@ class Decisions:
             return STOPPED
         whole = sum(n for chain, n in chains if all(x.degree == shape.tp for x in chain))
         extra = min(sum(tally.values()) for tally in stages) > shape.replicas
-        costs = ([x.boosted_cost if boosted else x.cost for x in chain] for chain, _ in chains)
-        real = [list(map(mul, own, self.job.geometry.work)) for own in costs]
+        own_costs = ([x.boosted_cost if boosted else x.cost for x in chain] for chain, _ in chains)
+        real = [list(map(mul, own, self.job.geometry.work)) for own in own_costs]
         beliefs = [list(map(max, real))]
         if boosted:
             beliefs.append([1.0 if cost < _LEVEL else cost for cost in beliefs[0]])
         counts = [count for _, count in chains]
-        paces = (Throughput(*self._dealt(x, real, counts, extra), whole) for x in beliefs)
+        # Spare domains either train beside the damaged groups, or stand in for the weakest.
+        choices = [counts, *[_first(shape.replicas, counts)] * extra]
+        paces = (
+            Throughput(*self._dealt(costs[: len(n)], real[: len(n)], n, extra), whole)
+            for costs in beliefs
+            for n in choices
+        )
         return max(paces, key=lambda pace: pace.samples / pace.time)
 
     def _decided(self, min_tp: int, stage: int, down: int) -> Decision:
@@ -127,6 +133,12 @@ def _pair_of_groups(job: JobSpec, stage: int) -> JobSpec:
     spares = 2 * len(works) * (shape.spares // (shape.replicas * shape.stages))
     shape = replace(shape, replicas=2, stages=len(works), spares=spares)
     return JobSpec(replace(job.config, layout=shape), tuple(spaces), 2, job.costs, memory, works)
+
+
+def _first(total: int, counts: list[int]) -> list[int]:
+    """Those counts, cut off where they add up to `total`."""
+    starts = accumulate(counts, initial=0)
+    return [min(n, total - at) for n, at in zip(counts, starts, strict=False) if at < total]
 
 
 def chained(stages: Sequence[list[tuple[Decision, int]]]) -> Iterator[tuple[list[Decision], int]]:

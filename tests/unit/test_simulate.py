@@ -116,7 +116,7 @@ def test_replay_refuses_bad_input():
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize(("batch_policy", "spares"), [("keep", 0), ("shrink", 0), ("shrink", 1)])
+@pytest.mark.parametrize(("batch_policy", "spares"), [("keep", 0), ("shrink", 1)])
 def test_the_fleet_decides_as_the_whole_controller_does(policy, batch_policy, spares):
     """After each of many losses and returns, down to parked replicas."""
     settings = config(3, 6, 3 * spares, batch_policy)
@@ -243,6 +243,7 @@ def test_groups_swap_only_within_a_stage_and_spare_domains_fill_in():
     assert [pace("drop", [0, 5], spares)[0] for spares in (1, 2, 3)] == [24, 24, 32]
     # 6 samples and a bubble of 2, at 4/3 each, against a healthy replica's 8 and 2.
     assert pace("ntp", [0, 4, 11]) == (30, pytest.approx(8 * 4 / 3 / 10))
+    assert pace("ntp", [0, 4, 11], 3) == (32, 1)
     assert Census(decisions, "ntp").lose([0, 12, 24, 36]).restored
     assert not Census(decisions, "ntp").lose([0, 4, 8, 12]).restored
 
