@@ -17,7 +17,6 @@ from pathlib import Path
 
 import pytest
 
-from ntp.config.loading import resolve
 from ntp.control.controller.controller import Controller
 from ntp.control.controller.log_events import History, next_to_log
 from ntp.control.protocol import messages as m
@@ -25,11 +24,12 @@ from ntp.control.protocol.actions import Answer, Boost, Discard, Log, Seal
 from ntp.layout.grid import Grid
 from ntp.layout.memory import Activations, Memory
 from ntp.layout.units import Geometry, Holding, Space
+from tests.support.paced_workers import configured
 
 
 class Scenario:
     def __init__(self, overrides):
-        self.config = resolve(overrides)
+        self.config = configured(overrides)
         self.controller = Controller(self.config, 0)
         layout = self.config.layout
         heads = (Space("heads", 12, 100, stages=(stage,)) for stage in range(layout.stages))

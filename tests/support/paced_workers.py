@@ -1,8 +1,11 @@
 """The real controller, with workers that are only arithmetic: their times follow their speeds."""
 
+import copy
+import functools
 import random
 
 import numpy as np
+import yaml
 
 from ntp.config.loading import resolve
 from ntp.control.controller.controller import Controller
@@ -15,6 +18,22 @@ from tests.support.geometries import transformer
 V100 = [100, 125, 150, 175, 200, 225, 250], [0.469, 0.599, 0.759, 0.881, 0.937, 0.977, 1]
 
 
+@functools.cache
+def _defaults():
+    return resolve([])
+
+
+def configured(settings):
+    """As `resolve` for good settings, without Hydra's quarter of a second."""
+    config = copy.deepcopy(_defaults())
+    for setting in settings:
+        key, value = setting.split("=")
+        group, name = key.split(".")
+        assert hasattr(getattr(config, group), name), key
+        setattr(getattr(config, group), name, yaml.safe_load(value))
+    return config
+
+
 class PacedWorkers:
     """As a rule two replicas of degree 8 in Llama 70B's proportions, capped at 150 W.
 
@@ -25,7 +44,7 @@ class PacedWorkers:
         self, *settings, noise=0.0, curve=V100, seed=0, hosts=None, nvlinks=None, work=(1,)
     ):
         usual = "layout.replicas=2", "layout.tp=8", f"layout.stages={len(work)}", "pace.sample_s=1"
-        self.config, self.stage_s = resolve([*usual, *settings]), list(work)
+        self.config, self.stage_s = configured([*usual, *settings]), list(work)
         layout, workers = self.config.layout, range(self.config.layout.workers)
         shape = layout.replicas, layout.tp, 128, layout.stages, work
         self.planner = Planner(transformer(64, 8, 448, 128, 4, *shape), 32 * layout.replicas)
