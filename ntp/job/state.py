@@ -204,5 +204,5 @@ class TrainingState(State[Generation]):
     def _log_interlude(self, cause: str) -> None:
         """Say how the time since the last vote was spent, since no step's line will."""
         spent, record = tuple(self._stopwatch.lap(cause).items()), self._record
-        if self._mesh.worker == min(witnesses(record.layout)):
+        if self._mesh.worker == min(witnesses(record.layout), default=None):
             self._client.send(m.Interlude(*self._client.who, record.generation, time.time(), spent))

@@ -27,7 +27,7 @@ _MIXER = -0x61C8864680B583EB
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredLinks:
     source: int
     target: int
     latency_s: float
@@ -35,7 +35,7 @@ class Measured:
     intact: bool
 
 
-def check_links(kind: str, workers: int) -> list[Measured]:
+def check_links(kind: str, workers: int) -> list[MeasuredLinks]:
     """Each pair in turn, both ways at once. Raises `ConnectionError` if a worker fails."""
     stop_reverse_lookups()
     server, port = start_store(LOOPBACK, 0)
@@ -54,7 +54,7 @@ def check_links(kind: str, workers: int) -> list[Measured]:
                 how = "did not finish" if child.exit_code is None else child.fate
                 raise ConnectionError(f"worker {worker} {how}")
         texts = address.connect().multi_get([f"measured/{worker}" for worker in range(workers)])
-        return [Measured(**fields) for text in texts for fields in json.loads(text)]
+        return [MeasuredLinks(**fields) for text in texts for fields in json.loads(text)]
     finally:
         for child in (server, *children):
             child.abandon()
@@ -74,7 +74,9 @@ def _work(address: Address, kind: str, worker: int, workers: int) -> int:
             seconds, large = _exchange(mesh[key], device, peer, _LARGE_BYTES[kind])
             if peer is not None:
                 rate = _LARGE_BYTES[kind] / seconds
-                results.append(asdict(Measured(peer, worker, latency_s, rate, small and large)))
+                results.append(
+                    asdict(MeasuredLinks(peer, worker, latency_s, rate, small and large))
+                )
         mesh[key].all_reduce(torch.zeros(1, device=device)).wait()  # so that nobody leaves early
         torch.zeros(1, device=device).cpu()
     except Interrupted:

@@ -23,7 +23,7 @@ def checked(case, *settings, faults):
     return run
 
 
-@pytest.mark.parametrize("by_run", [False, True], ids=["the loop", "step.run"])
+@pytest.mark.parametrize("by_run", [False, pytest.param(True, marks=soak)], ids=["loop", "run"])
 def test_a_middle_stage_shrinks_and_grows_back(by_run):
     """Tied embeddings, shared KV heads, clipping, and sequences of another length in each batch."""
     data = [{k: x[: 8 - i % 3] for k, x in sample.items()} for i, sample in enumerate(tokens())]
@@ -44,6 +44,7 @@ def test_a_middle_stage_shrinks_and_grows_back(by_run):
     assert run.events("step")[1]["stage_degrees"] == [[2, 1, 2], [2, 2, 2]]
 
 
+@soak
 def test_losses_in_two_replicas_are_packed_into_one():
     case = Case(llama(6, 2, layers=2), steps=4, micro_batch=1, regrown_by=(3,))
     run = checked(case, *shape(2, 2, 2), inject((0, 0, "handover"), (7, 1, "sync")), faults=2)
