@@ -35,7 +35,7 @@ from tests.support.launching import (
     start,
     wait_until,
 )
-from tests.support.parity import Case
+from tests.support.parity import Case, llama
 
 QUICK = "recovery.host_timeout_s=3"  # only where a host has to be found dead
 
@@ -151,7 +151,7 @@ def test_a_node_that_comes_after_a_refusal_is_told_why(nodes):
 
 def test_a_script_with_two_jobs_and_a_node_launched_again_in_the_second(mortal_nodes):
     def slow_to_leave(job):
-        Case(steps=1).train(job)
+        Case(llama(layers=2), steps=1).train(job)
         atexit.register(time.sleep, 2 * job.worker)
 
     def first_job(settings):
