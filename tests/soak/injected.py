@@ -1,4 +1,4 @@
-"""One long job through hundreds of injected faults: `python -m tests.soak.injected [SEED [STAGES]]`."""
+"""Hundreds of injected faults in one job: `python -m tests.soak.injected [SEED [STAGES]]`."""
 
 import contextlib
 import json

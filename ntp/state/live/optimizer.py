@@ -40,7 +40,7 @@ class ShardedOptimizer:
         self._scheduler = scheduler
         self.names = sorted(objects)  # of the user's objects
         self._objects = {**objects, **_extra_states(model)}
-        # A module's extra state is saved from one stage, and another's forward pass might change it.
+        # A module's extra state is saved from one stage, and another might have changed it.
         self.alike = sorted(self._objects) if model.spans.stages > 1 else self.names
         self._masters: dict[Tensor, Tensor] = {}
         self._stepping = False
