@@ -37,7 +37,7 @@ class Absent(Tensor):
     def __init__(self, like: Tensor, device: torch.device, origin: Any = None) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<a tensor of an earlier stage, of shape {tuple(self.shape)}>"
 
     def tolist(self, *_: Any, **__: Any) -> NoReturn:
