@@ -22,7 +22,6 @@ What would crash or hang a real worker is written down, for `assert_obeyed`.
 
 import contextlib
 import functools
-import graphlib
 import itertools
 import os
 import queue
@@ -41,6 +40,7 @@ from ntp.comm.mesh import TRANSPORTS
 from ntp.comm.nccl import NcclTransport
 from tests.support import stream_order, strict_device
 from tests.support.launching import alive
+from tests.support.order import assert_one_order
 from tests.support.stream_order import violation
 
 FOLDER = Path("nccl")  # through which the members of a communicator see each other
@@ -331,12 +331,7 @@ def assert_obeyed():
     """No rule was broken, and the workers' orders have no cycle, on which NCCL could deadlock."""
     broken = Path(stream_order.violations)
     assert not broken.exists(), "\n".join(dict.fromkeys(broken.read_text().splitlines()))
-    graph, files = graphlib.TopologicalSorter(), list(Path().glob("order-*"))
-    assert files
-    for path in files:
-        for earlier, later in itertools.pairwise(path.read_text().split()):
-            graph.add(later, earlier)
-    graph.prepare()
+    assert_one_order("order-*")
 
 
 STRICT = [f"run.device={strict_device.NAME}", "sync.bucket_bytes=700", "reshard.chunk_bytes=1500"]

@@ -24,8 +24,8 @@ def install():
     Group._issue = noted
 
 
-def assert_one_order():
-    graph, files = graphlib.TopologicalSorter(), list(Path().glob("issued-*"))
+def assert_one_order(pattern="issued-*"):
+    graph, files = graphlib.TopologicalSorter(), list(Path().glob(pattern))
     assert files
     for path in files:
         for earlier, later in itertools.pairwise(path.read_text().split()):
