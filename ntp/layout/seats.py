@@ -1,12 +1,15 @@
 """Which worker takes which seat.
 
 Without spares, each worker has its default seat. A spare takes a vacant seat and keeps it, so the
-worker that it replaced comes back as the spare, and its return moves nothing.
+worker that it replaced comes back as the spare, and its return moves nothing. A group stays inside
+one domain. It starts anew in another if that has enough spares, or if its stage has nobody else.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 
 from ntp.layout.grid import Grid, Seat
 from ntp.layout.layout import Layout
@@ -45,6 +48,8 @@ class Seating:
         seats = {w: seat for w, seat in before.places.items() if w in available}
         if len(seats) == len(available):
             return seats
+        for worker in self._outnumbered(seats, available):
+            del seats[worker]
         allowed = self._allowed_domains(seats)
         taken = set(seats.values())
         idle: _Pools = defaultdict(list)
@@ -63,6 +68,23 @@ class Seating:
                 vacant[seat[:2]].append(seat)
         return seats | dict(self._seat_spares(idle, vacant, allowed))
 
+    def _outnumbered(self, seats: Seats, available: Collection[int]) -> list[int]:
+        """The workers of groups that have moved to another domain, if more of their first owners
+        are back. Those could not join them there."""
+        homes = (self.homes.get(worker) for worker in available if worker not in seats)
+        back = Counter(seat[:2] for seat in homes if seat)
+        present: dict[_Group, list[int]] = defaultdict(list)
+        for worker, seat in seats.items():
+            if seat[:2] in back:
+                present[seat[:2]].append(worker)
+        return [
+            worker
+            for group, workers in present.items()
+            if len(workers) < back[group]
+            and self._first_domains[group].isdisjoint(map(self.domains.get, workers))
+            for worker in workers
+        ]
+
     def _seat_spares(
         self, idle: _Pools, vacant: dict[_Group, list[Seat]], allowed: _Domains
     ) -> Iterator[tuple[int, Seat]]:
@@ -73,21 +95,27 @@ class Seating:
         missing = Counter(stage for _, stage in gone)
         empty = {stage for stage, count in missing.items() if count == replicas}
 
-        def take(group: _Group, most: int) -> list[tuple[int, Seat]]:
-            places = vacant.pop(group)
-            pools = [pool for domain, pool in idle.items() if domain in allowed[group]]
-            if len(places) == tp:  # a group that is gone may start anew in any domain
-                pools = [pool for pool in idle.values() if len(pool) >= tp][:1] or pools
-            del places[most:]
-            taken = []
+        def pools_for(group: _Group) -> list[list[int]]:
+            own = [pool for domain, pool in idle.items() if domain in allowed[group]]
+            if len(vacant[group]) < tp:
+                return own
+            return [pool for pool in idle.values() if len(pool) >= tp][:1] or own
+
+        def largest_pool(_: _Group) -> list[list[int]]:
+            return [max(idle.values(), key=len)]
+
+        def take(group: _Group, pools: list[list[int]], most: int) -> list[tuple[int, Seat]]:
+            places, taken = vacant[group][:most], []
             for pool in pools:
                 while pool and places:
                     taken.append((pool.pop(0), places.pop(0)))
             return taken
 
-        for group in gone:
+        for source, group in product((pools_for, largest_pool), gone):
             if group[1] in empty:
-                if taken := take(group, max(1, sum(map(len, idle.values())) // len(empty))):
+                fair_part = max(1, sum(map(len, idle.values())) // len(empty))
+                if taken := take(group, source(group), fair_part):
+                    del vacant[group]
                     empty.remove(group[1])
                     missing[group[1]] -= 1
                 yield from taken
@@ -96,12 +124,16 @@ class Seating:
             urgency[group] = missing[group[1]]
             missing[group[1]] -= 1
         for group in sorted(vacant, key=lambda group: (len(vacant[group]), -urgency[group])):
-            yield from take(group, tp)
+            yield from take(group, pools_for(group), tp)
 
     def _allowed_domains(self, seats: Seats) -> _Domains:
         """Those that each group began in, unless it has since moved to another."""
-        first, present = self._domains_of(self.homes), self._domains_of(seats)
+        first, present = self._first_domains, self._domains_of(seats)
         return first | {group: now for group, now in present.items() if not now & first[group]}
+
+    @cached_property
+    def _first_domains(self) -> _Domains:
+        return self._domains_of(self.homes)
 
     def _domains_of(self, seats: Mapping[int, Seat]) -> _Domains:
         found: _Domains = defaultdict(set)

@@ -113,3 +113,21 @@ def test_spares_go_to_the_stages_that_need_them_most():
 
     assert taken(Grid(3, 1, 2), {0, 3, 5}, 1) == [Seat(1, 1, 0)], "it makes a second replica"
     assert taken(Grid(1, 2, 3), {0, 1, 2, 3, 4}, 2) == [Seat(0, 0, 0), Seat(0, 1, 0)]
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_stage_with_nobody_takes_spares_of_another_domain_until_more_owners_are_back(stages):
+    geometry = transformer(12, 3, 60, 50, 1, 1, 3, stages=stages)
+    grid, planner = geometry.grid, Planner(geometry, 8)
+    domains = {w: w // 3 for w in range(3 * stages)} | {10: "a", 11: "b", 12: "b"}
+    seating, layout = Seating(grid, dict(enumerate(grid.seats)), domains), Layout()
+    for lost, first in [({0, 1, 2}, (11, 12)), ({2}, (11, 12)), (set(), (0, 1, 2))]:
+        layout = planner.layout(seating.fill(domains.keys() - lost, layout), {})
+        assert layout.groups[0].workers == first
+
+
+def test_a_spare_leaves_its_domain_only_if_no_group_of_the_stage_is_there():
+    grid, domains = Grid(2, 2), {0: "a", 1: "a", 2: "b", 3: "b", 4: "b", 5: "c"}
+    seating = Seating(grid, dict(enumerate(grid.seats)), domains)
+    assert seating.fill({4, 5}, Layout()) == {4: Seat(1, 0, 0)}
+    assert seating.fill({5}, Layout()) == {5: Seat(0, 0, 0)}
