@@ -77,9 +77,21 @@ def _plan(arguments: argparse.Namespace) -> None:
         power=PowerConfig(max_ratio=power, budget_ratio=power),
     )
     result = facts | plan(work, config, parse_workers(",".join(arguments.lose or ())))
-    if not arguments.json and result["healthy_bytes"] > result["limit_bytes"]:
+    if arguments.json:
+        print(json.dumps(result))
+        # Programs that ask about one stage's weights and state alone may rely on the exit status.
+        if arguments.stages or work.seq_len or work.model.lora:
+            return None
+    if result["healthy_bytes"] > result["limit_bytes"]:
         raise UsageError(f"{too_large(work, config, result['healthy_bytes'])} {result['advice']}")
-    print(json.dumps(result) if arguments.json else "\n".join(describe(result)))
+    if not any(result["degrees"]):
+        raise UsageError(f"The job would stop. {_shortfall(result)}")
+    if not arguments.json:
+        print("\n".join(describe(result)))
+
+
+def _shortfall(result: dict[str, Any]) -> str:
+    return f"With none parked a GPU would need {_bytes(result['need_bytes'])}. {result['advice']}"
 
 
 def _workload(arguments: argparse.Namespace) -> "Workload":
@@ -187,9 +199,7 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
         return
     yield ""
     if not result["fits"]:
-        stops = "" if any(result["degrees"]) else ", so the job would stop"
-        need = _bytes(result["need_bytes"])
-        yield f"With none parked a GPU would need {need}{stops}. {result['advice']}"
+        yield _shortfall(result)
     if result["restored"]:
         yield "The last copy of some unit is lost: the job goes back to a snapshot or checkpoint."
     elif result["moved_bytes"]:

@@ -197,7 +197,19 @@ def test_fits_tells_of_the_healthy_job_and_of_the_damaged_one(capsys, wide):
     assert (never["fits"], never["degrees"], never["throughput"]["ntp"]) == (False, [0, 0], 0)
 
 
-@pytest.mark.parametrize("flags", ["--tp 2", "--tp 4 --seq-len 32768", "--lose 0-2"])
+@pytest.mark.parametrize("output", [[], ["--json"]])
+@pytest.mark.parametrize(
+    ("flags", "complaint"), [("--tp 2", "does not fit"), ("--lose 3,11", "The job would stop")]
+)
+def test_a_job_that_cannot_run_keeps_its_exit_status(capsys, wide, flags, complaint, output):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", wide, *flags.split(), *output])
+    out, err = capsys.readouterr()
+    assert complaint in err
+    assert json.loads(out)["fits"] is False if output else not out
+
+
+@pytest.mark.parametrize("flags", ["--stages 1 --tp 2", "--tp 4 --seq-len 32768", "--lose 0-2"])
 def test_following_the_advice_ends_it(capsys, wide, flags):
     options = plan(capsys, wide, *flags.split())["advice"].split(" short with ")[1][:-1]
     for option in options.split(", or with "):
