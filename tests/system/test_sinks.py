@@ -276,6 +276,7 @@ def test_prometheus_scrapes_a_run_through_a_kill_and_a_new_controller(timed):
         empty = [q for q in queries if not ask(q.replace("$run", "run").replace("$window", "5m"))]
         assert [re.findall(r"ntp_\w+", q) for q in empty] == [
             ["ntp_mfu_ratio"],
+            ["ntp_stage_degree"],
             ["ntp_power_watts"],
         ]
         assert {rule["health"] for rule in get(f"{api}/rules")["groups"][0]["rules"]} == {"ok"}
