@@ -153,6 +153,10 @@ class Geometry:
         """What a worker holds when it starts."""
         return self._built[worker % len(self._built)]
 
+    def built_by_each(self, workers: Iterable[int]) -> dict[int, Holding]:
+        built, count = self._built, len(self._built)
+        return {worker: built[worker % count] for worker in workers}
+
     def is_whole(self, holdings: Iterable[Holding]) -> bool:
         """Whether between them they have all of the model's state."""
         found = reduce(or_, set(holdings), self.empty)

@@ -35,6 +35,8 @@ from ntp.control.controller.log_events import (
     step_lines,
 )
 from ntp.control.controller.proposals import Proposals
+from ntp.control.controller.prospects import check_drain
+from ntp.control.controller.reports import Reports
 from ntp.control.controller.restore_points import RestorePoints
 from ntp.control.controller.roster import Roster
 from ntp.control.controller.tuner import Tuner
@@ -68,7 +70,7 @@ class Controller:
         self._config, self._now = config, now
         self._actions: list[Action] = []  # for the present message
         self._first: m.Ready | None = None  # which all others must agree with
-        self._reports: dict[int, m.Report] = {}
+        self._reports = Reports()
         self._unfired = set(range(len(config.faults.inject))) - history.fired
         self._to_drain: dict[int, m.HealthReport] = {}  # to be drained as soon as they can be
         self._last_loss_at = self._preempted_at = now
@@ -140,7 +142,7 @@ class Controller:
                 raise StateLostError("No worker is left to train.")
         elif self._all_finished() and not ending:
             self._finish(self._first.shape.count)
-        elif self.record.state != m.RUN and len(self._reports) == len(roster.members):
+        elif self.record.state != m.RUN and len(self._reports.by_worker) == len(roster.members):
             self.planner = self._tuner.tuned(self.planner)
             self._next_generation(self.planner, self._first.shape.count)
         else:
@@ -182,33 +184,28 @@ class Controller:
     def _next_generation(self, planner: Planner, count: int) -> None:
         """Once all have reported: decide the next record, or wait for probes or replacements."""
         reports, diagnosis, roster = self._reports, self._diagnosis, self._roster
-        verdict = next_generation.verdict(self.record, reports.values())
-        last_steps = (report.last_step for report in reports.values())
+        verdict = next_generation.verdict(self.record, reports.distinct())
+        last_steps = (report.last_step for report in reports.distinct())
         self._log_steps(self._commits.decided(verdict.step, last_steps))
         cut_off = roster.cut_off()
         if not diagnosis.conclude(self.record, reports, verdict, self._commits.next, self._actions):
             return
         if roster.cut_off() - cut_off:
             self._last_loss_at, roster.awaits_hosts = self._now, True
-        fallback = self._restore_points.best()
-        waits, tainted = self._restore_points.better_is_near(self._now), diagnosis.tainted
-        # A snapshot is on its worker's host, so only a checkpoint makes up for one that is cut off.
-        may_wait = not (tainted or self._restore_points.saved_step)
+        points = self._restore_points
+        state = points.best(), diagnosis.tainted, bool(points.saved_step)
+        situation = next_generation.Situation(planner, self.record, reports, roster, *state)
+        waits = points.better_is_near(self._now)
         try:
-            if tainted and fallback is None:
-                raise StateLostError(explain.NOTHING_AUDITED)
-            if may_wait and next_generation.needs_healing(planner, self.record, reports, roster):
-                record = next_generation.await_healing(planner, self.record, reports, roster)
-            else:
-                record = next_generation.decide(
-                    self._config, planner, self.record, reports, roster, fallback, tainted, count
-                )
+            record = next_generation.decide(self._config, situation, count)
         except StateLostError:
             if waits:
                 return
             raise
         if record is not None and not (waits and record.restore):
-            sizes = reported_sizes(roster.grid, self.record.layout, reports, verdict.votes)
+            sizes = reported_sizes(
+                roster.grid, self.record.layout, reports.by_worker, verdict.votes
+            )
             self._begin(planner, record, sizes)
 
     def _begin(self, planner: Planner, record: m.Record, sizes: Sizes) -> None:
@@ -235,16 +232,16 @@ class Controller:
         if record.final_votes == record.progress.votes:
             self._warn_of_late_losses()
         elif not record.saves_only or record.restore or record.layout != self.record.layout:
-            reason = diagnosis.reason(record, self._reports.values(), self._tuner.reason)
-            trained = [report for w, report in self._reports.items() if w in roster.active]
+            reason = diagnosis.reason(record, self._reports.distinct(), self._tuner.reason)
+            behind = len(self._reports.behind(progress.votes) & roster.active)
             self._actions.append(
-                layout_line(planner.geometry, record, reason, self._commits.next, trained, sizes)
+                layout_line(planner.geometry, record, reason, self._commits.next, behind, sizes)
             )
             if not (record.regroup or record.saves_only):
                 self._actions += self._tuner.begin(planner, record.layout)
         recovered = record.layout.groups and record.restore is None
         record = record.noting(losses=() if recovered else diagnosis.open_losses(self.record))
-        self.record, self._reports = record.noting(speeds=tuple(planner.speeds.items())), {}
+        self.record, self._reports = record.noting(speeds=tuple(planner.speeds.items())), Reports()
         self._commits.next = record.progress.step
         roster.begin(record)
         diagnosis.begin()
@@ -442,7 +439,7 @@ class Controller:
         needed = worker in roster.active or (worker in roster.members and worker in self._sources())
         roster.lose(loss)
         self.record = self.record.noting(places=roster.places())
-        self._reports.pop(worker, None)
+        self._reports.discard(worker)
         self._last_loss_at = self._now
         self._log("lost", **{**asdict(loss), "traceback": loss.traceback or None})
         self._diagnosis.lost(loss, needed or self.record.generation < 0)
@@ -460,7 +457,7 @@ class Controller:
             self._roster.out[worker], self._roster.awaits_hosts = "lost", True
 
     def _take_report(self, report: m.Report) -> None:
-        self._reports[report.worker] = report
+        self._reports.add(report)
         self._restore_points.reported(report)
         if report.unreadable and (archive := self.record.restore) is not None:
             self._actions += self._restore_points.unreadable(archive, report.error or "", self._now)
@@ -504,7 +501,7 @@ class Controller:
         if record.generation < 0 or record.final_votes is not None or not self.planner:
             return "The job is starting or ending. Try again when it trains."
         try:
-            next_generation.check_drain(self.planner, roster, worker, record)
+            check_drain(self.planner, roster, worker, record)
         except StateLostError as error:
             return f"Worker {worker} cannot be drained. {error}"
         roster.bar([worker], m.DRAINED)

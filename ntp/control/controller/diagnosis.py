@@ -14,6 +14,7 @@ from ntp.config.settings import Config
 from ntp.control.controller import explain
 from ntp.control.controller.corruption import COPIES, Corruption, CorruptionFinder
 from ntp.control.controller.partition import Partition
+from ntp.control.controller.reports import Reports
 from ntp.control.controller.restore_points import RestorePoints
 from ntp.control.controller.retry_budget import Process, RetryBudget
 from ntp.control.controller.roster import Roster
@@ -67,7 +68,7 @@ class Diagnosis:
     def conclude(
         self,
         record: m.Record,
-        reports: Mapping[int, m.Report],
+        reports: Reports,
         verdict: m.Progress,
         logged_steps: int,
         actions: list[Action],
@@ -75,10 +76,10 @@ class Diagnosis:
         """Judge the members' reports. Returns False while probes or link tests are due."""
         step = max(verdict.step, logged_steps)  # with no survivor, only the log knows
         if not self._concluded:
-            errors = any(report.error and not report.unreadable for report in reports.values())
+            errors = any(report.error and not report.unreadable for report in reports.distinct())
             failed = bool(self.losses or self.deadlock or errors)
-            if any(report.alarm for report in reports.values()):
-                diagnosis = self._examine(record, reports, verdict)
+            if any(report.alarm for report in reports.distinct()):
+                diagnosis = self._examine(record, reports.by_worker, verdict)
                 actions.append(Log("corruption", {"step": verdict.step, **asdict(diagnosis)}))
                 failed = not diagnosis.culprits
             elif failed and not self.losses and len(sizes := self._sizes()) > 1:
@@ -101,12 +102,15 @@ class Diagnosis:
         """The `reason` of the `layout` event. `tuning` is the tuner's, if it has one."""
         if record.generation == 0:
             return explain.change_reason(self.losses) or "start"
-        before, after = self._roster.last_active(), set(record.layout.workers)
-        drained = {w for w in before - after if after and self._roster.barred.get(w) == m.DRAINED}
+        roster, after = self._roster, record.layout.seats.keys()
+        before = roster.last_active()
+        left = (w for w, why in roster.barred.items() if why == m.DRAINED and w not in after)
+        drained = before.intersection(left if after else ())
         reports = () if self._finding else reports
-        seats, homes = record.layout.places, self._roster.homes
-        spares = {worker for worker in after - before if homes.get(worker) != seats[worker]}
-        returned = after - before - spares
+        joined = after - before
+        spares = {w for w in joined if roster.homes.get(w) != record.layout.places[w]}
+        spares |= joined & roster.standing_by()
+        returned = joined - spares
         reason = explain.change_reason(self.losses, reports, returned, spares, drained)
         if self._finding:
             return ", ".join(filter(None, [self._finding, reason]))

@@ -79,10 +79,10 @@ def layout_line(
     record: m.Record,
     reason: str,
     logged_steps: int,
-    reports: Collection[m.Report],
+    rolled_forward: int,
     sizes: Sizes,
 ) -> Log:
-    """The `layout` event. `reports` are from those who trained in the layout before."""
+    """The `layout` event."""
     item_bytes = list(map(max, zip(*filter(None, sizes), strict=True)))
     moves = record.moves if item_bytes and not record.regroup else ()
     progress = record.progress
@@ -97,7 +97,7 @@ def layout_line(
         "lost_steps": max(0, logged_steps - progress.step),
         "restored": record.restore and record.restore.kind,
         "step": progress.step,
-        "rolled_forward": sum(r.progress.votes < progress.votes for r in reports),
+        "rolled_forward": rolled_forward,
         "samples": [replica.samples for replica in record.layout.replicas],
         "leader": record.leader if record.layout.groups else None,
     }

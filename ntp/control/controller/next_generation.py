@@ -1,13 +1,13 @@
 """From the survivors' reports to the next generation's record."""
 
-import contextlib
-from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from itertools import chain, filterfalse
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ntp.config.settings import Config
 from ntp.control.controller import explain
+from ntp.control.controller.prospects import could_improve
+from ntp.control.controller.reports import Reports
 from ntp.control.controller.roster import Roster
 from ntp.control.protocol.messages import (
     AS_BUILT,
@@ -20,10 +20,9 @@ from ntp.control.protocol.messages import (
     Report,
 )
 from ntp.errors import InvariantError, NoLayoutError, StateLostError
-from ntp.layout.layout import Layout
 from ntp.layout.planner import Planner
 from ntp.layout.seats import Seats
-from ntp.layout.units import Geometry, Holding, combined, without
+from ntp.layout.units import Holding, combined, without
 
 
 def first_record(
@@ -67,29 +66,50 @@ def verdict(record: Record, reports: Collection[Report]) -> Progress:
     return replace(known[votes.index(max(votes))], yields=max(yields))
 
 
-def at_boundary(record: Record, reports: Collection[Report]) -> bool:
-    """Whether all are between steps, the only place where they can meet a joiner."""
-    return all(r.at_boundary for r in reports if r.worker in record.layout.seats)
+@dataclass(frozen=True)
+class Situation:
+    """All that the next record is decided from, once every live member has reported."""
+
+    planner: Planner
+    record: Record  # of the generation that they have left
+    reports: Reports
+    roster: Roster
+    fallback: Archive | None = None  # to restore if a unit has no sound live copy
+    tainted: bool = False  # no live copy can be trusted
+    has_checkpoint: bool = False
+
+    @cached_property
+    def progress(self) -> Progress:
+        return verdict(self.record, self.reports.distinct())
+
+    @cached_property
+    def mid_step(self) -> bool:
+        """Whether any who trained are inside a step, where they cannot meet a joiner."""
+        return not self.record.layout.seats.keys().isdisjoint(self.reports.inside_a_step())
+
+    @property
+    def any_trained(self) -> bool:
+        return not self.record.layout.seats.keys().isdisjoint(self.reports.by_worker)
+
+    def with_any_memory(self) -> "Situation":
+        """For a layout in which no step will be taken."""
+        return replace(self, planner=replace(self.planner, memory=None))
 
 
-def decide(
-    config: Config,
-    planner: Planner,
-    record: Record,
-    reports: Mapping[int, Report],
-    roster: Roster,
-    fallback: Archive | None,
-    tainted: bool,
-    count: int,
-) -> Record | None:
+def decide(config: Config, now: Situation, count: int) -> Record | None:
     """The next record, or None if the job can go on only once lost workers are back.
 
-    Others can join only between two steps. So if the survivors are inside one and need a spare or
-    a replacement, they get a record that says to go there and report again: a regrouping. If
-    they cannot form a replica, it parks them all.
+    Others can join only between two steps. So if the survivors are inside one and need a spare, a
+    group that stands by or a replacement, they get a record that says to go there and report
+    again: a regrouping. If they cannot form a replica, it parks them all.
     """
+    planner, record, roster, fallback = now.planner, now.record, now.roster, now.fallback
+    if now.tainted and fallback is None:
+        raise StateLostError(explain.NOTHING_AUDITED)
     if record.notes.ending is not None:
-        return _closing(planner, record, reports, roster, fallback, tainted)
+        return _closing(now)
+    if _needs_healing(now):
+        return _parking_all(replace(now, fallback=None)) if record.layout.groups else None
     left_loop = not record.layout.groups and bool(roster.finished)  # and cannot come back to it
     if left_loop and record.progress.step < count:  # by a `break`, which others would train past
         raise StateLostError(explain.LOST_AFTER_LOOP)
@@ -100,213 +120,145 @@ def decide(
         return None
     relaunching = rejoins and anyone and fallback is not None and roster.vanished()
     returning = replacing or (roster.awaits_hosts and (roster.cut_off() or relaunching))
-    mid_step = not at_boundary(record, reports.values())
     try:
-        successor = next_record(planner, record, reports, roster, fallback, tainted)
-        regroup = config.layout.spares > 0 and could_improve(planner, roster, successor)
+        successor = next_record(now)
+        reserves = config.layout.spares or roster.standing_by()
+        regroup = now.mid_step and bool(reserves) and could_improve(planner, roster, successor)
     except NoLayoutError as error:
-        if not mid_step:
+        if not now.mid_step:
             if returning:
                 return None
             raise (StateLostError(explain.LOST_AFTER_LOOP) if left_loop else error) from None
-        unbounded = replace(planner, memory=None)  # no step will be taken in its layout
         try:
-            successor = next_record(unbounded, record, reports, roster, fallback, tainted)
+            successor = next_record(now.with_any_memory())
         except NoLayoutError:
-            parked = _parking_all(planner, record, reports, roster, fallback, tainted)
+            parked = _parking_all(now)
             if returning or could_improve(planner, roster, parked):
                 return parked
             raise
         if not (regroup := successor.progress.step < count):
             raise
-    if regroup and mid_step and successor.progress.step < count:
+    if regroup and successor.progress.step < count:
         return replace(successor, regroup=True, state=PAUSE)
     return successor
 
 
-def needs_healing(
-    planner: Planner, record: Record, reports: Mapping[int, Report], roster: Roster
-) -> bool:
-    """Whether the state is whole, but only with copies that are beyond a partition."""
-    cut_off, geometry = roster.cut_off(), planner.geometry
-    if not (cut_off and roster.awaits_hosts) or record.notes.ending or record.final_votes:
-        return False
-    if record.layout.groups and record.layout.seats.keys().isdisjoint(reports):
-        return False  # all who trained are lost, so an archive may be newer than any copy
-    progress = verdict(record, reports.values())
-    held = _sound_copies(geometry, record, reports, roster.untrusted() - cut_off, None, progress)
-    near = [holding for worker, holding in held.items() if worker not in cut_off]
-    return geometry.is_whole(held.values()) and not geometry.is_whole(near)
-
-
-def await_healing(
-    planner: Planner, record: Record, reports: Mapping[int, Report], roster: Roster
-) -> Record | None:
-    """A record that parks all, unless they are parked already."""
-    if not record.layout.groups:
-        return None
-    return _parking_all(planner, record, reports, roster, None, tainted=False)
-
-
-def next_record(
-    planner: Planner,
-    record: Record,
-    reports: Mapping[int, Report],
-    roster: Roster,
-    fallback: Archive | None,
-    tainted: bool = False,
-    anywhere: bool = False,
-) -> Record:
-    """Plan the layout and its moves. If a unit has no sound live copy, restore `fallback`.
+def next_record(now: Situation, anywhere: bool = False) -> Record:
+    """Plan the layout and its moves. If a unit has no sound live copy, restore the fallback.
 
     With `anywhere`, others join even if the survivors are inside a step. Raises `StateLostError`
     if training cannot go on.
     """
-    geometry, successor = planner.geometry, _successor(record, reports)
-    progress, trained = successor.progress, record.layout.seats
-    candidates = (reports.keys() & trained.keys()) - roster.untrusted()
+    planner, record, roster, progress = now.planner, now.record, now.roster, now.progress
+    nothing, successor = planner.geometry.nothing, _successor(now)
+    candidates = roster.active - roster.untrusted()
     if record.final_votes == progress.votes:  # no call is left that needs the lost units
         # A last save may yet follow, in which all would seem to have this step's copies.
-        parked = (report for worker, report in reports.items() if worker not in trained)
-        stale = ((x.worker, geometry.nothing) for x in parked if x.progress.votes < progress.votes)
-        return replace(successor, leader=_leader(record, candidates), resets=tuple(stale))
+        stale = sorted(now.reports.behind(progress.votes) - roster.active)
+        emptied = tuple((worker, nothing) for worker in stale)
+        return replace(successor, leader=_leader(record, candidates), resets=emptied)
 
-    unsound = reports.keys() if tainted else roster.untrusted()
-    held = _sound_copies(geometry, record, reports, unsound, fallback, progress)
-    resets = dict.fromkeys(filterfalse(held.__contains__, reports), geometry.nothing)
+    held, resets = _sound_copies(now, roster.untrusted())
     # If none of those who trained may go on, there is nobody to meet.
-    if anywhere or not candidates or at_boundary(record, reports.values()):
-        resets.update(dict.fromkeys(roster.waiting, geometry.nothing))
+    if anywhere or not candidates or not now.mid_step:
+        resets += roster.waiting
         joiners = {worker: ready.incarnation for worker, ready in roster.waiting.items()}
-        members = tuple(sorted((dict(successor.members) | joiners).items()))
+        members = tuple(sorted((roster.members | joiners).items()))
         successor, candidates = replace(successor, members=members), roster.available()
     seats = roster.seats(candidates, record.layout)
     layout = planner.layout(seats, held)
     try:
         moves = planner.moves(layout, held)
     except StateLostError:
-        if fallback is None:
+        if now.fallback is None:
             raise
-        return _restoring(planner, successor, seats, fallback)
+        return _restoring(planner, successor, seats, now.fallback)
     return replace(
         successor,
         progress=replace(progress, copied=progress.copied or bool(moves)),
         layout=layout,
         leader=_leader(record, layout.seats),
         moves=moves,
-        resets=tuple(resets.items()),
+        resets=tuple((worker, nothing) for worker in resets),
     )
 
 
-def layout_on(planner: Planner, roster: Roster, workers: set[int], record: Record) -> Layout:
-    """The layout that a pause would lead to, with those workers available."""
-    layout = record.layout
-    if workers == layout.seats.keys():
-        return layout
-    seats = roster.seats(workers, layout)
-    if seats.keys() == layout.seats.keys():
-        return layout
-    return planner.layout(seats, layout.holdings(planner.geometry))
-
-
-def check_drain(planner: Planner, roster: Roster, worker: int, record: Record) -> None:
-    """Raises `NoLayoutError` if the job needs that worker, if only for its activations' sake."""
-    layout = layout_on(planner, roster, roster.available() - {worker}, record)
-    held = record.layout.holdings(planner.geometry)
-    running = {group.workers for group in record.layout.groups}
-    for group in layout.groups:
-        if planner.memory and group.workers not in running and not planner.fits(group, held):
-            raise NoLayoutError(planner.memory.too_small(planner.peak_bytes(group, held)))
-
-
-def could_improve(planner: Planner, roster: Roster, record: Record) -> bool:
-    """Whether a pause would change who trains."""
-    with contextlib.suppress(StateLostError):  # then a drained worker must stay for now
-        better = layout_on(planner, roster, roster.available(), record)
-        return better.seats.keys() != record.layout.seats.keys()
-    return False
-
-
-def _successor(record: Record, reports: Mapping[int, Report]) -> Record:
+def _successor(now: Situation) -> Record:
     """The next record's verdict and members, still with the old layout."""
-    progress = verdict(record, reports.values())
-    undone = record.final_votes is not None and record.final_votes > progress.votes
+    record = now.record
+    undone = record.final_votes is not None and record.final_votes > now.progress.votes
     return replace(
         record,
         generation=record.generation + 1,
         state=RUN,
-        members=tuple(sorted([(worker, x.incarnation) for worker, x in reports.items()])),
-        progress=progress,
+        members=tuple(x for x in record.members if x[0] in now.reports.by_worker),
+        progress=now.progress,
         moves=(),
         restore=None,
         away=(),
         regroup=False,
         resets=(),
-        keep=_intact_everywhere(reports.values()),
+        keep=now.reports.intact_groups(),
         proposal=None,
         final_votes=None if undone else record.final_votes,  # all who had finished it are lost
     )
 
 
-def _sound_copies(
-    geometry: Geometry,
-    record: Record,
-    reports: Mapping[int, Report],
-    unsound: Collection[int],
-    fallback: Archive | None,
-    progress: Progress,
-) -> dict[int, Holding]:
-    """What each worker holds of the state that the verdict names, if it has any."""
-    layout, held = record.layout, {}
-    if layout.seats.keys().isdisjoint(reports) and fallback and fallback.step > progress.step:
-        return {}  # all who trained are lost, and the others' copies are from before their steps
-    for worker, report in reports.items():
-        behind = progress.votes - report.progress.votes
-        if worker in unsound or (behind and worker not in layout.seats):
-            continue  # in the second case, the others trained on without it
-        if behind > 1:
-            raise InvariantError(f"worker {worker} is {behind} votes behind the others")
-        if behind:
-            held[worker] = layout.holding(geometry, worker)  # once it has rolled forward
-        else:
-            held[worker] = report.held or geometry.built_by(worker)
-    return held
+def _sound_copies(now: Situation, untrusted: set[int]) -> tuple[dict[int, Holding], list[int]]:
+    """What each worker holds of the state that the verdict names, and the workers with none."""
+    geometry, layout, reports = now.planner.geometry, now.record.layout, now.reports
+    present, votes = reports.by_worker.keys(), now.progress.votes
+    # If all who trained are lost, the others' copies may be from before their steps.
+    outdated = not now.any_trained and now.fallback and now.fallback.step > now.progress.step
+    if now.tainted or outdated:
+        return {}, sorted(present)
+    behind = reports.behind(votes)
+    # Those who are behind with no seat were parked, and the others trained on without them.
+    unsound = (present & untrusted) | {worker for worker in behind if worker not in layout.seats}
+    if lagging := reports.behind(votes - 1) - unsound:
+        raise InvariantError(f"worker {min(lagging)} is more than one vote behind the others")
+    held = geometry.built_by_each(present) | reports.held
+    for worker in behind - unsound:
+        held[worker] = layout.holding(geometry, worker)  # once it has rolled forward
+    for worker in unsound:
+        del held[worker]
+    return held, sorted(unsound)
 
 
-def _parking_all(
-    planner: Planner,
-    record: Record,
-    reports: Mapping[int, Report],
-    roster: Roster,
-    fallback: Archive | None,
-    tainted: bool,
-) -> Record:
+def _needs_healing(now: Situation) -> bool:
+    """Whether the state is whole, but only with copies that are beyond a partition."""
+    record, roster, cut_off = now.record, now.roster, now.roster.cut_off()
+    # A snapshot is on its worker's host, so only a checkpoint makes up for one that is cut off.
+    if now.tainted or now.has_checkpoint or record.final_votes:
+        return False
+    if not (cut_off and roster.awaits_hosts):
+        return False
+    if record.layout.groups and not now.any_trained:  # so an archive may be newer than any copy
+        return False
+    held, _ = _sound_copies(replace(now, fallback=None), roster.untrusted() - cut_off)
+    near = [holding for worker, holding in held.items() if worker not in cut_off]
+    return now.planner.geometry.is_whole(held.values()) and not now.planner.geometry.is_whole(near)
+
+
+def _parking_all(now: Situation) -> Record:
     """A regrouping in which nobody has a seat. Sound copies are kept, even beyond a partition."""
-    geometry, successor = planner.geometry, _successor(record, reports)
-    unsound = reports.keys() if tainted else roster.untrusted() - roster.cut_off()
-    held = _sound_copies(geometry, record, reports, unsound, fallback, successor.progress)
-    resets = tuple((worker, geometry.nothing) for worker in reports if worker not in held)
-    return replace(successor, layout=planner.parked(), resets=resets, regroup=True, state=PAUSE)
+    _, unsound = _sound_copies(now, now.roster.untrusted() - now.roster.cut_off())
+    resets = tuple((worker, now.planner.geometry.nothing) for worker in unsound)
+    layout = now.planner.parked()
+    return replace(_successor(now), layout=layout, resets=resets, regroup=True, state=PAUSE)
 
 
-def _closing(
-    planner: Planner,
-    record: Record,
-    reports: Mapping[int, Report],
-    roster: Roster,
-    fallback: Archive | None,
-    tainted: bool,
-) -> Record:
+def _closing(now: Situation) -> Record:
     """Of a generation that only saves. It takes no step, so failing a usual layout any will do."""
-    record = replace(record, stop=True, saves_only=True, final_votes=None)
+    now = replace(now, record=replace(now.record, stop=True, saves_only=True, final_votes=None))
     try:
-        return next_record(planner, record, reports, roster, fallback, tainted)
+        return next_record(now)
     except NoLayoutError:
-        unbounded = replace(planner, memory=None)
+        now = now.with_any_memory()
     try:
-        return next_record(unbounded, record, reports, roster, fallback, tainted)
+        return next_record(now)
     except NoLayoutError:
-        return next_record(unbounded, record, reports, roster, fallback, tainted, anywhere=True)
+        return next_record(now, anywhere=True)
 
 
 def _restoring(planner: Planner, record: Record, seats: Seats, archive: Archive) -> Record:
@@ -331,9 +283,3 @@ def _restoring(planner: Planner, record: Record, seats: Seats, archive: Archive)
 
 def _leader(record: Record, workers: Collection[int]) -> int:
     return record.leader if record.leader in workers else min(workers, default=record.leader)
-
-
-def _intact_everywhere(reports: Collection[Report]) -> tuple[str, ...]:
-    """The groups in which every member has completed the same collectives."""
-    tally = Counter(chain.from_iterable([report.groups for report in reports]))
-    return tuple(name for (name, size, _), members in tally.items() if members == size)

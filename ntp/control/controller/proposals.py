@@ -7,7 +7,9 @@ they train, and the pause is asked for once all have, or are late.
 from collections import Counter
 from dataclasses import replace
 
-from ntp.control.controller import next_generation
+from ntp.control.controller.next_generation import Situation, next_record
+from ntp.control.controller.prospects import could_improve
+from ntp.control.controller.reports import Reports
 from ntp.control.controller.roster import Roster
 from ntp.control.controller.tuner import Tuner
 from ntp.control.protocol import messages as m
@@ -60,7 +62,7 @@ class Proposals:
     ) -> m.Record:
         """If the present proposal is still what a pause would lead to, or is late, pause."""
         old, new, roster, tuner = record.proposal, None, self._roster, self._tuner
-        if planner and (tuner.reason or next_generation.could_improve(planner, roster, record)):
+        if planner and (tuner.reason or could_improve(planner, roster, record)):
             try:
                 new = _likely_next(tuner.tuned(planner), record, roster)
             except StateLostError:  # the reports will show whether an archive is needed
@@ -85,9 +87,9 @@ def _likely_next(planner: Planner, record: m.Record, roster: Roster) -> m.Propos
     """The next record's layout, if those who train pass one more vote and nobody is lost."""
     held, before = record.layout.holdings(planner.geometry), record.progress
     after = replace(before, votes=before.votes + 1)
-    reports = {
-        w: m.Report(w, life, record.generation, after if w in held else before, held.get(w), True)
+    reports = Reports(
+        m.Report(w, life, record.generation, after if w in held else before, held.get(w), True)
         for w, life in roster.members.items()
-    }
-    likely = next_generation.next_record(planner, record, reports, roster, None)
+    )
+    likely = next_record(Situation(planner, record, reports, roster))
     return m.Proposal(record.notes.proposals + 1, likely.members, likely.layout, likely.moves)

@@ -99,8 +99,14 @@ class Roster:
     def begin(self, record: m.Record) -> None:
         self.members = dict(record.members)
         self.active = self.members.keys() & record.layout.seats.keys()
+        self._parked = self.members.keys() - self.active - self._barred.keys()
         self._trained = record.layout if record.layout.groups else self._trained
         self.waiting = {w: ready for w, ready in self.waiting.items() if w not in self.members}
+
+    def standing_by(self) -> set[int]:
+        """The sound workers that are parked, and whose groups other stages could be chained to."""
+        parked = self._parked if self.grid.stages > 1 else ()
+        return {w for w in parked if w in self.members and w not in self._barred}
 
     def last_active(self) -> set[int]:
         """The live workers that train; or if all are parked, that did."""
@@ -142,7 +148,7 @@ class Roster:
 
     def seats(self, workers: Collection[int], before: Layout) -> Seats:
         before = before if before.groups else self._trained
-        return Seating(self.grid, self.homes, self.domains()).fill(set(workers), before)
+        return Seating(self.grid, self.homes, self.domains()).fill(workers, before)
 
     def available(self) -> set[int]:
         present = self.members.keys() | self.waiting.keys()
