@@ -156,7 +156,8 @@ class Job:
         self._model.check_tensors()
         export_plan(self._model)  # what cannot be saved is refused now, and not at a checkpoint
         spaces, work = self._model.geometry.spaces, self._model.spans.work
-        shape = JobShape(spaces, check_dataset(dataset), count, global_batch, work)
+        piped = micro_batch if self._grid.stages > 1 else 1  # with no bubble, replicas may differ
+        shape = JobShape(spaces, check_dataset(dataset), count, global_batch, work, piped)
         if warning := bubble_warning(self._grid, global_batch, micro_batch):
             self._runtime.warn(warning)
         objects = {} if state is None else state

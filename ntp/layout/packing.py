@@ -5,7 +5,8 @@
 
 A replica runs at its slowest stage's pace. The groups of one stage hold the same weights, so they
 can swap replicas with no state moved. Chaining each stage's slowest, then each one's second
-slowest and so on, is the best that can be done, whatever the stages' own costs are.
+slowest and so on, damages the fewest replicas and gives the best paces, whatever the stages' own
+costs are. It does not weigh the bubble, by which another chain can fit a sample more into a step.
 """
 
 from collections import Counter, defaultdict

@@ -13,7 +13,7 @@ from ntp.layout.layout import Layout, Move, Replica, StageGroup
 from ntp.layout.links import Links
 from ntp.layout.memory import Memory
 from ntp.layout.packing import Weakness, pack
-from ntp.layout.samples import deal
+from ntp.layout.samples import Pace, deal
 from ntp.layout.sources import plan_moves
 from ntp.layout.units import REPLICATED, Geometry, Holding, Share, combined
 
@@ -36,6 +36,7 @@ class Planner:
     )  # as `estimate`, by workers
     links: Links = field(default_factory=Links)
     lenient: bool = False  # activations alone rule out no healthy group, nor a stage's last one
+    micro_batch: int = 1  # with 0, the pipeline's bubble is left out
 
     def layout(self, seats: Mapping[int, Seat], held: Mapping[int, Holding]) -> Layout:
         """Lay the model out on as many replicas as those seated workers can form; park the rest."""
@@ -76,17 +77,26 @@ class Planner:
         return self._dealt([replica.groups for replica in replicas])
 
     def _dealt(self, chains: Sequence[_Chain]) -> Layout:
-        samples = deal(self.global_batch, list(map(self._cost, chains)), self.policy)
+        paces = [self._pace(chain) if chain else None for chain in chains]
+        samples = deal(self.global_batch, paces, self.policy, self.healthy_pace)
         return Layout(tuple(map(Replica, chains, samples)))
 
     def cost(self, replica: Replica) -> float | None:
         """Its time per sample against a healthy one's: its slowest group's, measured or not."""
-        return self._cost(replica.groups)
+        return self._pace(replica.groups).sample if replica.groups else None
 
-    def _cost(self, chain: _Chain) -> float | None:
+    @cached_property
+    def healthy_pace(self) -> Pace:
+        return Pace.of(self.geometry.work, self._pass_samples)
+
+    @cached_property
+    def _pass_samples(self) -> int:
+        return min(self.micro_batch, -(-self.global_batch // self.geometry.grid.replicas))
+
+    def _pace(self, chain: _Chain) -> Pace:
         paces, work = self.paces, self.geometry.work
         costs = [(paces.get(x.workers) or self.estimate(x)) * work[x.stage] for x in chain]
-        return max(costs) if costs else None
+        return Pace.of(costs, self._pass_samples)
 
     def estimate(self, group: StageGroup) -> float:
         """Its time with no boost, against that of a healthy group of its stage.
@@ -102,8 +112,9 @@ class Planner:
         return self._work(shares, speeds) / self._healthy_work(group.stage)
 
     def throughput(self, layout: Layout) -> float:
-        """Samples in the time that a healthy replica takes for one."""
-        return layout.samples / max(r.samples * (self.cost(r) or 0) for r in layout.replicas)
+        """Samples in the time that the slowest healthy stage takes for one."""
+        times = [self._pace(r.groups).time(r.samples) for r in layout.replicas if r.groups]
+        return layout.samples / max(times)
 
     def loads(self, group: StageGroup) -> list[int]:
         """Each worker's parameters, by TP rank."""

@@ -2,30 +2,76 @@
 
 import hashlib
 import heapq
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 
-def deal(global_batch: int, costs: Sequence[float | None], policy: str) -> list[int]:
-    """Samples for each replica, given its time per sample (1 if healthy, None if parked).
+class Pace(NamedTuple):
+    """How long a replica takes for its samples."""
+
+    sample: float  # for each, in its slowest stage
+    bubble: float = 0.0  # once in a step
+
+    @staticmethod
+    def of(stages: Sequence[float], micro_batch: int = 1) -> "Pace":
+        """Under 1F1B, from each stage's time for a sample.
+
+        The slowest stage works through all the samples. It idles while the others fill the pipeline
+        and drain it, which takes each of them one micro-batch.
+        """
+        slowest = max(stages)
+        return Pace(slowest, (sum(stages) - slowest) * micro_batch)
+
+    def time(self, samples: int) -> float:
+        return samples * self.sample + self.bubble if samples else 0.0
+
+    def samples_by(self, time: float) -> int:
+        return max(0, int((time - self.bubble) / self.sample + 1e-9))
+
+
+ONE_STAGE = Pace(1.0)
+
+
+def deal(
+    global_batch: int, paces: Sequence[Pace | None], policy: str, healthy: Pace = ONE_STAGE
+) -> list[int]:
+    """Samples for each replica, given its pace, or None if it is parked.
 
     `keep` deals the whole batch so that the slowest replica ends soonest. `shrink` gives no replica
     more than its healthy part, nor more than it can finish in a healthy step's time.
     """
+    kinds = Counter(filter(None, paces))
     if policy == "shrink":
-        usual = deal(global_batch, [1.0] * len(costs), "keep")
+        part, extra = divmod(global_batch, len(paces))
+        most = {pace: pace.samples_by(healthy.time(part + bool(extra))) for pace in kinds}
         return [
-            0 if cost is None else max(1, min(part, int(usual[0] / cost + 1e-9)))
-            for part, cost in zip(usual, costs, strict=True)
+            0 if pace is None else max(1, min(part + (replica < extra), most[pace]))
+            for replica, pace in enumerate(paces)
         ]
-    speed = sum(1 / cost for cost in costs if cost is not None)
-    counts = [0 if cost is None else int(global_batch / speed / cost) for cost in costs]
-    queue = [((counts[r] + 1) * cost, r) for r, cost in enumerate(costs) if cost is not None]
+    least = least_samples(global_batch, kinds)
+    counts = [0 if pace is None else least[pace] for pace in paces]
+    ends = {pace: pace.time(count + 1) for pace, count in least.items()}
+    queue = [(ends[pace], replica, pace) for replica, pace in enumerate(paces) if pace is not None]
     heapq.heapify(queue)
     for _ in range(global_batch - sum(counts)):
-        finish, replica = heapq.heappop(queue)
+        _, replica, pace = queue[0]
         counts[replica] += 1
-        heapq.heappush(queue, (finish + finish / counts[replica], replica))
+        heapq.heapreplace(queue, (pace.time(counts[replica] + 1), replica, pace))
     return counts
+
+
+def least_samples(global_batch: int, kinds: Mapping[Pace, int]) -> dict[Pace, int]:
+    """What so many replicas of each pace get if all are to end at once, rounded down."""
+    work, speed, end = float(global_batch), 0.0, math.inf
+    for pace in sorted(kinds, key=attrgetter("bubble")):
+        if pace.bubble < end:  # or the others end before it has filled its pipeline
+            work += kinds[pace] * pace.bubble / pace.sample
+            speed += kinds[pace] / pace.sample
+            end = work / speed
+    return {pace: max(0, int((end - pace.bubble) / pace.sample)) for pace in kinds}
 
 
 def derive_seed(*parts: object) -> int:

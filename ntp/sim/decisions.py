@@ -7,21 +7,19 @@ batch must be a multiple of the replicas.
 """
 
 from bisect import bisect
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
 
-from ntp.layout.samples import deal
-from ntp.layout.units import Space
+from ntp.layout.samples import Pace, deal, least_samples
 from ntp.sim.ideal_workers import IdealWorkers, lowest_degree
-from ntp.sim.pipeline import replica_time
 from ntp.sim.spec import STOPPED, JobSpec, Throughput
 
 Tally = Mapping[int, int]  # a stage's domains, by how many GPUs they have lost
-Kinds = list[tuple[float, int]]  # a cost, and how many replicas have it
 
-_LEVEL = 1.01  # a boosted replica's cost, below which the controller may deal as if it were healthy
+_LEVEL = 1.01  # a boosted group's cost, below which the controller may deal as if it were healthy
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,7 @@ class Decisions:
         self.spares = shape.spares // (shape.replicas * shape.stages)
         self.domain = shape.tp + self.spares
         self._healthy = Decision(shape.tp, 1.0, 1.0)
+        self._healthy_pace = Pace.of(job.geometry.work)
         self._pairs = [_pair_of_groups(job, stage) for stage in range(shape.stages)]
         self._first_alike = [self._pairs.index(pair) for pair in self._pairs]
         # By the lowest degree and the stage, and then by GPUs down.
@@ -62,17 +61,18 @@ class Decisions:
             return STOPPED
         whole = sum(n for chain, n in chains if all(x.degree == shape.tp for x in chain))
         extra = min(sum(tally.values()) for tally in stages) > shape.replicas
-        own_costs = ([x.boosted_cost if boosted else x.cost for x in chain] for chain, _ in chains)
-        real = [list(map(mul, own, self.job.geometry.work)) for own in own_costs]
-        beliefs = [list(map(max, real))]
+        costs = [[x.boosted_cost if boosted else x.cost for x in chain] for chain, _ in chains]
+        real = list(map(self._pace_of, costs))
+        beliefs = [real]
         if boosted:
-            beliefs.append([1.0 if cost < _LEVEL else cost for cost in beliefs[0]])
+            level = ([1.0 if x < _LEVEL else x for x in own] for own in costs)
+            beliefs.append(list(map(self._pace_of, level)))
         counts = [count for _, count in chains]
         # Spare domains either train beside the damaged groups, or stand in for the weakest.
         choices = [counts, *[_first(shape.replicas, counts)] * extra]
         paces = (
-            Throughput(*self._dealt(costs[: len(n)], real[: len(n)], n, extra), whole)
-            for costs in beliefs
+            Throughput(*self._dealt(believed[: len(n)], real, n, extra), whole)
+            for believed in beliefs
             for n in choices
         )
         return max(paces, key=lambda pace: pace.samples / pace.time)
@@ -97,42 +97,41 @@ class Decisions:
             return Decision(len(group.workers), workers.estimate(group), workers.cost(group))
         return Decision(0)
 
+    def _pace_of(self, costs: list[float]) -> Pace:
+        """From each stage's cost against its own healthy time."""
+        return Pace.of(list(map(mul, costs, self.job.geometry.work)))
+
     def _dealt(
-        self, costs: list[float], real: list[list[float]], counts: list[int], extra: bool
+        self, believed: list[Pace], real: list[Pace], counts: list[int], extra: bool
     ) -> tuple[int, float]:
-        """The deal goes by `costs`, and the time by each stage's `real` one.
+        """The deal goes by the `believed` paces, and the time by the `real` ones.
 
         Spare domains train too, but the batch does not grow nor the step shorten for them.
         """
         batch = samples = self.job.global_batch
-        usual, work = batch // self.job.config.layout.replicas, self.job.geometry.work
+        usual, healthy = batch // self.job.config.layout.replicas, self._healthy_pace
         if self.job.config.batch.policy == "keep":
-            most = deal_by_kind(batch, list(zip(costs, counts, strict=True)))
+            most = deal_by_kind(batch, believed, counts)
         else:
-            most = [deal(usual, [cost], "shrink")[0] for cost in costs]
+            most = deal(usual * len(believed), believed, "shrink", healthy)
             samples = sum(map(mul, most, counts))
-        time = max(map(replica_time, real, most)) / replica_time(work, usual)
+        time = max(map(Pace.time, real, most)) / healthy.time(usual)
         return min(samples, batch), max(time, 1.0) if extra else time
 
 
 def _pair_of_groups(job: JobSpec, stage: int) -> JobSpec:
-    """Two replicas of that stage alone, which are quick to plan. Like stages give equal jobs.
-
-    A boost aims at the slowest stage's pace. If that is another, an empty stage stands for it.
-    """
-    shape, memory, work = job.config.layout, job.memory, job.geometry.work[stage]
+    """Two replicas of that stage alone, which are quick to plan. Like stages give equal jobs."""
+    shape, memory = job.config.layout, job.memory
     own = {old: new for new, old in enumerate(sorted(job.geometry.stages[stage].spaces))}
     spaces = [
         replace(x, name="", stages=(0,), follows=None if x.follows is None else own[x.follows])
         for x in map(job.spaces.__getitem__, own)
     ]
-    works = (work, 1.0) if work < 1 else (work,)
-    spaces += [Space("", shape.tp, 1, stages=(1,))] * (work < 1)
     if memory is not None:
-        memory = replace(memory, item_bytes=(*(memory.item_bytes[index] for index in own), 0))
-    spares = 2 * len(works) * (shape.spares // (shape.replicas * shape.stages))
-    shape = replace(shape, replicas=2, stages=len(works), spares=spares)
-    return JobSpec(replace(job.config, layout=shape), tuple(spaces), 2, job.costs, memory, works)
+        memory = replace(memory, item_bytes=tuple(memory.item_bytes[index] for index in own))
+    spares = 2 * (shape.spares // (shape.replicas * shape.stages))
+    shape = replace(shape, replicas=2, stages=1, spares=spares)
+    return JobSpec(replace(job.config, layout=shape), tuple(spaces), 2, job.costs, memory)
 
 
 def _first(total: int, counts: list[int]) -> list[int]:
@@ -152,13 +151,15 @@ def chained(stages: Sequence[list[tuple[Decision, int]]]) -> Iterator[tuple[list
         start = stop
 
 
-def deal_by_kind(batch: int, kinds: Kinds) -> list[int]:
-    """The most that `deal` gives a replica of each kind under `keep`, without listing replicas."""
-    speed = sum(count / cost for cost, count in kinds)
-    most = [int(batch / speed / cost) for cost, _ in kinds]
-    batch -= sum(n * count for n, (_, count) in zip(most, kinds, strict=True))
+def deal_by_kind(batch: int, paces: Sequence[Pace], counts: Sequence[int]) -> list[int]:
+    """The most that `deal` gives a replica of each pace under `keep`, without listing replicas."""
+    kinds: Counter[Pace] = Counter()
+    for pace, count in zip(paces, counts, strict=True):
+        kinds[pace] += count
+    most = least_samples(batch, kinds)
+    batch -= sum(most[pace] * count for pace, count in kinds.items())
     while batch > 0:
-        soonest = min(range(len(kinds)), key=lambda k: (most[k] + 1) * kinds[k][0])
+        soonest = min(kinds, key=lambda pace: pace.time(most[pace] + 1))
         most[soonest] += 1
-        batch -= kinds[soonest][1]
-    return most
+        batch -= kinds[soonest]
+    return [most[pace] for pace in paces]

@@ -11,8 +11,7 @@ from ntp.control.protocol.actions import Boost
 from ntp.hardware.power import SimulatedPower
 from ntp.layout.layout import StageGroup
 from ntp.layout.planner import Planner
-from ntp.layout.samples import deal
-from ntp.sim.pipeline import replica_time
+from ntp.layout.samples import Pace
 from ntp.sim.spec import STOPPED, Change, JobSpec, Throughput
 
 _WATCHED_STEPS = 30  # after a change: the controller has then long settled, as no time is noisy
@@ -38,8 +37,7 @@ class IdealWorkers:
         self._config = _settings(job.config, policy)
         shape = self._config.layout
         self._planner = Planner(job.geometry, job.global_batch)
-        usual = deal(job.global_batch, [1.0] * shape.replicas, "keep")[0]
-        self._usual = replica_time(job.geometry.work, usual)
+        self._usual = self._planner.healthy_pace.time(-(-job.global_batch // shape.replicas))
         self._power = SimulatedPower(self._config)
         self._lives = dict.fromkeys(range(shape.workers), 0)
         self._down = set(down)
@@ -54,9 +52,8 @@ class IdealWorkers:
         if self.record.exit_code is not None:
             return STOPPED
         layout = self.record.layout
-        time = max(
-            replica_time(list(map(self._time, r.groups)), r.samples) for r in layout.replicas
-        )
+        running = (r for r in layout.replicas if r.groups)
+        time = max(Pace.of(list(map(self._time, r.groups))).time(r.samples) for r in running)
         whole = layout.degrees.count(self._config.layout.tp)
         return Throughput(layout.samples, time / self._usual, whole)
 

@@ -16,7 +16,6 @@ from ntp.layout.planner import PARKED, Planner
 from ntp.layout.schedule import bubble
 from ntp.layout.units import Geometry, Holding, Share
 from ntp.sim.models import MOVED, WEIGHT
-from ntp.sim.pipeline import replica_time
 from ntp.sim.search import advice
 from ntp.sim.sizing import Workload, need_bytes, planner_for, survivors
 
@@ -76,11 +75,12 @@ def plan(work: Workload, config: Config, lost: Collection[int]) -> dict[str, Any
             ],
         }
 
-    usual = work.local_batch / replica_time(geometry.work, work.local_batch, work.micro_batch)
+    usual = planner.global_batch / planner.healthy_pace.time(work.local_batch)
     whole = [replica if replica.degree == grid.tp else PARKED for replica in layout.replicas]
 
     def throughput(paced: Planner, replicas: Sequence[Replica] = layout.replicas) -> float:
-        return _throughput(paced, replicas, work.micro_batch) / (usual * grid.replicas)
+        runs = any(replica.groups for replica in replicas)
+        return paced.throughput(paced.dealt(replicas)) / usual if runs else 0.0
 
     return {
         "params": model.params,
@@ -152,20 +152,6 @@ def _holder(
         "received_bytes": received_bytes,
         "holds": {space.name: space.items(units) for space, units in own},
     }
-
-
-def _throughput(planner: Planner, replicas: Sequence[Replica], micro_batch: int) -> float:
-    """Samples in the time that the slowest healthy stage takes for one."""
-    if not any(replica.groups for replica in replicas):
-        return 0.0
-
-    def time(replica: Replica) -> float:
-        stages = zip(replica.groups, planner.geometry.work, strict=False)
-        costs = [(planner.paces.get(x.workers) or planner.estimate(x)) * own for x, own in stages]
-        return replica_time(costs, replica.samples, micro_batch)
-
-    layout = planner.dealt(replicas)
-    return layout.samples / max(map(time, layout.replicas))
 
 
 def _bytes(geometry: Geometry, move: Move, item_bytes: Sequence[int]) -> int:

@@ -13,8 +13,8 @@ from typing import Any
 from ntp.config.settings import BatchConfig, Config, LayoutConfig
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
+from ntp.layout.samples import Pace
 from ntp.sim.models import DTYPES, KEPT, WEIGHT
-from ntp.sim.pipeline import replica_time
 from ntp.sim.sizing import Workload, need_bytes, planner_for
 
 RESERVE = 0.05  # of a GPU's memory, for the CUDA context, NCCL and the allocator; assumed
@@ -176,5 +176,5 @@ def _speed(work: Workload, candidate: Candidate) -> float:
     layer_s = 2 * (2 + candidate.checkpointing) * ring_bytes / gpu.nvlink_bytes_per_s
     counts, shares = model.cut(grid.stages)
     costs = [compute_s * x / sum(shares) + layer_s * n for n, x in zip(counts, shares, strict=True)]
-    time_s = replica_time(costs, work.local_batch, work.micro_batch)
+    time_s = Pace.of(costs, min(work.micro_batch, work.local_batch)).time(work.local_batch)
     return grid.replicas * work.local_batch / time_s

@@ -62,7 +62,8 @@ def planner_for(work: Workload, config: Config) -> Planner:
     used = gpu.domain // shape.tp * shape.tp
     domains = {worker: worker // used for worker in range(len(geometry.grid.seats))}
     links = Links(domains, {worker: f"domain {index}" for worker, index in domains.items()})
-    return Planner(geometry, batch, shape.lowest_degree, config.batch.policy, memory, links=links)
+    rules = shape.lowest_degree, config.batch.policy, memory
+    return Planner(geometry, batch, *rules, links=links, micro_batch=work.micro_batch)
 
 
 def survivors(planner: Planner, lost: Collection[int]) -> dict[int, Holding]:

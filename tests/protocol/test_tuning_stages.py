@@ -11,24 +11,16 @@ from tests.support.paced_workers import PacedWorkers
 ROOMY = "power.budget_ratio=1.3"
 
 
-def test_a_group_that_holds_nobody_up_gets_no_boost():
-    fleet = PacedWorkers(ROOMY, work=(0.7, 1))
+def test_a_group_in_a_quick_stage_is_boosted_to_its_own_pace_for_the_bubbles_sake():
+    fleet = PacedWorkers(ROOMY, "batch.policy=shrink", work=(0.7, 1))
     fleet.run(3)
     fleet.lose(3)
-    assert fleet.run(20) == 1
-    fleet.enrol(3)
-    assert fleet.run(1) == 1 and not fleet.logged("boost")
-
-
-def test_a_boost_aims_at_the_slowest_stage_and_ends_when_the_group_is_quick_enough():
-    fleet = PacedWorkers(ROOMY, work=(0.8, 1))
-    fleet.run(3)
-    fleet.lose(3)
-    fleet.lose(4)
-    assert fleet.run(40) >= 0.99
+    assert fleet.controller.record.layout.samples == 63
+    assert fleet.run(40) >= 0.999
     record = fleet.controller.record
-    assert 0.97 <= fleet._time(record, record.layout.group_of(0)) <= 1.005
-    assert fleet.logged("boost")[0]["reason"] == "stage 0 of replica 0 runs at degree 6"
+    assert record.layout.samples == 64
+    assert 0.97 <= fleet._time(record, record.layout.group_of(0)) / 0.7 <= 1.005
+    assert fleet.logged("boost")[0]["reason"] == "stage 0 of replica 0 runs at degree 7"
     fleet.enrol(3)
     assert fleet.run(10) == 1 and set(fleet.watts.values()) == {150}
 
@@ -38,14 +30,6 @@ def test_quick_stages_do_not_set_the_pace_for_a_slow_one():
     fleet.run(3)
     fleet.lose(19)
     assert fleet.run(40) >= 0.99 and max(fleet.watts.values()) < 0.99 * 1.3 * 150
-
-
-def test_a_stage_that_is_slower_than_was_estimated_gets_its_boost():
-    fleet = PacedWorkers(ROOMY, work=(0.7, 1))
-    fleet.stage_s[0] = 1
-    fleet.run(3)
-    fleet.lose(3)
-    assert fleet.run(1) < 0.9 and fleet.run(30) >= 0.99
 
 
 def test_samples_follow_the_measured_pace_of_a_quick_stage():

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -48,6 +49,7 @@ def all_chainings(planner, held):
 @pytest.mark.parametrize("seed", range(40))
 def test_packing_is_as_good_as_brute_force(seed):
     planner, held = damaged_job(random.Random(seed), most_replicas=4)
+    planner = replace(planner, micro_batch=0)  # packing does not weigh the bubble
     layout, rivals = laid_out(planner, held, held), list(all_chainings(planner, held))
 
     def damaged(layout):

@@ -7,11 +7,12 @@ import pytest
 
 from ntp.errors import StateLostError
 from ntp.layout import ranges
+from ntp.layout.grid import Grid
 from ntp.layout.memory import Memory
 from ntp.layout.planner import Planner
 from ntp.layout.routes import exchanges, routed_spaces
-from ntp.layout.samples import deal, sample_order
-from ntp.layout.units import OPTIMIZER, PARTS, WEIGHTS, Holding, block_size
+from ntp.layout.samples import Pace, deal, sample_order
+from ntp.layout.units import OPTIMIZER, PARTS, WEIGHTS, Geometry, Holding, Space, block_size
 from tests.support.geometries import transformer
 
 
@@ -175,27 +176,45 @@ def test_sources_are_spread_over_the_replicas():
 @pytest.mark.parametrize("seed", range(60))
 def test_dealing_minimises_the_slowest_replica(seed):
     rng = random.Random(seed)
-    costs = [1.0] + [rng.choice([1.0, None, rng.uniform(1, 3)]) for _ in range(rng.randint(0, 3))]
-    batch = rng.randint(len(costs), 14)
+    stages, micro_batch = rng.choice([1, 1, 2, 8]), rng.randint(1, 2)
+    healthy = Pace.of([1.0] * stages, micro_batch)
+    slow = (Pace.of([rng.uniform(1, 3) for _ in range(stages)], micro_batch) for _ in range(3))
+    paces = [healthy, *[rng.choice([healthy, None, x]) for x in slow][: rng.randint(0, 3)]]
+    batch = rng.randint(len(paces), 14)
 
     def time(counts):
-        return max(n * (cost or 1e9) for n, cost in zip(counts, costs, strict=True))
+        return max((pace or Pace(1e9)).time(n) for n, pace in zip(counts, paces, strict=True))
 
-    splits = itertools.product(range(batch + 1), repeat=len(costs))
-    kept = deal(batch, costs, "keep")
+    splits = itertools.product(range(batch + 1), repeat=len(paces))
+    kept = deal(batch, paces, "keep")
     assert sum(kept) == batch
     assert time(kept) == pytest.approx(min(time(s) for s in splits if sum(s) == batch))
 
-    usual, shrunk = deal(batch, [1.0] * len(costs), "keep"), deal(batch, costs, "shrink")
-    for part, count, cost in zip(usual, shrunk, costs, strict=True):
-        assert count == {None: 0, 1.0: part}.get(cost, count) <= part
-        assert count <= 1 or count * cost <= max(usual) + 1e-6
+    usual = deal(batch, [healthy] * len(paces), "keep")
+    shrunk, step = deal(batch, paces, "shrink", healthy), healthy.time(max(usual))
+    for part, count, pace in zip(usual, shrunk, paces, strict=True):
+        assert count == {None: 0, healthy: part}.get(pace, count) <= part
+        assert count <= 1 or pace.time(count) <= step + 1e-6
+        assert count in (0, part) or pace.time(count + 1) > step
 
 
 def test_the_examples_of_the_two_policies():
-    costs = [1.0] * 127 + [8 / 7]
-    assert sorted(deal(1024, costs, "keep")) == [7] + [8] * 126 + [9]
-    assert deal(1024, costs, "shrink") == [8] * 127 + [7]
+    paces = [Pace(1.0)] * 127 + [Pace(8 / 7)]
+    assert sorted(deal(1024, paces, "keep")) == [7] + [8] * 126 + [9]
+    assert deal(1024, paces, "shrink") == [8] * 127 + [7]
+
+
+@pytest.mark.parametrize(
+    ("policy", "micro_batch", "samples"),
+    [("keep", 1, [10, 14]), ("keep", 4, [9, 15]), ("shrink", 1, [8, 12]), ("shrink", 4, [6, 12])],
+)
+def test_a_replica_that_fills_its_pipeline_slowly_gets_fewer_samples(policy, micro_batch, samples):
+    """Each of its 4 stages takes 4/3 as long. With no bubble it would get 10, or 9."""
+    heads = (Space("heads", 12, 100, stages=(stage,)) for stage in range(4))
+    geometry = Geometry((Space("replicated", 1, 0), *heads), Grid(2, 4, 4))
+    held = {w: has for w, has in everyone(geometry).items() if w not in (0, 4, 8, 12)}
+    layout = laid_out(Planner(geometry, 24, 1, policy, micro_batch=micro_batch), held, held)
+    assert [replica.samples for replica in layout.replicas] == samples
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 17, 64, 1000])

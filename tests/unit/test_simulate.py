@@ -14,7 +14,7 @@ from ntp.cli.main import main
 from ntp.config.hardware import PowerConfig
 from ntp.config.settings import BatchConfig, CheckpointConfig, Config, LayoutConfig
 from ntp.errors import UsageError
-from ntp.layout.samples import deal
+from ntp.layout.samples import Pace, deal
 from ntp.layout.units import Space
 from ntp.outages.sources import Outage, at_rate
 from ntp.sim.catalogue import MODELS
@@ -116,7 +116,7 @@ def test_replay_refuses_bad_input():
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize(("batch_policy", "spares"), [("keep", 0), ("shrink", 1)])
+@pytest.mark.parametrize(("batch_policy", "spares"), [("keep", 0), ("shrink", 0), ("shrink", 1)])
 def test_the_fleet_decides_as_the_whole_controller_does(policy, batch_policy, spares):
     """After each of many losses and returns, down to parked replicas."""
     settings = config(3, 6, 3 * spares, batch_policy)
@@ -186,10 +186,12 @@ def test_boosted_replicas_of_a_large_job_get_their_samples_back(batch_policy):
 def test_dealing_by_kind_is_the_planners_deal():
     draw = random.Random(0)
     for _ in range(300):
-        kinds = [(draw.uniform(1, 2), draw.randint(1, 30)) for _ in range(draw.randint(1, 4))]
+        stages, sizes = draw.randint(1, 8), [draw.randint(1, 30) for _ in range(draw.randint(1, 4))]
+        paces = [Pace.of([draw.uniform(1, 2) for _ in range(stages)]) for _ in sizes]
         batch = draw.randint(1, 2000)
-        counts = iter(deal(batch, [cost for cost, n in kinds for _ in range(n)], "keep"))
-        assert deal_by_kind(batch, kinds) == [max(islice(counts, n)) for _, n in kinds]
+        listed = [pace for pace, n in zip(paces, sizes, strict=True) for _ in range(n)]
+        counts = iter(deal(batch, listed, "keep"))
+        assert deal_by_kind(batch, paces, sizes) == [max(islice(counts, n)) for n in sizes]
 
 
 def staged(replicas, work, batch_policy="shrink", spares=0, replicated=0):
@@ -202,7 +204,7 @@ def staged(replicas, work, batch_policy="shrink", spares=0, replicated=0):
 
 @pytest.mark.parametrize(
     ("policy", "batch_policy", "spares"),
-    [("drop", "keep", 0), ("ntp", "keep", 0), ("ntp", "shrink", 1)],
+    [("drop", "keep", 0), ("ntp", "keep", 0), ("ntp", "shrink", 0), ("ntp", "shrink", 1)],
 )
 def test_the_fleet_packs_stages_as_the_whole_controller_does(policy, batch_policy, spares):
     """Replicated weights keep replicas from ending at once: the planner breaks such ties by id."""
@@ -220,15 +222,15 @@ def test_the_fleet_packs_stages_as_the_whole_controller_does(policy, batch_polic
     assert moved
 
 
-def test_a_quicker_stage_is_boosted_only_to_the_slowest_ones_pace():
+def test_a_boost_in_a_quicker_stage_keeps_the_bubble_as_it_was():
     job = staged(2, (0.8, 1.0))
+    job.config.power = PowerConfig(max_ratio=2, budget_ratio=2)
     whole, fleet = IdealWorkers(job, "boost", 4), Census(Decisions(job), "boost")
     for engine in (whole, fleet):
         engine.lose([0])
     while whole.watching:
         whole.stepped()
-    # Both stages now take 1 for a sample, so 8 samples take 9 and not 8.8.
-    assert astuple(fleet.pace) == pytest.approx((16, 9 / 8.8, 1)) == astuple(whole.pace)
+    assert astuple(fleet.pace) == pytest.approx((16, 1, 1)) == astuple(whole.pace)
 
 
 def test_groups_swap_only_within_a_stage_and_spare_domains_fill_in():
@@ -241,8 +243,8 @@ def test_groups_swap_only_within_a_stage_and_spare_domains_fill_in():
 
     assert [pace("drop", [0, 4, 11]), pace("drop", [0, 3, 6])] == [(24, 1), (8, 1)]
     assert [pace("drop", [0, 5], spares)[0] for spares in (1, 2, 3)] == [24, 24, 32]
-    # 6 samples and a bubble of 2, at 4/3 each, against a healthy replica's 8 and 2.
-    assert pace("ntp", [0, 4, 11]) == (30, pytest.approx(8 * 4 / 3 / 10))
+    # 5 samples and a bubble of 2, at 4/3 each, fit into a healthy replica's 8 and 2.
+    assert pace("ntp", [0, 4, 11]) == (29, 1)
     assert pace("ntp", [0, 4, 11], 3) == (32, 1)
     assert Census(decisions, "ntp").lose([0, 12, 24, 36]).restored
     assert not Census(decisions, "ntp").lose([0, 4, 8, 12]).restored

@@ -100,7 +100,8 @@ class Tuner:
                 return 0.0, 0.0
             if not all(planner.fits(group, held) for group in whole.groups):
                 return 0.0, 0.0
-            alone = planner.dealt([Replica(r.groups[stage : stage + 1]) for r in whole.replicas])
+            groups = [Replica(r.groups[stage : stage + 1]) for r in whole.replicas]
+            alone = replace(planner, micro_batch=0).dealt(groups)
             return planner.throughput(whole), planner.throughput(alone)
 
         worth = _VERY_SLOW_WORTH if speed <= _VERY_SLOW else 1
@@ -112,7 +113,7 @@ class Tuner:
     ) -> None:
         """Keep a group's measured cost, and ask for a new deal of samples if that pays."""
         paces, workers = self._boosts.paces, group.workers
-        paces[workers] = cost / (planner.geometry.work[group.stage] or 1)
+        paces[workers] = cost
         if paces[workers] == planner.paces.get(workers):
             return
         measured = replace(planner, paces=dict(paces))

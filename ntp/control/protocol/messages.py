@@ -104,6 +104,7 @@ class JobShape:
     count: int
     global_batch: int
     stage_work: tuple[float, ...] = ()
+    micro_batch: int = 1  # which sets the bubble, if there are stages
 
 
 @dataclass(frozen=True)

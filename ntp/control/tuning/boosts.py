@@ -1,6 +1,6 @@
 """Asks for the power that keeps a damaged group level with a healthy replica, and no more.
 
-A healthy replica's pace is that of its slowest stage, so a group in a quicker stage needs less.
+It aims at the healthy pace of its own stage, since even a quick stage's time is part of the bubble.
 The first request is a guess, as the controller does not know how speed follows power. It is then
 corrected from measured times, by steps that are cautious downwards and that shrink where the curve
 has proved steep; each turn makes it look longer. What it cannot make up is left to the samples.
@@ -9,7 +9,7 @@ has proved steep; each turn makes it look longer. What it cannot make up is left
 import math
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import compress
 
@@ -33,7 +33,6 @@ class _Loop:
     speed: float  # that the group needs, by the estimate
     ratio: float  # asked for, against the usual limit
     ceiling: float
-    asked: bool  # for more than the usual, so far
     look: int = _LOOK
     direction: int = 0
     before: tuple[float, float] | None = None  # the last ratio, and the lag that it gave
@@ -59,16 +58,15 @@ class Boosts:
         ceilings = self._ceilings(layout, list(damaged), domains) if damaged else {}
         loops, requests = {}, []
         for group, index in damaged.items():
-            if (estimate := planner.estimate(group)) <= 1:
+            if (speed := planner.estimate(group)) <= 1:
                 continue
-            speed, ceiling = estimate * geometry.work[group.stage], ceilings[group.workers]
-            loop = self._loops.get(group.workers)
+            loop, ceiling = self._loops.get(group.workers), ceilings[group.workers]
             if loop is None or (loop.speed, loop.ceiling) != (speed, ceiling):
                 ratio = max(1.0, min(ceiling, speed ** (1 / _EXPONENT)))
-                loop = _Loop(speed, ratio, ceiling, asked=speed > 1)
+                loop = _Loop(speed, ratio, ceiling)
                 name = geometry.grid.name_group(index, group.stage)
                 reason = f"{name} runs at degree {len(group.workers)}"
-                requests += [Boost(group.workers, speed, ratio, reason)] * loop.asked
+                requests.append(Boost(group.workers, speed, ratio, reason))
             loops[group.workers] = loop
         self.paces = {workers: pace for workers, pace in self.paces.items() if workers in loops}
         return self._withdraw(loops, "no longer needed") + requests
@@ -87,18 +85,18 @@ class Boosts:
         self, planner: Planner, group: StageGroup, sample_s: float
     ) -> tuple[list[Boost], tuple[float, float] | None]:
         """Returns any correction. Unless more power is coming, also the cost and its doubt, against
-        a healthy replica's time."""
+        a healthy group's time."""
         loop = self._loops.get(group.workers)
         if loop is None:
             if group.shares is None:
                 self._healthy_s[group.stage].append(sample_s / planner.estimate(group))
             return [], None
-        if not any(self._healthy_s):
+        if not (healthy_s := self._healthy_s[group.stage]):
             return [], None
         if (skip := loop.skip) > 0:
             loop.skip = skip - 1
             return [], None
-        loop.lags.append(sample_s / self._pace_s(planner.geometry.work))
+        loop.lags.append(sample_s / statistics.median(list(healthy_s)[-_HEALTHY:]))
         lags = list(loop.lags)[-4 * loop.look :]
         if len(lags) < loop.look:
             return [], None
@@ -119,22 +117,11 @@ class Boosts:
         direction = 1 if ratio > loop.ratio else -1
         loop.look = min(_LONGEST_LOOK, loop.look * (2 if direction == -loop.direction else 1))
         loop.before = loop.ratio, lag
-        loop.ratio, loop.direction, loop.skip, loop.asked = ratio, direction, 1, True
+        loop.ratio, loop.direction, loop.skip = ratio, direction, 1
         loop.lags.clear()
         reason = f"a sample takes it {lag:.3f} of a healthy replica's time"
         boost = Boost(group.workers, max(loop.speed, ratio**_EXPONENT), ratio, reason)
         return [boost], cost if direction < 0 else None
-
-    def _pace_s(self, work: Sequence[float]) -> float:
-        """The time of the slowest healthy stage. One that was never timed is estimated."""
-        timed = {
-            stage: statistics.median(list(times_s)[-_HEALTHY:])
-            for stage, times_s in enumerate(self._healthy_s)
-            if times_s
-        }
-        known = max(timed, key=work.__getitem__)
-        untimed = (own for stage, own in enumerate(work) if stage not in timed)
-        return max(*timed.values(), timed[known] * max(untimed, default=0) / (work[known] or 1))
 
     def _limit_of(self, worker: int) -> tuple[float, float]:
         return self.limits_w.get(worker, (1.0, 1.0))
@@ -165,8 +152,7 @@ class Boosts:
         }
 
     def _withdraw(self, wanted: dict[Workers, _Loop], reason: str) -> list[Boost]:
-        kept = {worker for workers, loop in wanted.items() if loop.asked for worker in workers}
-        boosted = (worker for workers, x in self._loops.items() if x.asked for worker in workers)
-        idle = tuple(worker for worker in boosted if worker not in kept)
+        kept = {worker for workers in wanted for worker in workers}
+        idle = tuple(worker for workers in self._loops for worker in workers if worker not in kept)
         self._loops = wanted
         return [Boost(idle, 1.0, 1.0, reason)] if idle else []
