@@ -10,6 +10,7 @@ a shrink moves only the lost units, and a worker that returns takes back exactly
 
 import heapq
 from collections.abc import Sequence
+from itertools import chain
 
 from ntp.layout import ranges
 from ntp.layout.ranges import Ranges
@@ -26,9 +27,10 @@ def balance(
     speeds, own = speeds or [1.0] * len(columns), geometry.stages[stage]
     load = [own.load[column] for column in columns]
     dealt: list[dict[int, Ranges]] = [{} for _ in columns]
+    homes = list(zip(*(geometry.home[column] for column in columns), strict=True))  # by space
+    holds = list(zip(*held, strict=True))
     for space, weight in own.dealt:
-        home = [geometry.home[column][space] for column in columns]
-        has = [share[space] for share in held]
+        home, has = homes[space], holds[space]
         for rank, units in enumerate(_place(geometry.spaces[space].units, home, has, load, speeds)):
             dealt[rank][space] = units
             if units is not home[rank]:
@@ -37,10 +39,14 @@ def balance(
 
 
 def _place(
-    units: int, home: list[Ranges], held: list[Ranges], load: list[float], speeds: Sequence[float]
+    units: int,
+    home: Sequence[Ranges],
+    held: Sequence[Ranges],
+    load: list[float],
+    speeds: Sequence[float],
 ) -> list[Ranges]:
-    own = [ranges.count(h) for h in home]
-    has = [ranges.count(ranges.union(a, b)) for a, b in zip(home, held, strict=True)]
+    own = list(map(ranges.count, home))
+    has = own if held == home else list(map(ranges.count, map(ranges.union, home, held)))
     total = sum(speeds)
     quotas = [int(units * speed / total) for speed in speeds]
     # Of those who would finish it alike, a unit goes to whose home it is in, then to who has it
@@ -60,12 +66,13 @@ def _place(
     placed = [
         h if n <= q else ranges.split(h, q)[0] for h, n, q in zip(home, own, quotas, strict=True)
     ]
-    room = [max(0, quota - count) for quota, count in zip(quotas, own, strict=True)]
-    orphans = ranges.subtract(ranges.span(0, units), ranges.merge(s for p in placed for s in p))
+    room = {r: quota - own[r] for r, quota in enumerate(quotas) if quota > own[r]}
+    orphans = ranges.subtract(ranges.span(0, units), ranges.merge(chain(*placed)))
     for wanted in (held, None):
-        for r in (r for r, left in enumerate(room) if left):
+        for r in filter(room.get, room):
             offered = orphans if wanted is None else ranges.intersect(wanted[r], orphans)
-            taken = ranges.split(offered, room[r])[0]
-            placed[r], orphans = ranges.union(placed[r], taken), ranges.subtract(orphans, taken)
-            room[r] -= ranges.count(taken)
+            if offered:
+                taken = ranges.split(offered, room[r])[0]
+                placed[r], orphans = ranges.union(placed[r], taken), ranges.subtract(orphans, taken)
+                room[r] -= ranges.count(taken)
     return placed

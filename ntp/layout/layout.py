@@ -88,13 +88,15 @@ class Layout:
     @cached_property
     def seats(self) -> dict[int, Seat]:
         """The seat of each worker that trains, in the order of replica, stage and TP rank."""
-        seats: dict[int, Seat] = {}
+        workers: list[int] = []
+        places: list[Seat] = []
         for index, stage, group in self.placed_groups():
-            places = seats_of_group(index, stage, len(group.workers))
-            if group.columns is not None:
-                places = tuple(Seat(index, stage, column) for column in group.columns)
-            seats.update(zip(group.workers, places, strict=True))
-        return seats
+            workers += group.workers
+            if group.columns is None:
+                places += seats_of_group(index, stage, len(group.workers))
+            else:
+                places += (Seat(index, stage, column) for column in group.columns)
+        return dict(zip(workers, places, strict=True))
 
     @cached_property
     def places(self) -> dict[int, Seat]:

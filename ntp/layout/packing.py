@@ -11,7 +11,8 @@ costs are. It does not weigh the bubble, by which another chain can fit a sample
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from functools import partial
+from itertools import chain, repeat
 
 Weakness = tuple[float, ...]  # orders the groups of a stage, the strongest first
 
@@ -28,11 +29,13 @@ def pack(
     usable = Counter(chain.from_iterable(stages))
     kept = []
     for groups, lacks in zip(stages, lacking, strict=True):
-        order = sorted((weakness, lacks[r], -usable[r], r) for r, weakness in groups.items())
+        order = sorted([(weakness, lacks[r], -usable[r], r) for r, weakness in groups.items()])
         kept.append({origin: weakness for weakness, _, _, origin in order[:count]})
     present = Counter(chain.from_iterable(kept))
     running = sorted(sorted(present), key=present.__getitem__, reverse=True)[:count]
-    running.sort(key=lambda r: (sorted([g[r] for g in kept if r in g], reverse=True), r))
+    own = zip(*[map(groups.get, running, repeat(())) for groups in kept], strict=True)
+    weakest_first = map(partial(sorted, reverse=True), own)
+    running = [replica for _, replica in sorted(zip(weakest_first, running, strict=True))]
     chains: dict[int, list[int]] = {replica: [] for replica in sorted(running)}
     for groups in kept:
         wanted = dict(zip(running, groups.values(), strict=True))

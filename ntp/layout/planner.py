@@ -4,21 +4,22 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from operator import mul, truediv
+from operator import attrgetter, mul, truediv
 
 from ntp.errors import NoLayoutError
 from ntp.layout.balance import balance
-from ntp.layout.grid import Grid, Seat
+from ntp.layout.grid import Grid, Seat, seats_of_group
 from ntp.layout.layout import Layout, Move, Replica, StageGroup
 from ntp.layout.links import Links
 from ntp.layout.memory import Memory
 from ntp.layout.packing import Weakness, pack
 from ntp.layout.samples import Pace, deal
 from ntp.layout.sources import plan_moves
-from ntp.layout.units import REPLICATED, Geometry, Holding, Share, combined
+from ntp.layout.units import REPLICATED, Geometry, Holding, combined
 
 PARKED = Replica()
 _Chain = tuple[StageGroup, ...]
+_shares_of = attrgetter("shares")
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,10 @@ class Planner:
     def layout(self, seats: Mapping[int, Seat], held: Mapping[int, Holding]) -> Layout:
         """Lay the model out on as many replicas as those seated workers can form; park the rest."""
         grid = self.geometry.grid
-        members: list[dict[int, dict[int, int]]] = [defaultdict(dict) for _ in range(grid.stages)]
-        for worker in sorted(seats):
-            index, stage, column = seats[worker]
-            members[stage][index][worker] = column
+        members = _seated_groups(grid, seats)
         if not all(members):
             raise NoLayoutError(_no_workers([s for s, x in enumerate(members) if not x], grid))
-        fitting = [self._fitting(stage, seated, held) for stage, seated in enumerate(members)]
+        fitting = [self._fitting(groups, held) for groups in members]
         usable = [
             {r: group for r, group in groups.items() if len(group.workers) >= self.min_tp}
             for groups in fitting
@@ -95,6 +93,9 @@ class Planner:
 
     def _pace(self, chain: _Chain) -> Pace:
         paces, work = self.paces, self.geometry.work
+        usual = not (self.speeds or any(map(_shares_of, chain)))
+        if usual and len(chain) == len(work):  # only groups with shares of their own are measured
+            return self.healthy_pace
         costs = [(paces.get(x.workers) or self.estimate(x)) * work[x.stage] for x in chain]
         return Pace.of(costs, self._pass_samples)
 
@@ -108,8 +109,12 @@ class Planner:
         speeds = self._speeds(group.workers)
         if group.shares is None and min(speeds) == max(speeds):
             return 1 / speeds[0]
-        shares = [group.share(self.geometry, worker) for worker in group.workers]
-        return self._work(shares, speeds) / self._healthy_work(group.stage)
+        by_space = zip(*self._item_counts(group), strict=True)
+        if min(speeds) == max(speeds):
+            longest = [max(counts) / speeds[0] for counts in by_space]
+        else:
+            longest = [max(map(truediv, counts, speeds)) for counts in by_space]
+        return sum(map(mul, self.geometry.item_params, longest)) / self._healthy_work[group.stage]
 
     def throughput(self, layout: Layout) -> float:
         """Samples in the time that the slowest healthy stage takes for one."""
@@ -128,26 +133,27 @@ class Planner:
     def _speeds(self, workers: Sequence[int]) -> list[float]:
         return [self.speeds.get(worker, 1.0) for worker in workers]
 
-    def _work(self, shares: Sequence[Share], speeds: Sequence[float]) -> float:
-        by_space = zip(*map(self.geometry.item_counts, shares), strict=True)
-        return sum(
-            params * max(map(truediv, counts, speeds))
-            for params, counts in zip(self.geometry.item_params, by_space, strict=True)
-            if any(counts)
-        )
+    def _item_counts(self, group: StageGroup) -> list[list[int]]:
+        """Of each worker's share, by space."""
+        if (counts := self._counted.get(group)) is None:
+            shares = [holding.weights for holding in group.holdings(self.geometry)]
+            counts = self._counted[group] = list(map(self.geometry.item_counts, shares))
+        return counts
 
-    def _healthy_work(self, stage: int) -> float:
-        by_space = zip(*self.geometry.stages[stage].items, strict=True)
-        return sum(map(mul, self.geometry.item_params, map(max, by_space)))
+    @cached_property
+    def _counted(self) -> dict[StageGroup, list[list[int]]]:
+        """Memory, packing, the deal and the boosts all ask about the same few groups."""
+        return {}
 
-    def _group(
-        self, stage: int, seated: Mapping[int, int], held: Mapping[int, Holding]
-    ) -> StageGroup:
-        """A group of workers in those columns. Shares follow speeds, if that pays and fits."""
-        geometry, workers, columns = self.geometry, tuple(seated), tuple(seated.values())
-        even = _even_group(workers, None if columns == self._all_columns else columns, stage)
-        if len(workers) == geometry.tp and self.speeds.keys().isdisjoint(workers):
-            return even
+    @cached_property
+    def _healthy_work(self) -> list[int]:
+        largest = (map(max, zip(*stage.items, strict=True)) for stage in self.geometry.stages)
+        return [sum(map(mul, self.geometry.item_params, counts)) for counts in largest]
+
+    def _shared_out(self, even: StageGroup, held: Mapping[int, Holding]) -> StageGroup:
+        """The group with its shares, which follow speeds if that pays and fits."""
+        geometry, workers, stage = self.geometry, even.workers, even.stage
+        columns = even.columns or tuple(range(geometry.tp))
         has, speeds = [held.get(w, geometry.empty).weights for w in workers], self._speeds(workers)
         if len(workers) < geometry.tp:
             even = replace(even, shares=balance(geometry, columns, has, stage=stage))
@@ -157,13 +163,11 @@ class Planner:
         pays = self.estimate(weighted) < self.estimate(even)
         return weighted if pays and self.fits(weighted, held) else even
 
-    @cached_property
-    def _all_columns(self) -> tuple[int, ...]:
-        return tuple(range(self.geometry.tp))
-
     def fits(self, group: StageGroup, held: Mapping[int, Holding]) -> bool:
+        if self.memory is None:
+            return True
         judge = self._without_activations if self.lenient and group.shares is None else self
-        return self.memory is None or judge.peak_bytes(group, held) <= self.memory.limit_bytes
+        return judge.peak_bytes(group, held) <= self.memory.limit_bytes
 
     @cached_property
     def _without_activations(self) -> "Planner":
@@ -176,10 +180,12 @@ class Planner:
         geometry, peak = self.geometry, 0
         if group.is_home(geometry, held):
             return self._home_bytes[group.stage]
-        for worker, wanted in zip(group.workers, group.holdings(geometry), strict=True):
+        holdings, counts = group.holdings(geometry), self._item_counts(group)
+        for worker, wanted, computed in zip(group.workers, holdings, counts, strict=True):
             has = held.get(worker, geometry.empty)
-            shares = wanted.weights, combined(wanted.weights, has.weights)
-            need = self._bytes(group.stage, *map(geometry.item_counts, shares))
+            both = combined(wanted.weights, has.weights)
+            stored = computed if both == wanted.weights else geometry.item_counts(both)
+            need = self._bytes(group.stage, computed, stored)
             peak = max(peak, need + (self.memory.transfer_bytes if wanted != has else 0))
         return peak
 
@@ -197,10 +203,13 @@ class Planner:
         return [max(self._bytes(index, x, x) for x in stage.items) for index, stage in stages]
 
     def _fitting(
-        self, stage: int, seated: Mapping[int, Mapping[int, int]], held: Mapping[int, Holding]
+        self, seated: Mapping[int, StageGroup], held: Mapping[int, Holding]
     ) -> dict[int, StageGroup]:
-        """The stage's groups that fit in memory, by origin. Raises if none does."""
-        groups = {r: self._group(stage, columns, held) for r, columns in seated.items()}
+        """Those of a stage's groups that fit in memory, by origin. Raises if none does."""
+        tp, slow, groups = self.geometry.tp, self.speeds.keys(), dict(seated)
+        for r, group in seated.items():
+            if len(group.workers) < tp or (slow and not slow.isdisjoint(group.workers)):
+                groups[r] = self._shared_out(group, held)
         if self.memory is None:
             return groups
         if fitting := {r: group for r, group in groups.items() if self.fits(group, held)}:
@@ -210,7 +219,9 @@ class Planner:
         possible = [r for r, need in needs.items() if need <= self.memory.limit_bytes]
         if not possible:
             raise NoLayoutError((judge.memory or self.memory).too_small(min(needs.values())))
-        likeliest = min(possible, key=lambda r: (-len(seated[r]), self._lacks(groups[r], held)))
+        likeliest = min(
+            possible, key=lambda r: (-len(groups[r].workers), self._lacks(groups[r], held))
+        )
         return {likeliest: groups[likeliest]}
 
     def _lacks(self, group: StageGroup, held: Mapping[int, Holding]) -> bool:
@@ -223,6 +234,27 @@ class Planner:
     def _weakness(self, group: StageGroup) -> Weakness:
         """With no boost: one that is packed away needs none, or is chained to others that do."""
         return self.estimate(group), -len(group.workers)
+
+
+def _seated_groups(grid: Grid, seats: Mapping[int, Seat]) -> list[dict[int, StageGroup]]:
+    """Each stage's groups by origin, with no shares yet."""
+    workers, tp, at = tuple(sorted(seats)), grid.tp, 0
+    places = tuple(map(seats.__getitem__, workers))
+    found: list[dict[int, StageGroup]] = [{} for _ in range(grid.stages)]
+    others: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
+    while at < len(workers):
+        index, stage, column = places[at]
+        if places[at : at + tp] == seats_of_group(index, stage, tp):  # as a rule, a whole group
+            found[stage][index] = _even_group(workers[at : at + tp], None, stage)
+            at += tp
+        else:
+            others[index, stage][workers[at]] = column
+            at += 1
+    for (index, stage), seated in others.items():
+        columns = tuple(seated.values())
+        in_order = columns == tuple(range(tp))
+        found[stage][index] = _even_group(tuple(seated), None if in_order else columns, stage)
+    return [dict(sorted(groups.items())) for groups in found]
 
 
 @lru_cache(maxsize=1 << 15)  # nearly all groups are the same from one layout to the next

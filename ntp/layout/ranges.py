@@ -36,7 +36,12 @@ def union(a: Ranges, b: Ranges) -> Ranges:
 
 
 def intersect(a: Ranges, b: Ranges) -> Ranges:
-    return tuple((max(a0, b0), min(a1, b1)) for a0, a1 in a for b0, b1 in b if a0 < b1 and b0 < a1)
+    common = []
+    for a0, a1 in a:
+        for b0, b1 in b:
+            if a0 < b1 and b0 < a1:
+                common.append((a0 if a0 > b0 else b0, a1 if a1 < b1 else b1))
+    return tuple(common)
 
 
 def subtract(a: Ranges, b: Ranges) -> Ranges:

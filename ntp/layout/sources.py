@@ -52,7 +52,7 @@ class _Sources:
         self._idle_peers: dict[tuple[int, int], list[int]] = defaultdict(list)
         for worker, seat in self._idle.items():
             self._idle_peers[seat.replica, seat.stage].append(worker)
-        self._columns = functools.cache(self._list_columns)
+        self._column = functools.cache(self._list_column)
         self._busy_s: dict[int, float] = defaultdict(float)
         self._by_place = functools.cache(self._sort_by_place)
 
@@ -64,8 +64,9 @@ class _Sources:
         peers = sorted(
             [*self._idle_peers[origin, stage], *filter(held.__contains__, group.workers)]
         )
-        by_space = zip(geometry.nothing, *map(self._share, peers), strict=True)
-        nearby = [ranges.merge(chain(*units)) for units in by_space]
+        by_space = list(zip(geometry.nothing, *map(self._share, peers), strict=True))
+        merged = functools.cache(lambda units: ranges.merge(chain(*units)))  # layers are alike
+        nearby = list(map(merged, by_space))
         for rank, holding in enumerate(group.holdings(geometry)):
             worker, share = group.workers[rank], holding[self._parts[0]]
             if share is (has := self._share(worker)):
@@ -73,7 +74,7 @@ class _Sources:
             near = _turned(peers, rank)
             for column, wants in _by_column(geometry, without(share, has)).items():
                 size = sum(_bytes(geometry, *want) for want in wants)
-                mates = _turned(self._columns(stage)[column], rank + index)
+                mates = _turned(self._column(stage, column), rank + index)
                 beside = (self._by_place(stage, column).get(x, ()) for x in links.places(worker))
                 far = [*mates[:_CANDIDATES], *chain(*beside)]
                 far.sort(key=lambda s: self._busy_s[s] + links.between(s, worker).seconds(size))
@@ -84,23 +85,20 @@ class _Sources:
     def _share(self, worker: int) -> Share:
         return self._held.get(worker, self._geometry.empty)[self._parts[0]]
 
-    def _list_columns(self, stage: int) -> list[list[int]]:
-        """The holders in each of the stage's columns."""
-        groups, tp = self._layout.copies((stage,)), self._geometry.tp
-        whole = [group.workers for group in groups if group.columns is None]
-        columns = [[workers[column] for workers in whole] for column in range(tp)]
+    def _list_column(self, stage: int, column: int) -> list[int]:
+        """The holders in that column of the stage."""
+        groups = self._layout.copies((stage,))
+        found = [group.workers[column] for group in groups if group.columns is None]
         for group in groups:
-            for worker, column in zip(group.workers, group.columns or (), strict=False):
-                columns[column].append(worker)
-        for worker, seat in self._idle.items():
-            if seat.stage == stage:
-                columns[seat.column].append(worker)
-        return [sorted(filter(self._held.__contains__, column)) for column in columns]
+            if group.columns and column in group.columns:
+                found.append(group.workers[group.columns.index(column)])
+        found += (worker for worker, seat in self._idle.items() if seat[1:] == (stage, column))
+        return sorted(filter(self._held.__contains__, found))
 
     def _sort_by_place(self, stage: int, column: int) -> dict[int | str, list[int]]:
         found: dict[int | str, list[int]] = {}
         for table in (self._links.nvlinks, self._links.hosts):
-            for holder in filter(table.__contains__, self._columns(stage)[column]):
+            for holder in filter(table.__contains__, self._column(stage, column)):
                 found.setdefault(table[holder], []).append(holder)
         return found
 

@@ -181,7 +181,7 @@ class Geometry:
         if not units:
             return
         stops, columns = self._owners[space]
-        first, last = (bisect.bisect(stops, unit) for unit in (units[0][0], units[-1][1] - 1))
+        first, last = bisect.bisect(stops, units[0][0]), bisect.bisect(stops, units[-1][1] - 1)
         for column in columns[first : last + 1]:
             if common := ranges.intersect(units, self.owned[column][space]):
                 yield column, common

@@ -191,7 +191,7 @@ def _successor(now: Situation) -> Record:
         record,
         generation=record.generation + 1,
         state=RUN,
-        members=tuple(x for x in record.members if x[0] in now.reports.by_worker),
+        members=tuple(now.roster.members.items()),
         progress=now.progress,
         moves=(),
         restore=None,
