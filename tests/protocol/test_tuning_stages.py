@@ -15,6 +15,7 @@ def test_a_group_in_a_quick_stage_is_boosted_to_its_own_pace_for_the_bubbles_sak
     fleet = PacedWorkers(ROOMY, "batch.policy=shrink", work=(0.7, 1))
     fleet.run(3)
     fleet.lose(3)
+    fleet.run(1)
     assert fleet.controller.record.layout.samples == 63
     assert fleet.run(40) >= 0.999
     record = fleet.controller.record
@@ -53,7 +54,9 @@ def test_lone_workers_are_compared_only_within_their_stage():
 def test_a_straggler_in_a_quick_stage_is_relieved_and_not_drained():
     fleet = PacedWorkers(work=(0.7, 1))
     fleet.speeds[5] = 0.5
-    assert fleet.run(20) == 1 and not fleet.logged("drain")
+    fleet.run(20)
+    record = fleet.controller.record
+    assert fleet._time(record, record.layout.group_of(5)) < 1 and not fleet.logged("drain")
 
 
 @pytest.mark.parametrize("seed", range(8))

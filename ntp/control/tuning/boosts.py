@@ -9,7 +9,7 @@ has proved steep; each turn makes it look longer. What it cannot make up is left
 import math
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 
@@ -85,18 +85,18 @@ class Boosts:
         self, planner: Planner, group: StageGroup, sample_s: float
     ) -> tuple[list[Boost], tuple[float, float] | None]:
         """Returns any correction. Unless more power is coming, also the cost and its doubt, against
-        a healthy group's time."""
+        a healthy group's estimated time."""
         loop = self._loops.get(group.workers)
         if loop is None:
             if group.shares is None:
                 self._healthy_s[group.stage].append(sample_s / planner.estimate(group))
             return [], None
-        if not (healthy_s := self._healthy_s[group.stage]):
+        if not self._healthy_s[group.stage]:
             return [], None
         if (skip := loop.skip) > 0:
             loop.skip = skip - 1
             return [], None
-        loop.lags.append(sample_s / statistics.median(list(healthy_s)[-_HEALTHY:]))
+        loop.lags.append(sample_s / self._stage_s(group.stage))
         lags = list(loop.lags)[-4 * loop.look :]
         if len(lags) < loop.look:
             return [], None
@@ -111,7 +111,8 @@ class Boosts:
         elif lag + doubt < _BAND[0]:
             least = 1.0 if loop.before else (1 + ratio) / 2  # nothing is known of the slope yet
             ratio = max(least, ratio * (lag / _AIM) ** (1 / max(1, slope)))
-        cost = 1.0 if lag < 1.01 else lag, doubt
+        misjudged = self._misjudged(group.stage, planner.geometry.work)
+        cost = 1.0 if lag < 1.01 else max(1.0, lag * misjudged), doubt
         if abs(ratio - loop.ratio) < 1e-3:
             return [], cost
         direction = 1 if ratio > loop.ratio else -1
@@ -122,6 +123,15 @@ class Boosts:
         reason = f"a sample takes it {lag:.3f} of a healthy replica's time"
         boost = Boost(group.workers, max(loop.speed, ratio**_EXPONENT), ratio, reason)
         return [boost], cost if direction < 0 else None
+
+    def _stage_s(self, stage: int) -> float:
+        return statistics.median(list(self._healthy_s[stage])[-_HEALTHY:])
+
+    def _misjudged(self, stage: int, work: Sequence[float]) -> float:
+        """A healthy stage's time over its estimate, both as parts of the slowest one's."""
+        timed = [index for index, times_s in enumerate(self._healthy_s) if times_s]
+        measured = self._stage_s(stage) / max(map(self._stage_s, timed))
+        return measured * max(work[index] for index in timed) / (work[stage] or 1)
 
     def _limit_of(self, worker: int) -> tuple[float, float]:
         return self.limits_w.get(worker, (1.0, 1.0))
