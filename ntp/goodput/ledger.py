@@ -42,6 +42,7 @@ class Ledger:
         self._first_worker: float | None = None  # its start, since the latest step
         self._faults = PendingFaults()
         self._seated: set[int | None] | None = None
+        self._undone_by = (0, 0)  # the latest layout's generation, and its lost steps
         # Of each step that stands, since a restore may undo any number of them.
         self._indices, self._seconds, self._counts = array("q"), array("d"), array("q")
         self._handlers: dict[str, Callable[[Event], Incident | None]] = {
@@ -157,6 +158,9 @@ class Ledger:
         self._settle(event["time"], "recovery" if was_open else "repeated")
         known = self.steps
         self._undo(step)
+        # If a controller dies before it publishes a layout, the next logs that generation again.
+        before, self._undone_by = self._undone_by, (event["generation"], lost_steps)
+        lost_steps -= before[1] if before[0] == event["generation"] else 0
         if (incident := self.open) is not None and reason != "stopping":
             incident.lost_steps += max(0, lost_steps - (known - self.steps))  # whose lines are lost
             incident.step, incident.degrees, incident.moved_bytes = step, degrees, moved_bytes

@@ -24,6 +24,15 @@ def test_a_shrink_a_repeated_step_and_a_full_restart():
     assert (restart["lost_steps"], restart["recover_s"]) == (1, approx(34))
 
 
+def test_a_layout_that_a_new_controller_logs_again_undoes_its_steps_once():
+    log = Log().start().steps(4).lose(1)
+    fields = {"degrees": [1, 2], "reason": "lost", "moved_bytes": 0, "restored": "snapshot"}
+    for _ in range(2):
+        log.write("layout", 1, generation=1, step=1, lost_steps=3, **fields)
+    found = log.report()
+    assert found["lost_steps"] == found["incidents"][0]["lost_steps"] == 3
+
+
 def test_productive_time_is_measured_and_the_unexplained_is_other():
     log = Log().start().steps(3, gap=2).steps(1, data_s=7, checkpoint_s=5, loop_s=3)
     found = log.write("interlude", 11, evaluation_s=11).end().report()
