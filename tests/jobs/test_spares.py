@@ -45,8 +45,9 @@ def test_a_spare_host_takes_a_whole_replica_and_never_half_of_one():
     cluster = Cluster(2, 2, 2)
     assert cluster.without(0) == [(1,), (2, 3)]
     assert cluster.without(0, 1) == [(4, 5), (2, 3)]
-    assert cluster.without(4) == [(5,), (2, 3)], "worker 0 is in another domain now"
-    assert cluster.without(4, 5) == [(0, 1), (2, 3)]
+    assert cluster.without() == [(4, 5), (2, 3)]
+    assert cluster.without(1, 4) == [(5,), (2, 3)], "worker 0 is in another domain now"
+    assert cluster.without(4) == [(0, 1), (2, 3)]
 
 
 def test_no_step_runs_short_and_the_worker_that_returns_is_the_next_spare():
