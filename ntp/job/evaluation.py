@@ -16,7 +16,7 @@ from ntp.job.generation import Generation
 from ntp.job.losses import WeightedSum, with_weight
 from ntp.job.pipeline import Pipeline
 from ntp.job.runtime import Runtime
-from ntp.layout.samples import Pace, deal
+from ntp.layout.samples import ReplicaTime, deal
 from ntp.layout.schedule import Schedule
 from ntp.parallel.model import ShardedModel
 from ntp.state import codec
@@ -29,7 +29,7 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples) -> fl
         degrees, host = member.record.layout.degrees, generation.host_group
         # Whole micro-batches are dealt, so that each is the same under any layout.
         sizes = samples.sizes(len(samples.dataset))
-        counts = deal(len(sizes), [Pace(1 / x) if x else None for x in degrees], "keep")
+        counts = deal(len(sizes), [ReplicaTime(1 / x) if x else None for x in degrees], "keep")
         first = sum(counts[: generation.seat.replica])
         total = WeightedSum(model.context)
         own = range(first, first + counts[generation.seat.replica])

@@ -13,7 +13,7 @@ from ntp.layout.layout import Layout, Move, Replica, StageGroup
 from ntp.layout.links import Links
 from ntp.layout.memory import Memory
 from ntp.layout.packing import Weakness, pack
-from ntp.layout.samples import Pace, deal
+from ntp.layout.samples import ReplicaTime, deal
 from ntp.layout.sources import plan_moves
 from ntp.layout.units import REPLICATED, Geometry, Holding, combined
 
@@ -84,20 +84,20 @@ class Planner:
         return self._pace(replica.groups).sample if replica.groups else None
 
     @cached_property
-    def healthy_pace(self) -> Pace:
-        return Pace.of(self.geometry.work, self._pass_samples)
+    def healthy_pace(self) -> ReplicaTime:
+        return ReplicaTime.of(self.geometry.work, self._pass_samples)
 
     @cached_property
     def _pass_samples(self) -> int:
         return min(self.micro_batch, -(-self.global_batch // self.geometry.grid.replicas))
 
-    def _pace(self, chain: _Chain) -> Pace:
+    def _pace(self, chain: _Chain) -> ReplicaTime:
         paces, work = self.paces, self.geometry.work
         usual = not (self.speeds or any(map(_shares_of, chain)))
         if usual and len(chain) == len(work):  # only groups with shares of their own are measured
             return self.healthy_pace
         costs = [(paces.get(x.workers) or self.estimate(x)) * work[x.stage] for x in chain]
-        return Pace.of(costs, self._pass_samples)
+        return ReplicaTime.of(costs, self._pass_samples)
 
     def estimate(self, group: StageGroup) -> float:
         """Its time with no boost, against that of a healthy group of its stage.

@@ -9,21 +9,21 @@ from operator import attrgetter
 from typing import NamedTuple
 
 
-class Pace(NamedTuple):
+class ReplicaTime(NamedTuple):
     """How long a replica takes for its samples."""
 
     sample: float  # for each, in its slowest stage
     bubble: float = 0.0  # once in a step
 
     @staticmethod
-    def of(stages: Sequence[float], micro_batch: int = 1) -> "Pace":
+    def of(stages: Sequence[float], micro_batch: int = 1) -> "ReplicaTime":
         """Under 1F1B, from each stage's time for a sample.
 
         The slowest stage works through all the samples. It idles while the others fill the pipeline
         and drain it, which takes each of them one micro-batch.
         """
         slowest = max(stages)
-        return Pace(slowest, (sum(stages) - slowest) * micro_batch)
+        return ReplicaTime(slowest, (sum(stages) - slowest) * micro_batch)
 
     def time(self, samples: int) -> float:
         return samples * self.sample + self.bubble if samples else 0.0
@@ -32,11 +32,14 @@ class Pace(NamedTuple):
         return max(0, int((time - self.bubble) / self.sample + 1e-9))
 
 
-ONE_STAGE = Pace(1.0)
+ONE_STAGE = ReplicaTime(1.0)
 
 
 def deal(
-    global_batch: int, paces: Sequence[Pace | None], policy: str, healthy: Pace = ONE_STAGE
+    global_batch: int,
+    paces: Sequence[ReplicaTime | None],
+    policy: str,
+    healthy: ReplicaTime = ONE_STAGE,
 ) -> list[int]:
     """Samples for each replica, given its pace, or None if it is parked.
 
@@ -63,7 +66,7 @@ def deal(
     return counts
 
 
-def least_samples(global_batch: int, kinds: Mapping[Pace, int]) -> dict[Pace, int]:
+def least_samples(global_batch: int, kinds: Mapping[ReplicaTime, int]) -> dict[ReplicaTime, int]:
     """What so many replicas of each pace get if all are to end at once, rounded down."""
     work, speed, end = float(global_batch), 0.0, math.inf
     for pace in sorted(kinds, key=attrgetter("bubble")):

@@ -6,7 +6,7 @@ from ntp.config.gpus import GPUS
 from ntp.config.hardware import PowerConfig
 from ntp.config.settings import MAX_TP, BatchConfig, Config, LayoutConfig
 from ntp.errors import UsageError
-from ntp.layout.samples import Pace
+from ntp.layout.samples import ReplicaTime
 from ntp.sim.catalogue import find_model
 from ntp.sim.models import MOVED
 from ntp.sim.search import MFU, advice, too_large
@@ -82,7 +82,9 @@ class Cluster:
         shard = max(geometry.measure(home, moved) for x in geometry.stages for home in x.home)
         move_s = shard / gpu.network_bytes_per_s
         sample_s = model.token_flops(self.seq_len) * self.seq_len / (self.tp * gpu.peak_flops * MFU)
-        step_s = sample_s * Pace.of(geometry.work).time(self.local_batch) / sum(geometry.work)
+        step_s = (
+            sample_s * ReplicaTime.of(geometry.work).time(self.local_batch) / sum(geometry.work)
+        )
         stall_s = _DETECT_S + _REGROUP_S + move_s if self.stall_s is None else self.stall_s
         costs = Costs(
             step_s=self.step_s or step_s,

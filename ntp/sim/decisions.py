@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
 
-from ntp.layout.samples import Pace, deal, least_samples
+from ntp.layout.samples import ReplicaTime, deal, least_samples
 from ntp.sim.ideal_workers import IdealWorkers, lowest_degree
 from ntp.sim.spec import STOPPED, JobSpec, Throughput
 
@@ -38,7 +38,7 @@ class Decisions:
         self.spares = shape.spares // (shape.replicas * shape.stages)
         self.domain = shape.tp + self.spares
         self._healthy = Decision(shape.tp, 1.0, 1.0)
-        self._healthy_pace = Pace.of(job.geometry.work)
+        self._healthy_pace = ReplicaTime.of(job.geometry.work)
         self._pairs = [_pair_of_groups(job, stage) for stage in range(shape.stages)]
         self._first_alike = [self._pairs.index(pair) for pair in self._pairs]
         # By the lowest degree and the stage, and then by GPUs down.
@@ -97,12 +97,12 @@ class Decisions:
             return Decision(len(group.workers), workers.estimate(group), workers.cost(group))
         return Decision(0)
 
-    def _pace_of(self, costs: list[float]) -> Pace:
+    def _pace_of(self, costs: list[float]) -> ReplicaTime:
         """From each stage's cost against its own healthy time."""
-        return Pace.of(list(map(mul, costs, self.job.geometry.work)))
+        return ReplicaTime.of(list(map(mul, costs, self.job.geometry.work)))
 
     def _dealt(
-        self, believed: list[Pace], real: list[Pace], counts: list[int], extra: bool
+        self, believed: list[ReplicaTime], real: list[ReplicaTime], counts: list[int], extra: bool
     ) -> tuple[int, float]:
         """The deal goes by the `believed` paces, and the time by the `real` ones.
 
@@ -115,7 +115,7 @@ class Decisions:
         else:
             most = deal(usual * len(believed), believed, "shrink", healthy)
             samples = sum(map(mul, most, counts))
-        time = max(map(Pace.time, real, most)) / healthy.time(usual)
+        time = max(map(ReplicaTime.time, real, most)) / healthy.time(usual)
         return min(samples, batch), max(time, 1.0) if extra else time
 
 
@@ -151,9 +151,9 @@ def chained(stages: Sequence[list[tuple[Decision, int]]]) -> Iterator[tuple[list
         start = stop
 
 
-def deal_by_kind(batch: int, paces: Sequence[Pace], counts: Sequence[int]) -> list[int]:
+def deal_by_kind(batch: int, paces: Sequence[ReplicaTime], counts: Sequence[int]) -> list[int]:
     """The most that `deal` gives a replica of each pace under `keep`, without listing replicas."""
-    kinds: Counter[Pace] = Counter()
+    kinds: Counter[ReplicaTime] = Counter()
     for pace, count in zip(paces, counts, strict=True):
         kinds[pace] += count
     most = least_samples(batch, kinds)

@@ -11,7 +11,7 @@ from ntp.control.protocol.actions import Boost
 from ntp.hardware.power import SimulatedPower
 from ntp.layout.layout import StageGroup
 from ntp.layout.planner import Planner
-from ntp.layout.samples import Pace
+from ntp.layout.samples import ReplicaTime
 from ntp.sim.spec import STOPPED, Change, JobSpec, Throughput
 
 _WATCHED_STEPS = 30  # after a change: the controller has then long settled, as no time is noisy
@@ -53,7 +53,7 @@ class IdealWorkers:
             return STOPPED
         layout = self.record.layout
         running = (r for r in layout.replicas if r.groups)
-        time = max(Pace.of(list(map(self._time, r.groups))).time(r.samples) for r in running)
+        time = max(ReplicaTime.of(list(map(self._time, r.groups))).time(r.samples) for r in running)
         whole = layout.degrees.count(self._config.layout.tp)
         return Throughput(layout.samples, time / self._usual, whole)
 

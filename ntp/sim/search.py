@@ -13,7 +13,7 @@ from typing import Any
 from ntp.config.settings import BatchConfig, Config, LayoutConfig
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
-from ntp.layout.samples import Pace
+from ntp.layout.samples import ReplicaTime
 from ntp.sim.models import DTYPES, KEPT, WEIGHT
 from ntp.sim.sizing import Workload, need_bytes, planner_for
 
@@ -176,5 +176,5 @@ def _speed(work: Workload, candidate: Candidate) -> float:
     layer_s = 2 * (2 + candidate.checkpointing) * ring_bytes / gpu.nvlink_bytes_per_s
     counts, shares = model.cut(grid.stages)
     costs = [compute_s * x / sum(shares) + layer_s * n for n, x in zip(counts, shares, strict=True)]
-    time_s = Pace.of(costs, min(work.micro_batch, work.local_batch)).time(work.local_batch)
+    time_s = ReplicaTime.of(costs, min(work.micro_batch, work.local_batch)).time(work.local_batch)
     return grid.replicas * work.local_batch / time_s

@@ -13,7 +13,7 @@ from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Boost, Log
 from ntp.layout.layout import StageGroup
 from ntp.layout.planner import Planner
-from ntp.layout.samples import Pace
+from ntp.layout.samples import ReplicaTime
 from tests.support.geometries import transformer
 
 V100 = [100, 125, 150, 175, 200, 225, 250], [0.469, 0.599, 0.759, 0.881, 0.937, 0.977, 1]
@@ -94,12 +94,12 @@ class PacedWorkers:
             self._regroup()
             record = self.controller.record
             seconds = [
-                Pace.of([self._time(record, group) for group in r.groups]).time(r.samples)
+                ReplicaTime.of([self._time(record, group) for group in r.groups]).time(r.samples)
                 for r in record.layout.replicas
                 if r.samples
             ]
             self.step += 1
-        return Pace.of(self.stage_s).time(32) / max(seconds)
+        return ReplicaTime.of(self.stage_s).time(32) / max(seconds)
 
     def _regroup(self):
         while (record := self.controller.record).state == m.RUN and record.proposal:

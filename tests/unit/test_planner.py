@@ -11,7 +11,7 @@ from ntp.layout.grid import Grid
 from ntp.layout.memory import Memory
 from ntp.layout.planner import Planner
 from ntp.layout.routes import exchanges, routed_spaces
-from ntp.layout.samples import Pace, deal, sample_order
+from ntp.layout.samples import ReplicaTime, deal, sample_order
 from ntp.layout.units import OPTIMIZER, PARTS, WEIGHTS, Geometry, Holding, Space, block_size
 from tests.support.geometries import transformer
 
@@ -177,13 +177,17 @@ def test_sources_are_spread_over_the_replicas():
 def test_dealing_minimises_the_slowest_replica(seed):
     rng = random.Random(seed)
     stages, micro_batch = rng.choice([1, 1, 2, 8]), rng.randint(1, 2)
-    healthy = Pace.of([1.0] * stages, micro_batch)
-    slow = (Pace.of([rng.uniform(1, 3) for _ in range(stages)], micro_batch) for _ in range(3))
+    healthy = ReplicaTime.of([1.0] * stages, micro_batch)
+    slow = (
+        ReplicaTime.of([rng.uniform(1, 3) for _ in range(stages)], micro_batch) for _ in range(3)
+    )
     paces = [healthy, *[rng.choice([healthy, None, x]) for x in slow][: rng.randint(0, 3)]]
     batch = rng.randint(len(paces), 14)
 
     def time(counts):
-        return max((pace or Pace(1e9)).time(n) for n, pace in zip(counts, paces, strict=True))
+        return max(
+            (pace or ReplicaTime(1e9)).time(n) for n, pace in zip(counts, paces, strict=True)
+        )
 
     splits = itertools.product(range(batch + 1), repeat=len(paces))
     kept = deal(batch, paces, "keep")
@@ -199,7 +203,7 @@ def test_dealing_minimises_the_slowest_replica(seed):
 
 
 def test_the_examples_of_the_two_policies():
-    paces = [Pace(1.0)] * 127 + [Pace(8 / 7)]
+    paces = [ReplicaTime(1.0)] * 127 + [ReplicaTime(8 / 7)]
     assert sorted(deal(1024, paces, "keep")) == [7] + [8] * 126 + [9]
     assert deal(1024, paces, "shrink") == [8] * 127 + [7]
 

@@ -14,7 +14,7 @@ from ntp.cli.main import main
 from ntp.config.hardware import PowerConfig
 from ntp.config.settings import BatchConfig, CheckpointConfig, Config, LayoutConfig
 from ntp.errors import UsageError
-from ntp.layout.samples import Pace, deal
+from ntp.layout.samples import ReplicaTime, deal
 from ntp.layout.units import Space
 from ntp.outages.sources import Outage, at_rate
 from ntp.sim.catalogue import MODELS
@@ -187,7 +187,7 @@ def test_dealing_by_kind_is_the_planners_deal():
     draw = random.Random(0)
     for _ in range(300):
         stages, sizes = draw.randint(1, 8), [draw.randint(1, 30) for _ in range(draw.randint(1, 4))]
-        paces = [Pace.of([draw.uniform(1, 2) for _ in range(stages)]) for _ in sizes]
+        paces = [ReplicaTime.of([draw.uniform(1, 2) for _ in range(stages)]) for _ in sizes]
         batch = draw.randint(1, 2000)
         listed = [pace for pace, n in zip(paces, sizes, strict=True) for _ in range(n)]
         counts = iter(deal(batch, listed, "keep"))
