@@ -17,7 +17,14 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed import AllreduceOptions, AllToAllOptions, DistError, Store
+from torch.distributed import (
+    AllreduceOptions,
+    AllToAllOptions,
+    BroadcastOptions,
+    DistError,
+    ReduceOptions,
+    Store,
+)
 
 from ntp.comm.transport import Call, Collective, Transport
 
@@ -106,8 +113,11 @@ class Group:
         return self._issue(_all_to_all(output, input, output_sizes, input_sizes), output, input)
 
     def broadcast(self, tensor: Tensor, source: int) -> Pending:
-        """In a group on the host."""
-        return self._issue(lambda backend, _: backend.broadcast(tensor, self.members.index(source)))
+        return self._issue(_rooted("broadcast", tensor, self.members.index(source)), tensor)
+
+    def reduce(self, tensor: Tensor, target: int) -> Pending:
+        """Sum into that member's tensor. The others' are garbage afterwards."""
+        return self._issue(_rooted("reduce", tensor, self.members.index(target)), tensor)
 
     def share_bytes(self, data: bytes, source: int) -> bytes:
         """`source`'s bytes, in every member of a host group."""
@@ -232,6 +242,15 @@ class Group:
 def is_own_trouble(error: BaseException | None) -> bool:
     """Any other error of a collective may be a peer's doing, whatever its type and text."""
     return isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
+
+
+def _rooted(name: str, tensor: Tensor, root: int) -> Call:
+    def call(backend: Any, asynchronous: bool) -> Any:
+        options = ReduceOptions() if name == "reduce" else BroadcastOptions()
+        options.rootRank, options.asyncOp = root, asynchronous
+        return getattr(backend, name)([tensor], options)
+
+    return call
 
 
 def _all_to_all(output: Tensor, input: Tensor, *sizes: list[int]) -> Call:

@@ -26,7 +26,7 @@ FAULT_KINDS = (
 )
 STEP_PHASES = ("forward", "backward", "sync", "commit", "vote", "optimizer")
 # These do not occur in every step, so they fire at the first chance from their step on.
-OCCASIONAL_PHASES = ("groups", "transfer", "gather", "evaluate", "save", "handover")
+OCCASIONAL_PHASES = ("groups", "transfer", "gather", "evaluate", "save", "handover", "refresh")
 
 
 def split_address(key: str, text: str) -> tuple[str, int]:
@@ -46,6 +46,7 @@ class LayoutConfig:
     speeds: list[float] = field(default_factory=list)
     stages: int = positive(1)
     stage_layers: list[int] = field(default_factory=list)
+    state_copies: int | None = positive(None)
 
     @property
     def workers(self) -> int:

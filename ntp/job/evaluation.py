@@ -36,6 +36,7 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples) -> fl
         schedule = Schedule(model.stage, model.spans.stages, len(own))
         pipeline = Pipeline(generation, schedule, model.device)
         generation.calls.clear()
+        generation.refresh.finish()
         for index, batch in _batches(samples, own, sizes, generation.replica_group, model):
             pipeline.begin_batch(runtime.config.run.seed, member.progress.step, "evaluate", index)
             runtime.injector.reach("evaluate")

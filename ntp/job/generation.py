@@ -12,6 +12,7 @@ from ntp.job.membership import Membership
 from ntp.parallel.gradients.sync import GradientSync
 from ntp.state.live.fingerprints import Fingerprints
 from ntp.state.live.holdings import Holdings
+from ntp.state.transfer.refresh import Refresh
 from ntp.state.transfer.reshard import REPLICATED_SECTION, Transfer
 
 
@@ -39,9 +40,14 @@ class Generation:
         if active:
             self.seat, self.group = layout.seats[worker], layout.group_of(worker)
             self.sync = GradientSync(model, layout, groups.sync, mesh, config.sync.bucket_bytes)
+            on_block = functools.partial(injector.reach, "refresh")
+            self.refresh = Refresh(model, layout, groups.sync[0], mesh, on_block)
+            self.refresh.begin(holdings.stale)
         injector.reach("groups")
         mesh.form(groups.keys)
 
+        if active:
+            holdings.rearrange(layout.holding(model.geometry, worker))
         if groups.receivers is not None:
             description = mesh[groups.receivers].share_bytes(
                 holdings.optimizer.describe() if worker == groups.settings_source else b"",
@@ -49,8 +55,6 @@ class Generation:
             )
             if worker != groups.settings_source:
                 holdings.optimizer.adopt(description, holdings.stored.optimizer)
-        if active:
-            holdings.rearrange(layout.holding(model.geometry, worker))
         self.transfer: Transfer | None = None
         if groups.movers is not None:
             self.transfer = Transfer(
@@ -66,6 +70,8 @@ class Generation:
                 self.transfer.finish()
             elif len({seat.stage for seat in seats if seat}) > 1:
                 self.transfer.flush()  # one stage's passes wait for another's: no order suits both
+            elif self.refresh.due:  # a new keeper must have its weights before it hands them on
+                self.transfer.require(len(model.regions) - 1)
         self._active = active
 
     @functools.cached_property
@@ -105,3 +111,4 @@ class Generation:
     def close(self) -> None:
         if self._active:
             self.sync.close()
+            self.refresh.close()

@@ -204,6 +204,7 @@ class Job:
             runtime.state.holdings.buffers.follow()
             corrupt: Corrupt = {}
             runtime.injector.reach("gather")
+            generation.refresh.finish()
             replica = member.record.layout.replicas[generation.seat.replica]
             if leader in replica.workers:
                 # No group on the device spans the stages, and the weights are bound for the host.

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from ntp.comm.group import GroupKey
 from ntp.layout.layout import Layout, Move
-from ntp.layout.units import REPLICATED, Geometry
+from ntp.layout.units import REPLICATED, WEIGHTS, Geometry
 from ntp.parallel.gradients.rounds import SyncGroups
 from ntp.state.transfer.reshard import transfer_group
 
@@ -38,7 +38,7 @@ class Membership:
 
 def _settings_group(moves: Sequence[Move], worker: int) -> tuple[int, GroupKey | None]:
     """Returns the worker that sends this one the optimizer's settings, and the group for them."""
-    replicated = [move for move in moves if move.space == REPLICATED]
+    replicated = [move for move in moves if move.space == REPLICATED and WEIGHTS in move.parts]
     for move in replicated:
         if worker in (move.source, move.target):
             receivers = [other.target for other in replicated if other.source == move.source]

@@ -3,7 +3,8 @@
 Within a replica, neighbouring stages hand over in one order, so no chain of waits is a circle.
 Between replicas there are the transfer and the gradient buckets. A transfer that runs under the
 passes involves one stage alone, and is all issued before that stage takes its last gradients,
-which is the first thing that can wait for a bucket.
+which is the first thing that can wait for a bucket. Where the weights are refreshed, that takes the
+first micro-batch's forward pass in every stage, and only then does a transfer go on.
 """
 
 import contextlib
@@ -27,6 +28,8 @@ from ntp.layout.schedule import Schedule
 from ntp.parallel.layers.linear import Product
 from ntp.parallel.layers.region import Observer
 from ntp.parallel.model import ShardedModel
+from ntp.state.transfer.refresh import Refresh
+from ntp.state.transfer.reshard import Transfer
 
 
 class PassObserver(Observer):
@@ -81,6 +84,7 @@ class Passes(Observer):
     ) -> None:
         self._model, self._sizes, self._seed, self.meter = model, sizes, seed, meter
         self._sync, self._transfer = generation.sync, generation.transfer
+        self._refresh = generation.refresh
         self._stopwatch, self._observers = stopwatch, observers
         self._schedule = Schedule(model.stage, model.spans.stages, len(sizes))
         self.pipeline = Pipeline(generation, self._schedule, model.device, self._handing_over)
@@ -103,18 +107,24 @@ class Passes(Observer):
     def before_forward(self, region: int) -> None:
         if self.error is not None:
             raise self.error
-        if self._transfer is not None:
-            long, began = self._model.long_regions, time.monotonic()
+        if self._refresh.due:
+            with self.meter.away(), phase("refresh"):
+                self._fetch_weights(self._refresh, region)
+        elif self._transfer is not None:
             with self._transferring():
-                self._transfer.require(region)
-                for observer in self._observers:
-                    observer.waited_for_weights(time.monotonic() - began)
-                if region in long or region == self._model.own_regions[0]:
-                    later = (other for other in long if other > region)
-                    self._transfer.prefetch(min(later, default=len(self._model.regions) - 1))
+                self._fetch_weights(self._transfer, region)
         if not self._in_backward:
             self._sync.used(region, +1)
             self._advance_transfer(region)
+
+    def _fetch_weights(self, source: Refresh | Transfer, region: int) -> None:
+        long, began = self._model.long_regions, time.monotonic()
+        source.require(region)
+        for observer in self._observers:
+            observer.waited_for_weights(time.monotonic() - began)
+        if region in long or region == self._model.own_regions[0]:
+            later = (other for other in long if other > region)
+            source.prefetch(min(later, default=len(self._model.regions) - 1))
 
     def run(self, fn: Callable[[Any], Any], batches: Sequence[Any]) -> None:
         if self.pipeline.queued:
@@ -137,6 +147,7 @@ class Passes(Observer):
         self._sync.refresh_trainable()
         pipeline.queued += 1
         self.meter.switch(on=False)
+        self._refresh.finish()
         if pipeline.queued == count:
             self._flush_transfer()
         try:
@@ -263,11 +274,12 @@ class Passes(Observer):
     def _advance_transfer(self, coming: int) -> None:
         """Issue chunks only before a long region, as the group's next collective waits for them."""
         self._edges += 1
-        if self._transfer is not None and coming in self._model.long_regions:
+        if self._transfer and coming in self._model.long_regions and not self._refresh.due:
             with self._transferring():
                 self._transfer.pace(self._edges / self._transfer_edges)
 
     def _flush_transfer(self) -> None:
+        self._refresh.finish()
         if self._transfer is not None:
             with self._transferring():
                 self._transfer.flush()

@@ -71,7 +71,9 @@ class Saver:
             if config.snapshot_every or config.checkpoint.every:
                 check_dtype(entry.name, entry.tensor)
         if config.snapshot_every and assignment.incarnation == 0:
-            snapshots.check_room(holdings.snapshot_bytes() * assignment.host.count)
+            replicas = config.layout.replicas
+            kept = min(config.layout.state_copies or replicas, replicas) / replicas
+            snapshots.check_room(holdings.snapshot_bytes(kept) * assignment.host.count)
         with contextlib.suppress(OSError):  # the first snapshot reports it
             for slot in range(len(assignment.snapshots)):  # a replacement finds them full, and
                 self._mapping(slot)  # registers them before the job waits for that

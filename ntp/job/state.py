@@ -72,6 +72,7 @@ class TrainingState(State[Generation]):
 
     def take_up(self, record: m.Record) -> Generation:
         self.holdings.buffers.follow()
+        self.holdings.note_update(record.progress.totals.used)
         with self._stopwatch.on(RECOVERY):
             if record.restore is not None and self._mesh.worker in record.layout.seats:
                 try:
@@ -109,6 +110,8 @@ class TrainingState(State[Generation]):
         assert generation is not None
         self.holdings.buffers.follow()
         transfer, checks = generation.transfer, Checks([] if corrupt is None else [corrupt])
+        with phase("refresh"):
+            generation.refresh.finish()
         if transfer is not None:
             with self._stopwatch.on(RECOVERY), phase("transfer"):
                 transfer.finish()
@@ -157,7 +160,10 @@ class TrainingState(State[Generation]):
         return totals
 
     def settle(self, ballot: Ballot, totals: m.Totals) -> None:
+        assert self._generation is not None
         self.holdings.settle()
+        self.holdings.note_update(totals.used)
+        self._generation.refresh.begin(self.holdings.stale)
         self.saver.confirm(totals.unsaved, self._mesh.worker in witnesses(self._record.layout))
         self._digests = {}
         if not ballot.is_step:

@@ -21,6 +21,7 @@ class StageGroup:
     shares: tuple[Share, ...] | None = None  # None while each holds its column's home share
     stage: int = 0
     origin: int | None = None  # the replica whose seats it fills, if it is chained into another
+    keeps: tuple[int, ...] | None = None  # the blocks whose optimizer state it has; None for all
 
     def column(self, worker: int) -> int:
         rank = self.workers.index(worker)
@@ -33,7 +34,10 @@ class StageGroup:
         return self.shares[self.workers.index(worker)]
 
     def holdings(self, geometry: Geometry) -> tuple[Holding, ...]:
-        """What each worker is to hold: the weights of its share, and all their optimizer state."""
+        """What each worker is to hold: the weights of its share, and the state that it keeps."""
+        if self.keeps is not None:
+            holding = geometry.stages[self.stage].holding
+            return tuple(holding(self.share(geometry, w), self.keeps) for w in self.workers)
         if self.shares is not None:
             return tuple(map(Holding.of, self.shares))
         home = geometry.stages[self.stage].holdings
@@ -42,7 +46,7 @@ class StageGroup:
     def is_home(self, geometry: Geometry, held: Mapping[int, Holding]) -> bool:
         """Whether it is healthy, and each worker holds just its share. At scale nearly all are."""
         usual = self.shares is None and self.columns is None
-        return usual and tuple(map(held.get, self.workers)) == geometry.stages[self.stage].holdings
+        return usual and tuple(map(held.get, self.workers)) == self.holdings(geometry)
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,14 @@ class Layout:
     def copies(self, span: Span) -> list[StageGroup]:
         """The groups of those stages, in the order of replica and stage."""
         return [r.groups[stage] for r in self.replicas if r.groups for stage in span]
+
+    def keepers(self, stage: int) -> dict[int, tuple[int, ...]]:
+        """For each block that not all keep: the places of its keepers among `copies((stage,))`."""
+        found: dict[int, tuple[int, ...]] = {}
+        for index, group in enumerate(self.copies((stage,))):
+            for block in group.keeps or ():
+                found[block] = (*found.get(block, ()), index)
+        return found
 
     def columns(self, span: Span, tp: int) -> list[tuple[int, ...]]:
         """The workers in each column of those stages."""

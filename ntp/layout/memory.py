@@ -38,6 +38,7 @@ class Memory:
     item_bytes: tuple[int, ...]  # for each space: weights, gradients and optimizer state
     transfer_bytes: int  # buffers that exist only during a reshard
     activations: tuple[Activations, ...] = ()  # by stage, once they are known
+    state_bytes: tuple[int, ...] = ()  # the optimizer state's part of `item_bytes`
 
     def grown(self, activations: tuple[Activations, ...]) -> "Memory":
         return replace(self, activations=largest(self.activations, activations))

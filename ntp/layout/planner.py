@@ -9,13 +9,14 @@ from operator import attrgetter, mul, truediv
 from ntp.errors import NoLayoutError
 from ntp.layout.balance import balance
 from ntp.layout.grid import Grid, Seat, seats_of_group
+from ntp.layout.keepers import deal_state
 from ntp.layout.layout import Layout, Move, Replica, StageGroup
 from ntp.layout.links import Links
 from ntp.layout.memory import Memory
 from ntp.layout.packing import Weakness, pack
 from ntp.layout.samples import ReplicaTime, deal
 from ntp.layout.sources import plan_moves
-from ntp.layout.units import REPLICATED, Geometry, Holding, combined
+from ntp.layout.units import REPLICATED, Geometry, Holding, combined, without
 
 PARKED = Replica()
 _Chain = tuple[StageGroup, ...]
@@ -38,6 +39,7 @@ class Planner:
     links: Links = field(default_factory=Links)
     lenient: bool = False  # activations alone rule out no healthy group, nor a stage's last one
     micro_batch: int = 1  # with 0, the pipeline's bubble is left out
+    state_copies: int | None = None  # of each block's optimizer state; None for one a replica
 
     def layout(self, seats: Mapping[int, Seat], held: Mapping[int, Holding]) -> Layout:
         """Lay the model out on as many replicas as those seated workers can form; park the rest."""
@@ -64,7 +66,35 @@ class Planner:
             replicas[index] = tuple(
                 [x[r] if r == index else replace(x[r], origin=r) for x, r in chain]
             )
-        return self._dealt(replicas)
+        return self._dealt(self._with_state(replicas, held))
+
+    def _with_state(self, replicas: list[_Chain], held: Mapping[int, Holding]) -> list[_Chain]:
+        if self.state_copies is None:
+            return replicas
+        stages = zip(*filter(None, replicas), strict=True)
+        chains = zip(*(self._keeping(x, self.state_copies, held) for x in stages), strict=True)
+        return [chain and next(chains) for chain in replicas]
+
+    def _keeping(
+        self, groups: Sequence[StageGroup], copies: int, held: Mapping[int, Holding]
+    ) -> Sequence[StageGroup]:
+        """One stage's groups, with its state dealt. One that has no room for its part gets none."""
+        able, copies = list(groups), min(copies, len(groups))
+        while True:
+            if len(groups) == copies:
+                dealt = [replace(group, keeps=None) for group in groups]
+            else:
+                dealt = deal_state(self.geometry, able, copies, held, self.links.hosts)
+            full = [group for group in dealt if not self.fits(group, held)]
+            if not full or len(able) - len(full) < copies:
+                break
+            able = [group for group, x in zip(able, dealt, strict=True) if x not in full]
+        judge = self._without_activations if self.lenient else self
+        need = max((judge.peak_bytes(group, held) for group in full), default=0)
+        if judge.memory and need > judge.memory.limit_bytes:
+            raise NoLayoutError(judge.memory.too_small(need))
+        by_workers = {group.workers: group for group in dealt}
+        return [by_workers.get(group.workers, group) for group in groups]
 
     def parked(self) -> Layout:
         """The layout in which nobody trains."""
@@ -178,7 +208,7 @@ class Planner:
         if self.memory is None:
             return 0
         geometry, peak = self.geometry, 0
-        if group.is_home(geometry, held):
+        if group.keeps is None and group.is_home(geometry, held):
             return self._home_bytes[group.stage]
         holdings, counts = group.holdings(geometry), self._item_counts(group)
         for worker, wanted, computed in zip(group.workers, holdings, counts, strict=True):
@@ -186,6 +216,9 @@ class Planner:
             both = combined(wanted.weights, has.weights)
             stored = computed if both == wanted.weights else geometry.item_counts(both)
             need = self._bytes(group.stage, computed, stored)
+            if group.keeps is not None:
+                others = without(both, combined(wanted.optimizer, has.optimizer))
+                need -= geometry.measure(others, self.memory.state_bytes)
             peak = max(peak, need + (self.memory.transfer_bytes if wanted != has else 0))
         return peak
 
@@ -207,7 +240,9 @@ class Planner:
     ) -> dict[int, StageGroup]:
         """Those of a stage's groups that fit in memory, by origin. Raises if none does."""
         tp, slow, groups = self.geometry.tp, self.speeds.keys(), dict(seated)
-        for r, group in seated.items():
+        if self.state_copies is not None:  # they keep none, until the state is dealt
+            groups = {r: replace(group, keeps=()) for r, group in seated.items()}
+        for r, group in groups.items():
             if len(group.workers) < tp or (slow and not slow.isdisjoint(group.workers)):
                 groups[r] = self._shared_out(group, held)
         if self.memory is None:

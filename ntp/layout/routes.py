@@ -19,15 +19,25 @@ from dataclasses import dataclass
 
 from ntp.layout import ranges
 from ntp.layout.layout import Layout, Move, StageGroup
-from ntp.layout.units import Geometry, Span, only, without
+from ntp.layout.units import Geometry, Span, combined, only, without
 
 
 @dataclass(frozen=True)
 class Exchange:
     """The gradients that one group's workers send to proxies, and all who take part."""
 
+    group: int  # its place among the span's copies
     members: tuple[int, ...]
     routes: tuple[Move, ...]
+
+
+@dataclass(frozen=True)
+class Collecting:
+    """How one group's weights get to where all others can have them: the way its gradients go."""
+
+    roots: dict[int, int]  # by column: the worker that then has the column's home share
+    members: tuple[int, ...] = ()  # those of the group's exchange; none if it is healthy
+    moves: tuple[Move, ...] = ()
 
 
 def exchanges(geometry: Geometry, layout: Layout, worker: int, span: Span) -> list[Exchange]:
@@ -39,11 +49,35 @@ def exchanges(geometry: Geometry, layout: Layout, worker: int, span: Span) -> li
         has_column = group.columns is None or column in group.columns
         if group is not own and has_column and all(columns):
             continue
-        routes = tuple(_routes(geometry, spaces, columns, copies[0], index, group))
-        members = {*group.workers, *(route.target for route in routes)}
-        if routes and worker in members:
-            found.append(Exchange(tuple(sorted(members)), routes))
+        exchange = _exchange(geometry, spaces, columns, copies, index)
+        if exchange.routes and worker in exchange.members:
+            found.append(exchange)
     return found
+
+
+def collecting(geometry: Geometry, layout: Layout, span: Span, index: int) -> Collecting:
+    """For that one of the span's copies. An appointed worker gets the units that it sums."""
+    columns, copies = layout.columns(span, geometry.tp), layout.copies(span)
+    group, spaces = copies[index], _spaces(geometry, span)
+    roots = {group.column(worker): worker for worker in group.workers}
+    if group.shares is None:
+        return Collecting(roots)
+    exchange = _exchange(geometry, spaces, columns, copies, index)
+    for route in exchange.routes:
+        roots.setdefault(layout.seats[route.target].column, route.target)
+    wants = {root: geometry.home[column] for column, root in roots.items()}
+    for empty in (column for column, members in enumerate(columns) if not members):
+        for worker in filter(exchange.members.__contains__, copies[0].workers):
+            share = copies[0].share(geometry, worker)
+            summed = without(share, without(share, geometry.owned[empty]))
+            wants[worker] = combined(wants.get(worker, geometry.nothing), summed)
+    moves = [
+        Move(holder, target, space, units)
+        for target, share in wants.items()
+        for space in sorted(filter(share.__getitem__, spaces))
+        for holder, units in _first_holders(geometry, group, space, share[space])
+    ]
+    return Collecting(roots, exchange.members if exchange.routes else (), tuple(moves))
 
 
 def routed_spaces(geometry: Geometry, layout: Layout, span: Span) -> set[int]:
@@ -57,6 +91,18 @@ def routed_spaces(geometry: Geometry, layout: Layout, span: Span) -> set[int]:
 
 def _spaces(geometry: Geometry, span: Span) -> set[int]:
     return {space for space, holders in enumerate(geometry.spans) if holders == span}
+
+
+def _exchange(
+    geometry: Geometry,
+    spaces: set[int],
+    columns: list[tuple[int, ...]],
+    copies: list[StageGroup],
+    index: int,
+) -> Exchange:
+    routes = tuple(_routes(geometry, spaces, columns, copies[0], index, copies[index]))
+    members = {*copies[index].workers, *(route.target for route in routes)}
+    return Exchange(index, tuple(sorted(members)), routes)
 
 
 def _routes(
@@ -77,13 +123,14 @@ def _routes(
                 elif members := columns[column]:
                     yield Move(holder, members[(rank + index) % len(members)], space, units)
                 else:
-                    yield from _to_appointed(geometry, first, holder, space, units)
+                    for proxy, found in _first_holders(geometry, first, space, units):
+                        yield Move(holder, proxy, space, found)
 
 
-def _to_appointed(
-    geometry: Geometry, first: StageGroup, holder: int, space: int, units: ranges.Ranges
-) -> Iterator[Move]:
-    for proxy in first.workers:
-        if found := ranges.intersect(units, first.share(geometry, proxy)[space]):
-            yield Move(holder, proxy, space, found)
+def _first_holders(
+    geometry: Geometry, group: StageGroup, space: int, units: ranges.Ranges
+) -> Iterator[tuple[int, ranges.Ranges]]:
+    for worker in group.workers:
+        if found := ranges.intersect(units, group.share(geometry, worker)[space]):
+            yield worker, found
             units = ranges.subtract(units, found)

@@ -97,6 +97,22 @@ class Stage:
         self._empty = geometry.nothing
         self._whole = [space for space in self.spaces if geometry.is_replicated(space)]
         self._followers = [(s, *x) for s, x in geometry.followers.items() if s in self.spaces]
+        # The blocks whose optimizer state some groups may do without, the heaviest first: each
+        # one's dealt space, and its parameters. What several stages hold is kept by all.
+        blocks = {
+            space: round(weight * geometry.spaces[space].size / geometry.spaces[space].block)
+            for space, weight in self.dealt
+            if geometry.spans[space] == (index,)
+        }
+        self.blocks = dict(sorted(blocks.items(), key=lambda block: -block[1]))
+        self._leaders = geometry.leaders
+        self.holding = lru_cache(maxsize=4096)(self._holding)
+
+    def _holding(self, share: Share, keeps: tuple[int, ...]) -> Holding:
+        """Of a worker that computes with `share`, in a group that keeps those blocks' state."""
+        dropped = self.blocks.keys() - keeps
+        pairs = zip(share, self._leaders, strict=True)
+        return Holding(share, tuple(() if leader in dropped else units for units, leader in pairs))
 
     def complete(self, dealt: dict[int, Ranges]) -> Share:
         """A whole share from its dealt units: add the KV heads they need and what is replicated."""
@@ -133,6 +149,8 @@ class Geometry:
         }
         for index, (heads, group) in self.followers.items():
             weights[heads] += self.spaces[index].item_params / group
+        # For each space, the one that names its block: for KV heads, that of their query heads.
+        self.leaders = [x.follows or index for index, x in enumerate(self.spaces)]
         self._blocks = [space.block for space in self.spaces]
         self._ragged = [i for i, space in enumerate(self.spaces) if space.size % space.block]
         # The spaces that are dealt out, with one unit's weight. Heavy units go first, so that

@@ -191,6 +191,10 @@ class ShardedModel:
     def span_of(self, entry: Entry) -> Span:
         return self.geometry.spans[entry.placement.spaces[0]]
 
+    def block_of(self, entry: Entry) -> int:
+        """The space that names the block, whose optimizer state is kept or left as one."""
+        return self.geometry.leaders[entry.placement.spaces[0]]
+
     def holds(self, entry: Entry) -> bool:
         """Whether it is of this worker's stage."""
         return self.stage in self.span_of(entry)

@@ -155,6 +155,18 @@ class ProcessGroupNCCL:
             algorithm, tensor, tensor, options, lambda out, _: self._gloo.allreduce([out])
         )
 
+    def broadcast(self, tensors, options):
+        (tensor,), root = tensors, options.rootRank
+        return self._launch(
+            "ring", tensor, tensor, options, lambda out, _: self._gloo.broadcast(out, root)
+        )
+
+    def reduce(self, tensors, options):
+        (tensor,), root = tensors, options.rootRank
+        return self._launch(
+            "ring", tensor, tensor, options, lambda out, _: self._gloo.reduce(out, root)
+        )
+
     def alltoall_base(self, output, input, output_sizes, input_sizes, options=None):
         def exchange(*pair):
             return self._gloo.alltoall_base(*pair, output_sizes, input_sizes)

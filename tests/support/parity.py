@@ -225,14 +225,12 @@ def await_gate(job):
 
 def _dump(job, step, optimizer, generation):
     holdings = job._runtime.state.holdings
-    tensors = {
-        (state.entry.name, state.key): (
-            state.entry.placement,
-            state.cut(holdings.stored),
-            _portable(holdings.tensor(state)),
-        )
-        for state in holdings.states()
-    }
+    tensors = {}
+    for state in holdings.states():
+        placement, values = state.entry.placement, holdings.tensor(state)
+        cut, room = state.cut(holdings.stored), state.room(holdings.stored)
+        values = values if cut == room else placement.extract(values, room, cut)  # stale weights
+        tensors[state.entry.name, state.key] = placement, cut, _portable(values)
     names = {entry.tensor: entry.name for entry in holdings.model.parameters}
     dump = {
         "step": step.index,

@@ -422,8 +422,14 @@ class Controller:
             geometry = Geometry(ready.shape.spaces, roster.grid, ready.shape.stage_work)
             rules = config.layout.lowest_degree, config.batch.policy, ready.memory
             self._first = ready
-            batch, micro_batch = ready.shape.global_batch, ready.shape.micro_batch
-            self.planner = Planner(geometry, batch, *rules, lenient=True, micro_batch=micro_batch)
+            self.planner = Planner(
+                geometry,
+                ready.shape.global_batch,
+                *rules,
+                lenient=True,
+                micro_batch=ready.shape.micro_batch,
+                state_copies=config.layout.state_copies,
+            )
             self._take_activations(())
         if ready.shape != self._first.shape:
             raise UsageError(explain.disagreement(self._first, ready))

@@ -52,7 +52,7 @@ def first_record(
         kept = {built[worker] for worker in held.keys() - moved}
         resets = {worker: geometry.nothing for worker in sorted(moved) if built[worker] in kept}
     held.update((worker, Holding.of(share)) for worker, share in resets.items())
-    layout = planner.layout(seats, held)
+    layout = planner.layout(seats, _occupied(planner, held, record.progress))
     moves = planner.moves(layout, held)
     return replace(
         record, layout=layout, leader=layout.workers[0], moves=moves, resets=tuple(resets.items())
@@ -166,7 +166,7 @@ def next_record(now: Situation, anywhere: bool = False) -> Record:
         members = tuple(sorted((roster.members | joiners).items()))
         successor, candidates = replace(successor, members=members), roster.available()
     seats = roster.seats(candidates, record.layout)
-    layout = planner.layout(seats, held)
+    layout = planner.layout(seats, _occupied(planner, held, progress))
     try:
         moves = planner.moves(layout, held)
     except StateLostError:
@@ -238,6 +238,13 @@ def _needs_healing(now: Situation) -> bool:
     held, _ = _sound_copies(replace(now, fallback=None), roster.untrusted() - cut_off)
     near = [holding for worker, holding in held.items() if worker not in cut_off]
     return now.planner.geometry.is_whole(held.values()) and not now.planner.geometry.is_whole(near)
+
+
+def _occupied(planner: Planner, held: dict[int, Holding], progress: Progress) -> dict[int, Holding]:
+    """Before the first vote all hold the optimizer state of their units, as there is none yet."""
+    if progress.votes or planner.state_copies is None:
+        return held
+    return {worker: Holding(x.weights, planner.geometry.nothing) for worker, x in held.items()}
 
 
 def _parking_all(now: Situation) -> Record:

@@ -8,11 +8,15 @@
     its buffer, until then   | owned a | owned b | strays of a, b |
     and after                | shard a         | shard b          |
 
+If only some groups keep the bucket's optimizer state, only they get the sums: the column reduces to
+the first one's member, which passes them on to the others' when it would answer.
+
 Each element is summed once and the result copied, so all of its holders get the same bits. What a
 round needs only until the next lies in scratch buffers, which all buckets share.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -37,7 +41,9 @@ class _Leg:
     replies: Tensor  # their sums
     returns: Tensor  # the sums of its strays
 
-    def __init__(self, group: Group, routes: list[Move], gradients: list[Gradient]) -> None:
+    def __init__(
+        self, group: Group, routes: list[Move], gradients: list[Gradient], answered: bool
+    ) -> None:
         def cuts(source: int, target: int) -> Cuts:
             return [
                 (gradient, gradient.entry.placement.only(route.space, route.units))
@@ -47,11 +53,20 @@ class _Leg:
                 if route.space in gradient.entry.placement.spaces
             ]
 
-        self.group, worker = group, group.members[group.rank]
+        self.group, self.answered, worker = group, answered, group.members[group.rank]
         strays = [cuts(worker, peer) for peer in group.members]
         self.guests = [cuts(peer, worker) for peer in group.members]
         self.strays = [pair for run in strays for pair in run]
         self.out_sizes, self.in_sizes = list(map(size_of, strays)), list(map(size_of, self.guests))
+
+
+@dataclass(frozen=True)
+class Keepers:
+    """Who needs a bucket's sums."""
+
+    groups: Container[int]  # their places among the span's copies
+    own: bool  # this worker's group is one
+    takers: tuple[int, ...] = ()  # their workers in this column; none if all its members do
 
 
 class Bucket:
@@ -65,13 +80,16 @@ class Bucket:
         owned: Share,
         column: Group,
         exchanges: Sequence[tuple[Exchange, Group]],
+        keepers: Keepers,
     ) -> None:
+        self.kept, self._takers = keepers.own, keepers.takers
         self.gradients = [Gradient(entry, entry.placement.cut(share)) for entry in entries]
         self._column, worker = column, column.members[column.rank]
         self._pending: list[Pending] = []
+        self._passed: list[Pending] = []  # rounds whose results this worker has no use for
         spaces = {space for entry in entries for space in entry.placement.spaces}
         self._legs = [
-            _Leg(group, routes, self.gradients)
+            _Leg(group, routes, self.gradients, exchange.group in keepers.groups)
             for exchange, group in exchanges
             if (routes := [route for route in exchange.routes if route.space in spaces])
         ]
@@ -116,12 +134,14 @@ class Bucket:
         for i, leg in enumerate(self._legs):
             leg.inbox, leg.replies, returns = inboxes[i], answers[2 * i], answers[2 * i + 1]
             self._additions += _beside(sums, leg.inbox, leg)
-            self._replies += _beside(sums, leg.replies, leg)
+            self._replies += _beside(sums, leg.replies, leg) if leg.answered else []
             leg.returns = returns if self.reordered else leg.outbox
             for gradient, piece in carve(returns, leg.strays) if self.reordered else ():
                 returned[id(gradient)].append(piece)
         self._order: list[tuple[Gradient, list[Run]]] = [
-            (g, g.runs(returned[id(g)])) for g in reversed(self.gradients) if self.reordered
+            (g, g.runs(returned[id(g)]))
+            for g in reversed(self.gradients)
+            if self.reordered and self.kept
         ]
 
     def seal(self, first_in_replica: bool) -> None:
@@ -150,11 +170,15 @@ class Bucket:
             if self._appointed:
                 self._counted.append(torch.linalg.vector_norm(self._appointed_sums))
         self._reduction = Pending(self._column, None)
-        if self._owned.numel():
+        if self._owned.numel() and self._takers:
+            self._reduction = self._column.reduce(self._owned, self._takers[0])
+        elif self._owned.numel():
             self._reduction = self._column.all_reduce(self._owned)
 
     def answer(self) -> None:
         self._wait()  # the outbox is about to be written to
+        for taker in self._takers[1:] if self._owned.numel() else ():
+            self._pass_on(self._takers[0], taker)
         if self._replies:
             self._reduction.wait()
         for totals, replies in self._replies:
@@ -162,7 +186,20 @@ class Bucket:
         self._pending = [
             leg.group.all_to_all(leg.returns, leg.replies, leg.out_sizes, leg.in_sizes)
             for leg in self._legs
+            if leg.answered
         ]
+
+    def _pass_on(self, source: int, target: int) -> None:
+        column, count = self._column, self._owned.numel()
+        worker = column.members[column.rank]
+        taken = [count * ((peer, worker) == (source, target)) for peer in column.members]
+        sent = [count * ((worker, peer) == (source, target)) for peer in column.members]
+        if worker in (source, target):
+            self._reduction.wait()
+        else:
+            self._passed.append(self._reduction)
+        inbox, outbox = (self._owned[: sum(sizes)] for sizes in (taken, sent))
+        self._reduction = column.all_to_all(inbox, outbox, taken, sent)
 
     def finish(self) -> None:
         """Put the sums in order, which frees the scratch buffers."""
@@ -176,12 +213,17 @@ class Bucket:
     def counted(self) -> list[Tensor]:
         """Wait for all rounds. Returns what only this worker counts in the norm: sums, or norms."""
         self._wait()
+        while self._passed:
+            self._passed.pop().wait()
         counted = self._counted if self.reordered else [*self._counted, self._stripe()]
         return [sums for sums in counted if sums.numel()]
 
     def _stripe(self) -> Tensor:
         self._reduction.wait()
-        return self._owned.tensor_split(self._column.size)[self._column.rank]
+        takers = self._takers or self._column.members
+        if (worker := self._column.members[self._column.rank]) not in takers:
+            return self._owned[:0]
+        return self._owned.tensor_split(len(takers))[takers.index(worker)]
 
     def _wait(self) -> None:
         while self._pending:

@@ -5,6 +5,7 @@ same edges, so the collectives of all groups share one order. A bucket with stra
 of it, one for each round, so that a round rarely has to wait for the one before.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from ntp.hardware.streams import side_stream
 from ntp.layout.layout import Layout
 from ntp.layout.routes import Exchange, exchanges, routed_spaces
 from ntp.layout.units import Geometry, Span
-from ntp.parallel.gradients.bucket import Bucket
+from ntp.parallel.gradients.bucket import Bucket, Keepers
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.registry import Entry
 
@@ -57,6 +58,9 @@ class Rounds:
         self._routed_spaces = routed_spaces(model.geometry, layout, groups.span)
         self._owned = model.geometry.owned[layout.seats[mesh.worker].column]
         self._first = layout.group_of(mesh.worker).workers[0] == mesh.worker
+        self._copies = layout.copies(groups.span)
+        self._place = self._copies.index(layout.group_of(mesh.worker))
+        self._keepers = layout.keepers(layout.seats[mesh.worker].stage)
         self.turn = 0
         self.fill([])
 
@@ -73,7 +77,8 @@ class Rounds:
                 [(x, self._mesh[k]) for x, k in groups.exchanges],
             )
             dtype, share = gradient_dtype(entries[0].tensor), self._model.share
-            self.buckets.append(Bucket(entries, dtype, share, self._owned, column, legs))
+            keepers = self._keepers_of(entries[0])
+            self.buckets.append(Bucket(entries, dtype, share, self._owned, column, legs, keepers))
             sharded = [entry for entry in entries if entry.placement.segments]
             self._regions.append({region for entry in sharded for region in entry.regions})
             spaces = {space for entry in entries for space in entry.placement.spaces}
@@ -99,11 +104,21 @@ class Rounds:
             if not self._bound:  # this late, since a transfer's buffers are gone by now
                 self._bind_scratch()
             for age, issue in ((3, Bucket.finish), (2, Bucket.answer), (1, Bucket.reduce)):
-                if 0 <= turn - age < count and self._routed[turn - age]:
+                # One with no strays was reduced at once, and may have its sums to pass on.
+                if 0 <= turn - age < count and (self._routed[turn - age] or age == 2):
                     issue(self.buckets[turn - age])
             if turn < count:
                 self.buckets[turn].seal(self._first)
                 (Bucket.send if self._routed[turn] else Bucket.reduce)(self.buckets[turn])
+
+    def _keepers_of(self, entry: Entry) -> Keepers:
+        places = self._keepers.get(self._model.block_of(entry))
+        if places is None:
+            return Keepers(range(len(self._copies)), own=True)
+        column = self._groups.column.members
+        takers = tuple(w for place in places for w in self._copies[place].workers if w in column)
+        # For a keeper that lacks this column, any of its members may be a proxy.
+        return Keepers(places, self._place in places, takers if len(takers) == len(places) else ())
 
     def _bind_scratch(self) -> None:
         sizes = zip(*(bucket.scratch_bytes() for bucket in self.buckets), strict=True)
@@ -128,8 +143,10 @@ class Rounds:
         embedding = blocks.pop(0, [])
         layers = [blocks[region] for region in sorted(blocks, reverse=True)]
         replicated = [[entry] for entry in trainable if not entry.placement.segments]
+        alike = itertools.groupby(layers, lambda x: self._keepers.get(self._model.block_of(x[0])))
+        least_bytes = max([self._bucket_bytes * tp, *inner])
         return [
-            *_filled(layers, max([self._bucket_bytes * tp, *inner])),
+            *(bucket for _, run in alike for bucket in _filled(list(run), least_bytes)),
             *_filled([embedding], 0),
             *_filled(replicated, self._bucket_bytes),
         ]

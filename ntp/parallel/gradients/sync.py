@@ -68,12 +68,14 @@ class GradientSync:
             for index, bucket in enumerate(rounds.buckets):
                 self._places |= {id(g.entry.tensor): (rounds, index, g) for g in bucket.gradients}
                 self._buckets.append(bucket)
+        kept = {id(g.entry) for bucket in self._buckets if bucket.kept for g in bucket.gradients}
         for entry in trainable:
-            parameter = entry.tensor
+            parameter, placement = entry.tensor, entry.placement
             self._hooks.append(parameter.register_post_accumulate_grad_hook(self._accumulate))
-            if id(parameter) not in self._places:
+            if id(entry) not in kept:
                 self._foreign.append(gradient := Gradient(entry, ()))
-                gradient.total = torch.empty_like(parameter, dtype=gradient_dtype(parameter))
+                shape = placement.shape_of(placement.cut(self._model.geometry.nothing))
+                gradient.total = parameter.new_empty(shape, dtype=gradient_dtype(parameter))
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -84,7 +86,7 @@ class GradientSync:
         self._trainable = []
         self._buckets: list[Bucket] = []
         self._places: dict[int, tuple[Rounds, int, Gradient]] = {}  # by parameter, with its bucket
-        self._foreign: list[Gradient] = []  # of other stages' parameters, with no elements
+        self._foreign: list[Gradient] = []  # with no elements, for what other groups update
 
     def used(self, region: int, change: int) -> None:
         self._uses[region] += change
@@ -130,12 +132,14 @@ class GradientSync:
     def gradients(self, scale: float, used: str) -> Iterator[Gradient]:
         """The scaled sums of the parameters that any worker used.
 
-        Other stages' are among them, so the optimizer's counts and keys are alike in all workers.
+        Those that only other groups update are among them, with no elements. So the optimizer's
+        counts and keys are alike in all workers.
         """
-        if buffers := [bucket.flat for bucket in self._buckets if bucket.flat.numel()]:
+        kept = [bucket for bucket in self._buckets if bucket.kept]
+        if buffers := [bucket.flat for bucket in kept if bucket.flat.numel()]:
             private.foreach_mul_(buffers, scale)
         wanted = {id(e) for e, bit in zip(self._model.parameters, used, strict=True) if bit == "1"}
-        own = [gradient for bucket in self._buckets for gradient in bucket.gradients]
+        own = [gradient for bucket in kept for gradient in bucket.gradients]
         return (gradient for gradient in own + self._foreign if id(gradient.entry) in wanted)
 
     def _accumulate(self, parameter: Tensor) -> None:

@@ -5,6 +5,8 @@ A fingerprint is a sum over rows, modulo a prime, so it does not depend on who h
     "column 3 of (0,)"   the dealt units of those stages in that home column; a group's add up
     "5/2"                unit 2 of space 5, which several workers of a group may hold whole
 
+The optimizer state of a block that only some groups keep has names of its own, with those groups.
+
 Each holder weights its own so that equal copies cancel. The vote adds these *skews*, and so one
 number tells whether all copies in the job agree.
 """
@@ -22,11 +24,13 @@ from ntp.control.protocol.messages import PRIME
 from ntp.layout import ranges
 from ntp.layout.layout import Layout
 from ntp.layout.samples import derive_seed
-from ntp.parallel.plans.placement import Cut, Placement
+from ntp.layout.units import Share
+from ntp.parallel.plans.placement import Placement
 from ntp.state.live.holdings import Holdings
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32, 16: torch.int32}
 _AT_ONCE = 1 << 22  # elements, which the sum widens to 64 bits
+_Parts = list[tuple[str, ranges.Ranges]]  # of one space, each with its name
 
 
 class Fingerprints:
@@ -47,29 +51,42 @@ class Fingerprints:
         )
         share = shares[rank]
         self._weights: dict[str, int] = {}
-        self._parts: list[list[tuple[str, ranges.Ranges]]] = [[] for _ in share]
-        for space, units in enumerate(share):
-            across = places.get(span := geometry.spans[space], 0)
+
+        def parts_of(space: int, across: int, suffix: str = "") -> _Parts:
+            found: list[tuple[str, ranges.Ranges, int]] = []
             if geometry.is_dealt(space):
-                for column, part in geometry.by_owner(space, units):
-                    self._add(space, f"{ADDED}{column} of {span}", part, across)
-                continue
-            for unit in ranges.members(units):
+                for column, part in geometry.by_owner(space, share[space]):
+                    found.append((f"{ADDED}{column} of {geometry.spans[space]}", part, across))
+            for unit in () if geometry.is_dealt(space) else ranges.members(share[space]):
                 part = ranges.span(unit, unit + 1)
                 holders = [r for r, has in enumerate(shares) if ranges.intersect(has[space], part)]
                 within = _coefficient(holders.index(rank), len(holders)) * derive_seed("within")
-                self._add(space, f"{space}/{unit}", part, within + across * (holders[0] == rank))
-        self._plans: dict[int, list[tuple[str, int, int]]] = {}  # by parameter
-        for entry in holdings.model.parameters:  # buffers are not kept alike
-            stored = entry.placement.cut(share)
-            self._plans[id(entry)] = list(self._stretches_of(entry.placement, stored))
+                found.append((f"{space}/{unit}", part, within + across * (holders[0] == rank)))
+            for name, _, coefficient in found:
+                self._weights[name + suffix] = coefficient * derive_seed(name + suffix) % PRIME
+            # With a coefficient of 0 it is the only copy.
+            return [(name + suffix, part) for name, part, coefficient in found if coefficient]
+
+        weights = [parts_of(i, places.get(span, 0)) for i, span in enumerate(geometry.spans)]
+        states, keepers = list(weights), layout.keepers(seat.stage)
+        own = layout.copies((seat.stage,)).index(group)
+        for space, block in enumerate(geometry.leaders):
+            if (kept := keepers.get(block)) is not None:
+                across = _coefficient(kept.index(own), len(kept)) if own in kept else None
+                states[space] = [] if across is None else parts_of(space, across, f" in {kept}")
+        # By parameter, as buffers are not kept alike; and by whether it is optimizer state.
+        self._plans = {
+            (id(entry), is_state): list(_stretches_of(entry.placement, share, parts))
+            for entry in holdings.model.parameters
+            for is_state, parts in ((False, weights), (True, states))
+        }
         self._stretches: list[tuple[str, int]] = []  # a name and a salt for each number measured
 
     def measure(self) -> Tensor:
         """On the device, with one pass over the state. `read` takes its values."""
         model, rows, lengths, self._stretches = self._holdings.model, [], [], []
         for state in self._holdings.states():
-            if not (plan := self._plans.get(id(state.entry))):
+            if not (plan := self._plans.get((id(state.entry), bool(state.key)))):
                 continue
             placement, salt = state.entry.placement, derive_seed(state.entry.name, state.key)
             values = self._holdings.tensor(state).data
@@ -98,18 +115,17 @@ class Fingerprints:
         skew = sum(value * self._weights[name] for name, value in prints.items())
         return tuple(prints.items()), skew % PRIME
 
-    def _add(self, space: int, name: str, units: ranges.Ranges, coefficient: int) -> None:
-        if coefficient:  # else it is the only copy
-            self._weights[name] = coefficient * derive_seed(name) % PRIME
-            self._parts[space].append((name, units))
 
-    def _stretches_of(self, placement: Placement, stored: Cut) -> Iterator[tuple[str, int, int]]:
-        for space in dict.fromkeys(placement.spaces):
-            for name, units in self._parts[space]:
-                if not placement.segments:
-                    yield name, 0, 1
-                for start, _, length in placement.runs(stored, placement.only(space, units)):
-                    yield name, start, length
+def _stretches_of(
+    placement: Placement, share: Share, parts: list[_Parts]
+) -> Iterator[tuple[str, int, int]]:
+    stored = placement.cut(share)
+    for space in dict.fromkeys(placement.spaces):
+        for name, units in parts[space]:
+            if not placement.segments:
+                yield name, 0, 1
+            for start, _, length in placement.runs(stored, placement.only(space, units)):
+                yield name, start, length
 
 
 def _coefficient(index: int, count: int) -> int:

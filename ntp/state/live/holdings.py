@@ -3,6 +3,9 @@
 `stored` is what the tensors have room for, and `held` what is valid. After `rearrange` the tensors
 have gaps for a transfer to fill, and held units outside them wait in a stash. Nothing held is freed
 before `settle`, which follows a vote, so a second fault finds every copy that the first one left.
+
+Where only some groups keep a block's optimizer state, only they update its weights. Until the next
+vote those are `stale` in the others: so they count as held, and move, with the optimizer state.
 """
 
 import zlib
@@ -30,13 +33,19 @@ class StateTensor:
 
     entry: Entry
     key: str = ""  # in the optimizer's state; empty for the weights
+    stale: bool = False  # weights that are right only where the optimizer state is
 
     @property
     def part(self) -> str:
-        return OPTIMIZER if self.key else WEIGHTS
+        return OPTIMIZER if self.key or self.stale else WEIGHTS
 
     def cut(self, holding: Holding) -> Cut:
+        """Its units that a worker with that holding can vouch for."""
         return self.entry.placement.cut(holding[self.part])
+
+    def room(self, holding: Holding) -> Cut:
+        """Its units that such a worker stores."""
+        return self.entry.placement.cut(holding.optimizer if self.key else holding.weights)
 
 
 def is_frozen(entry: Entry) -> bool:
@@ -50,12 +59,18 @@ class Holdings:
         self.optimizer, self.model = optimizer, optimizer.model
         self.buffers = Buffers(self.model)
         self.held = self.stored = Holding.of(self.model.share)
+        self.stale: frozenset[Entry] = frozenset()
         self._stashed = self.model.geometry.empty
         self._stash: dict[StateTensor, Tensor] = {}
 
+    def note_update(self, used: str) -> None:
+        """`used` is that of the latest vote's totals."""
+        pairs = zip(self.model.parameters, used, strict=bool(used))
+        self.stale = frozenset(entry for entry, bit in pairs if bit == "1")
+
     def states(self) -> Iterator[StateTensor]:
         for entry in self.model.entries:
-            yield StateTensor(entry)
+            yield StateTensor(entry, stale=entry in self.stale)
             yield from [StateTensor(entry, key) for key, _ in self.optimizer.states(entry)]
 
     def tensor(self, state: StateTensor) -> Tensor:
@@ -64,14 +79,15 @@ class Holdings:
     def reads(self, state: StateTensor, into: Tensor, cut: Cut) -> list[tuple[Tensor, Tensor]]:
         """The copies, to and from, that fetch whichever units of `cut` are held."""
         views, held = state.entry.placement.views, state.cut(self.held)
-        pairs = views(into, cut, self.tensor(state).data, state.cut(self.stored), held)
+        pairs = []
         if state in self._stash:
-            pairs += views(into, cut, self._stash[state], state.cut(self._stashed), held)
-        return pairs
+            pairs = views(into, cut, self._stash[state], state.cut(self._stashed), held)
+            held = tuple(map(ranges.subtract, held, state.cut(self._stashed)))
+        return pairs + views(into, cut, self.tensor(state).data, state.room(self.stored), held)
 
     def writes(self, state: StateTensor, source: Tensor, cut: Cut) -> list[tuple[Tensor, Tensor]]:
         views = state.entry.placement.views
-        return views(self.tensor(state).data, state.cut(self.stored), source, cut)
+        return views(self.tensor(state).data, state.room(self.stored), source, cut)
 
     def rearrange(self, wanted: Holding) -> None:
         """Resize the tensors to store that, one at a time."""
@@ -80,11 +96,11 @@ class Holdings:
             return
         stage = self.model.stage
         # What is dropped goes first, so a worker that changes its stage never has two whole ones.
-        for state in sorted(self.states(), key=lambda state: any(state.cut(wanted))):
-            cut = state.cut
-            if cut(wanted) == cut(self.stored) and cut(spare) == cut(self._stashed):
+        for state in sorted(self.states(), key=lambda state: any(state.room(wanted))):
+            cut, room = state.cut, state.room
+            if room(wanted) == room(self.stored) and cut(spare) == cut(self._stashed):
                 continue
-            resized = self._extract(state, cut(wanted))
+            resized = self._extract(state, room(wanted))
             if any(cut(spare)):
                 self._stash[state] = self._extract(state, cut(spare))
             else:
@@ -121,16 +137,23 @@ class Holdings:
         """The budget once there are gradients and optimizer state, which there may not be yet."""
         entries = self.model.entries
         largest = max(e.tensor.numel() * gradient_dtype(e.tensor).itemsize for e in entries)
-        item_bytes = self._per_item([(e, self._element_bytes(e, gradient=True)) for e in entries])
+        item_bytes = self._per_item([(e, self._element_bytes(e)) for e in entries])
         share_bytes = self.model.geometry.measure(self.model.share, item_bytes)
-        return Memory(limit_bytes, item_bytes, 4 * min(chunk_bytes, share_bytes) + 2 * largest)
+        state_bytes = self._per_item([(e, self._state_bytes(e)) for e in entries])
+        buffers = 4 * min(chunk_bytes, share_bytes) + 2 * largest
+        return Memory(limit_bytes, item_bytes, buffers, state_bytes=state_bytes)
 
-    def snapshot_bytes(self) -> int:
-        """Of two snapshots, once there is optimizer state. They share the frozen weights."""
-        return sum(
-            e.tensor.numel() * self._element_bytes(e, gradient=False) * (1 if is_frozen(e) else 2)
-            for e in self.model.entries
-        )
+    def snapshot_bytes(self, kept: float) -> int:
+        """Of two snapshots, once there is optimizer state. They share the frozen weights.
+
+        `kept` is the part of its blocks whose state a group keeps.
+        """
+        total, blocks = 0.0, self.model.geometry.stages[self.model.stage].blocks
+        for entry in self.model.entries:
+            size = entry.tensor.nbytes + entry.tensor.numel() * self._state_bytes(entry)
+            part = kept if self.model.block_of(entry) in blocks else 1
+            total += size if is_frozen(entry) else 2 * size * part
+        return round(total)
 
     def digests(self, column: int) -> tuple[tuple[str, int], ...]:
         """Checksums of the weights, each named so that all who should match use the same name."""
@@ -156,10 +179,15 @@ class Holdings:
         sums = [checksum(flat_bytes(entry.tensor.data)) for entry in self.model.parameters]
         return zlib.crc32(torch.cat(sums).cpu().numpy().tobytes())
 
-    def _element_bytes(self, entry: Entry, gradient: bool) -> int:
+    def _element_bytes(self, entry: Entry) -> int:
+        gradient = entry.tensor.requires_grad * gradient_dtype(entry.tensor).itemsize
+        return entry.tensor.element_size() + gradient + self._state_bytes(entry)
+
+    def _state_bytes(self, entry: Entry) -> int:
+        """For one element, with its fp32 master."""
         tensor, wide = entry.tensor, gradient_dtype(entry.tensor)
-        copies = gradient + (wide != tensor.dtype) + self.optimizer.states_per_element
-        return tensor.element_size() + tensor.requires_grad * copies * wide.itemsize
+        copies = (wide != tensor.dtype) + self.optimizer.states_per_element
+        return tensor.requires_grad * copies * wide.itemsize
 
     def _extract(self, state: StateTensor, cut: Cut) -> Tensor:
         placement, like = state.entry.placement, self.tensor(state).data

@@ -1,6 +1,7 @@
 """The user's optimizer, scheduler and other objects: stepped, and described to a joiner."""
 
 import contextlib
+import math
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -46,6 +47,7 @@ class ShardedOptimizer:
         self._stepping = False
         self._stepped: list[Tensor] = []  # parameters whose masters the latest step changed
         self._changes: dict[Tensor, int] = {}  # each of those weights', when it was published
+        self._left: dict[Tensor, Tensor] = {}  # those that it left to others, and their weights
         self._epoch = self._scheduler_epoch()
         if model.device.type == "cpu":
             # On a CPU the fused kernels round by a tensor's length, and copies would drift apart.
@@ -85,9 +87,13 @@ class ShardedOptimizer:
         if self._scheduler_epoch() != self._epoch:
             self._refuse_stray_step()
         narrow: dict[Tensor, Tensor] = {}
+        self._left = {}
         for gradient in gradients:
             parameter = gradient.entry.tensor
             dtype = gradient_dtype(parameter)
+            if gradient.total.shape != parameter.shape:  # other groups keep its state
+                self._left[parameter] = parameter.data
+                parameter.data = torch.empty_like(gradient.total, dtype=parameter.dtype)
             if dtype != parameter.dtype:
                 if parameter not in self._masters:
                     self._masters[parameter] = parameter.detach().to(dtype)
@@ -106,15 +112,22 @@ class ShardedOptimizer:
         self.optimizer.step()
         self._stepping = False
         self.clear_gradients()
-        self._stepped = list(narrow)
-        for parameter, weights in narrow.items():
+        self._stepped = [parameter for parameter in narrow if parameter not in self._left]
+        for parameter, weights in (narrow | self._left).items():
             parameter.data = weights
         if self._scheduler is not None:
             self._scheduler.step()
         self._epoch = self._scheduler_epoch()
 
     def publish(self) -> None:
-        """Bring the weights up to the masters that `apply` changed."""
+        """Bring the weights up to the masters that `apply` changed.
+
+        Those that other groups updated are stale until a refresh. Each gets a NaN, so that a script
+        which computes with them meanwhile cannot get a plausible result.
+        """
+        left, self._left = self._left, {}
+        if firsts := [weights.view(-1)[:1] for weights in left.values()]:
+            private.foreach_mul_(firsts, math.nan)
         if self._stepped:
             masters = [self._masters[parameter] for parameter in self._stepped]
             private.foreach_copy_([parameter.data for parameter in self._stepped], masters)

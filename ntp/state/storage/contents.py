@@ -21,16 +21,18 @@ _DESCRIPTION = "::description"
 
 
 def duty(geometry: Geometry, layout: Layout, worker: int) -> Holding:
-    """What `worker` writes to a checkpoint: the replicas take the spaces in turn.
+    """What `worker` writes to a checkpoint: those that keep a space take turns with it.
 
     Of the stages that hold a space the last writes it, since only that runs all of a forward pass.
     """
     seat, group = layout.seats[worker], layout.group_of(worker)
-    copies = layout.copies((seat.stage,))
+    copies, keepers = layout.copies((seat.stage,)), layout.keepers(seat.stage)
     earlier = [group.share(geometry, w) for w in group.workers[: group.workers.index(worker)]]
     share = list(group.share(geometry, worker))
     for space in range(len(share)):
-        if copies[space % len(copies)] is not group or geometry.spans[space][-1] != seat.stage:
+        places = keepers.get(geometry.leaders[space], range(len(copies)))
+        writer = copies[places[space % len(places)]]
+        if writer is not group or geometry.spans[space][-1] != seat.stage:
             share[space] = ()
         elif not geometry.is_dealt(space):
             for other in earlier:
@@ -49,7 +51,7 @@ def pieces(
     for state in holdings.states():
         placement = state.entry.placement
         values = holdings.buffers.remembered.get(state.entry, holdings.tensor(state).data)
-        cut, stored = state.cut(wanted), state.cut(holdings.stored)
+        cut, stored = state.cut(wanted), state.room(holdings.stored)
         if any(cut):
             values = values if cut == stored else placement.extract(values, stored, cut)
             piece = StoredPiece(_key(state), values, *_place(placement, cut))
