@@ -36,6 +36,7 @@ from benchmarks.suites import (
     stage_paced,
     stage_step,
     stall,
+    state_copies,
 )
 
 BENCHMARKS = {
@@ -63,6 +64,9 @@ BENCHMARKS = {
     "stage-lost": stage_paced.lost,
     "stage-kills": stage_kills.measure,
     "stage-memory": stage_memory.measure,
+    "state-bytes": state_copies.sizes,
+    "state-step": state_copies.step,
+    "state-kills": state_copies.kills,
     "noise": noise.measure,
     "planning": planning.measure,
     "policies": policies.measure,

@@ -36,8 +36,8 @@ class DTensorLoop:
             style = RowwiseParallel() if name in ("o", "down") else ColwiseParallel()
             plan[f"model.layers.*.{'self_attn' if len(name) == 1 else 'mlp'}.{name}_proj"] = style
         tensor_parallel.parallelize_module(model, mesh["tp"], plan, src_data_rank=None)
-        model.loss_function = _loss
-        self._shards = {p: _local(p).detach() for p in reversed(list(model.parameters()))}
+        model.loss_function = parallel_loss
+        self._shards = {p: local(p).detach() for p in reversed(list(model.parameters()))}
         self.optimizer = torch.optim.AdamW(self._shards.values(), lr=LR)
         self._buckets: list[list[Tensor]] = [[]]
         for parameter in self._shards:
@@ -60,7 +60,7 @@ class DTensorLoop:
             with tensor_parallel.loss_parallel():
                 loss = self.model(**batch).loss / len(batches)
                 loss.backward()
-            total += _local(loss.detach())
+            total += local(loss.detach())
         for work in self._works:
             work.wait()
         clip((shard.grad for shard in self._shards.values()), self._row)
@@ -74,7 +74,7 @@ class DTensorLoop:
         gradient = parameter.grad
         if isinstance(gradient, DTensor) and gradient.placements != parameter.placements:
             gradient = gradient.redistribute(placements=parameter.placements)  # the embedding's
-        torch.div(_local(gradient), self._column.size(), out=self._shards[parameter].grad)
+        torch.div(local(gradient), self._column.size(), out=self._shards[parameter].grad)
         self._ready.add(parameter)
         turn = len(self._works)
         while turn < len(self._buckets) and self._ready.issuperset(self._buckets[turn]):
@@ -82,9 +82,9 @@ class DTensorLoop:
             self._works.append(dist.all_reduce(flat, group=self._column, async_op=True))
 
 
-def _loss(logits: Tensor, labels: Tensor) -> Tensor:
+def parallel_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=-100).flatten())
 
 
-def _local(tensor: Tensor) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.harness.workload import CLIP, LR, Batch
@@ -129,6 +130,20 @@ class StaticLoop:
         self.optimizer.step()
         self.optimizer.zero_grad()
         return total.item()
+
+
+class ZeroLoop(StaticLoop):
+    """The same, with torch's ZeRO-1 over each column."""
+
+    def __init__(self, model: Llama, tp: int) -> None:
+        super().__init__(model, tp)
+        self.optimizer = ZeroRedundancyOptimizer(
+            model.parameters(),
+            torch.optim.AdamW,
+            process_group=self.model.process_group,
+            parameters_as_bucket_view=True,
+            lr=LR,
+        )
 
 
 def groups(tp: int) -> tuple[Any, Any]:

@@ -34,8 +34,7 @@ class Generation:
         self._mesh = mesh
         self._holdings, self._layout = holdings, layout
         active = worker in layout.seats
-        groups = Membership(model.geometry, layout, record.moves, worker)
-        self._firsts = groups.firsts
+        groups = self._groups = Membership(model.geometry, layout, record.moves, worker)
         self.calls: dict[object, int] = {}  # how often each function of the script calls the model
         if active:
             self.seat, self.group = layout.seats[worker], layout.group_of(worker)
@@ -93,20 +92,19 @@ class Generation:
 
     def handovers(self) -> tuple[Handover | None, Handover | None]:
         """With the stage before, and with the one after."""
-        groups, stage = self._layout.replicas[self.seat.replica].groups, self.seat.stage
 
-        def beside(other: int) -> Handover | None:
-            if not 0 <= other < len(groups):
+        def among(both: tuple[int, ...]) -> Handover | None:
+            if not both:
                 return None
-            both = groups[min(stage, other)].workers + groups[max(stage, other)].workers
             device, host = (self._mesh[GroupKey(lane, both)] for lane in ("tensor", "host"))
-            return Handover(device, host, self.tensor_group, groups[other].workers)
+            others = [worker for worker in both if worker not in self.group.workers]
+            return Handover(device, host, self.tensor_group, others)
 
-        return beside(stage - 1), beside(stage + 1)
+        return among(self._groups.before), among(self._groups.after)
 
     @property
     def firsts_group(self) -> Group | None:
-        return None if self._firsts is None else self._mesh[self._firsts]
+        return None if self._groups.firsts is None else self._mesh[self._groups.firsts]
 
     def close(self) -> None:
         if self._active:

@@ -317,6 +317,13 @@ class Job:
     def _watching_for_restores(self) -> Iterator[None]:
         """Around a call between steps, in which the job may go back to a saved state."""
         self._note_changes()
+        dealt = any(group.keeps is not None for group in self._member.record.layout.groups)
+        if self._altered and dealt and self._runtime.state.holdings.stale:
+            raise UsageError(
+                "The script left the loop early and then changed the weights, but with "
+                "layout.state_copies not every replica had the last step's yet. Call job.evaluate "
+                "or job.full_state_dict before the change."
+            )
         with torch.inference_mode(False):  # a reshard makes tensors that later steps update
             yield
         if self._left_with is not None:

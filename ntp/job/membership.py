@@ -1,7 +1,6 @@
 """The groups that a worker belongs to under a layout. It is computed without communicating."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from ntp.comm.group import GroupKey
 from ntp.layout.layout import Layout, Move
@@ -30,9 +29,11 @@ class Membership:
             self.sync = [SyncGroups.of(geometry, layout, worker, span) for span in spans]
             self.keys.update(*(groups.keys for groups in self.sync))
             self.keys.add(GroupKey("host", replica.workers))
-            own = replica.groups[stage].workers
-            pairs = (a.workers + b.workers for a, b in pairwise(replica.groups))
-            for peers in (own, *(pair for pair in pairs if worker in pair)):
+            own, groups = replica.groups[stage].workers, replica.groups
+            # The members of the hand-overs' groups, with the stage before and the one after.
+            self.before = groups[stage - 1].workers + own if stage else ()
+            self.after = own + groups[stage + 1].workers if groups[stage + 1 :] else ()
+            for peers in filter(None, (own, self.before, self.after)):
                 self.keys |= {GroupKey("tensor", peers), GroupKey("host", peers)}
 
 

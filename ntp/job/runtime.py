@@ -34,6 +34,7 @@ from ntp.job.saving import Saver
 from ntp.job.state import TrainingState
 from ntp.job.stopwatch import Stopwatch
 from ntp.layout.memory import Activations
+from ntp.layout.units import WEIGHTS
 from ntp.state.live.holdings import Holdings
 from ntp.state.live.optimizer import ShardedOptimizer
 
@@ -105,6 +106,7 @@ class Runtime:
             count_flops(holdings.model),
             first and saver.save_as_built(),
             optimizer.settings_digest,
+            holdings.item_bytes((WEIGHTS,)),
         )
         self.member.enrol(self.state, ready)
 

@@ -13,6 +13,7 @@ from ntp.layout.units import Space
 from ntp.parallel.plans.families import from_transformers
 
 STARTING_WEIGHTS = "the model that training began from"
+STARTING_NAME = f"{STARTING_WEIGHTS}, by its name"
 _BOOKKEEPING = re.compile(
     r"^_|name|version|^output_(att|hid)|return_dict|use_cache|architectures|dtype|quantiz|implementation"
     r"|label2id|problem_type|training|chunk_size|inference_mode|checkpointing"

@@ -16,7 +16,7 @@ from ntp import private
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
 from ntp.layout.units import REPLICATED, Geometry, Share, Span
-from ntp.parallel.identity import STARTING_WEIGHTS, identify_model
+from ntp.parallel.identity import STARTING_NAME, STARTING_WEIGHTS, identify_model
 from ntp.parallel.layers.blocks import ShardedAttention, ShardedMLP
 from ntp.parallel.layers.experts import ShardedExperts
 from ntp.parallel.layers.items import counter_for
@@ -134,23 +134,23 @@ class ShardedModel:
             if hasattr(type(module), "save_pretrained"):
                 _guard_saving(module)
         self.resized(share)
-        by_name = ", by its name" * (self.spans.stages > 1)
-        self.options[STARTING_WEIGHTS + by_name] = self._describe_weights()
+        self.options |= self._describe_weights()
 
     def _modules_of(self, kind: Any) -> list[nn.Module]:
         return [block.module for block in self._blocks if isinstance(block, kind)]
 
-    def _describe_weights(self) -> str:
-        """Their source, and a checksum of the ones that every worker has whole."""
+    def _describe_weights(self) -> dict[str, str]:
+        """Their source, and with one stage a checksum of the ones that every worker has whole."""
         named = getattr(getattr(self.root, "config", None), "name_or_path", None)
         source, digest = str(self.origin or named or ""), 0
+        source = os.path.abspath(source) if os.path.isdir(source) else source
+        if self.spans.stages > 1:
+            return {STARTING_NAME: source}
         for entry in self.parameters:
             if entry.placement.spaces == (REPLICATED,) and not entry.tensor.is_meta:
                 first = entry.tensor.detach().flatten()[:_SAMPLED_ELEMENTS]
                 digest = zlib.crc32(repr(first.tolist()).encode(), digest)
-        return (
-            f"{os.path.abspath(source) if os.path.isdir(source) else source} ({digest:08x})".strip()
-        )
+        return {STARTING_NAME: source, STARTING_WEIGHTS: f"{source} ({digest:08x})".strip()}
 
     def state_dict(self) -> dict[str, Any]:
         """The module's, of its very tensors, and under the names that it has without wrappers."""

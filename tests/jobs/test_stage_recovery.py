@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from ntp.cli import operate
+from ntp.control.protocol.messages import Preempted
 from ntp.state.storage.export import export
 from tests.support import clock, nccl_rules
 from tests.support.launching import fault, inject, restores, shape, wait_until
@@ -108,6 +109,18 @@ def test_a_drain():
 
     run = staged(steps=4, after_step=drain).check(*shape(2, 2, 2), faults=0)
     assert run.stage_degrees[-1] == ((2, 2), (2, 1))
+
+
+def test_a_preempted_job_saves_and_resumes():
+    def preempt(job, step):
+        if job.worker == 3 and step.index == 0:
+            job._runtime.client.send(Preempted("a notice"))
+            wait_until(lambda: job._runtime.client.record.state != "run", "the pause")
+
+    run = staged(steps=4, after_step=preempt).run(*shape(2, 1, 2))
+    saved = run.events("checkpoint")[-1]["step"]
+    assert run.code == 75 and saved == len(run.events("step")) < 4
+    assert staged(steps=4).check(*shape(2, 1, 2), faults=0).events("resume")[0]["step"] == saved
 
 
 def test_a_checkpoint_loads_at_any_count_of_stages(tmp_path):

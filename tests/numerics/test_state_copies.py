@@ -5,12 +5,14 @@ import random
 from collections import Counter, defaultdict
 
 import pytest
+import torch
 
+from ntp.cli import operate
 from ntp.config.settings import STEP_PHASES
 from ntp.layout import ranges
-from tests.support import order
-from tests.support.launching import inject, restores, shape
-from tests.support.parity import Case, llama
+from tests.support import families, nccl_rules, order
+from tests.support.launching import inject, launch, restores, shape, wait_until
+from tests.support.parity import Case, llama, own, tokens
 
 soak = pytest.mark.soak
 SMALL_PIECES = ["sync.bucket_bytes=500", "reshard.chunk_bytes=1500", "layout.min_tp=1"]
@@ -70,3 +72,107 @@ def test_seeded_layouts_and_kills(seed):
     assert run.code == 0 and run.events("fault") and not run.events("corruption"), run.output
     case.compare(run)
     order.assert_one_order()
+
+
+@soak
+def test_a_second_kill_before_the_copy_is_rebuilt_under_nccl_rules():
+    """Replica 0 goes, and its state's other keepers are all that is left of it."""
+    case = Case(llama(4, 2, layers=2), steps=3, global_batch=4, micro_batch=1)
+    faults = inject((0, 1, "optimizer"), (1, 2, "transfer"))
+    settings = [*shape(3, 2), TWO, *UNSAVED, *nccl_rules.STRICT, faults]
+    run = case.check(*settings, faults=2, setup=nccl_rules.install)
+    assert run.degrees[-1] == (0, 2, 2) and not restores(run)
+    nccl_rules.assert_obeyed()
+
+
+@soak
+def test_every_keeper_lacks_the_same_column():
+    case = Case(llama(6, 2, layers=2), steps=3, micro_batch=1)
+    faults = inject((1, 0, "optimizer"), (4, 1, "optimizer"), (7, 1, "optimizer"))
+    run = case.run(*SMALL_PIECES, *shape(3, 3), TWO, "snapshot.every=1", "audit.every=1", faults)
+    case.compare(run.succeeded(3))
+    assert run.degrees[-1] == (2, 2, 2)
+
+
+def test_one_copy_is_lost_to_a_snapshot_and_checkpoints_load_under_any_setting():
+    one = [*shape(2, 1), "layout.state_copies=1", "snapshot.every=1", inject((1, 1, "backward"))]
+    for steps, settings in enumerate([one, [*shape(3, 1), TWO], shape(1, 2)], 2):
+        case = Case(llama(layers=2), steps=steps)
+        run = case.run(*settings, "checkpoint.every=9").succeeded(1)
+    assert [kind for kind, _ in restores(run)] == ["snapshot", "checkpoint", "checkpoint"]
+    case.compare(run)
+
+
+@soak
+def test_a_drain_hands_over_the_only_copy():
+    def drain(job, step):
+        if job.worker == 0 and step.index == 0:
+            operate.request(job.run_dir, 2, drain=True)
+            wait_until(lambda: job._runtime.client.record.state != "run", "the pause")
+
+    case = Case(llama(layers=2), steps=4, micro_batch=1, after_step=drain)
+    run = checked(case, *shape(3, 1), "layout.state_copies=1", *UNSAVED, faults=0)
+    assert run.degrees[-1] == (1, 1, 0) and copies(run, 3) == {1}
+
+
+@soak
+def test_lora_and_a_thawed_layer_through_a_kill():
+    def build():
+        return families.randomized(families.with_lora(base(), ["q_proj", "down_proj"]))
+
+    def thaw(model, index):
+        for name, parameter in model.named_parameters():
+            if "layers.1.mlp.up_proj" in name:
+                parameter.requires_grad_(index in (1, 2))
+
+    base = families.builder("llama", num_hidden_layers=2)
+    case = Case(build, steps=5, micro_batch=1, before_step=thaw)
+    checked(case, *shape(3, 2), TWO, *UNSAVED, inject((3, 3, "refresh")), faults=1)
+
+
+def test_bf16_has_the_bits_of_all_copies_and_an_evaluation_waits_for_the_weights():
+    """Two replicas add in the same order either way."""
+
+    def evaluate(job, step):
+        value = job.evaluate(lambda batch: own.model(**batch).loss, tokens(4), micro_batch=2)
+        (job.run_dir / f"value-{step.index}-{job.worker}").write_text(repr(value))
+
+    build = llama(layers=2, dtype=torch.bfloat16)
+    case = Case(build, steps=2, clip=None, after_step=evaluate)
+    runs = [
+        case.run(*shape(2, 1), f"layout.state_copies={n}", name=f"run-{n}").succeeded()
+        for n in (1, 2)
+    ]
+    one, two = (torch.load(run.dir / "weights.pt") for run in runs)
+    torch.testing.assert_close(one, two, rtol=0, atol=0)
+    one, two = ([path.read_text() for path in sorted(run.dir.glob("value-*"))] for run in runs)
+    assert one == two and len(set(one)) == 2
+
+
+def test_the_audit_compares_the_two_copies_of_the_state():
+    def flip(job, step):
+        if job.worker == 0 and step.index == 0 and not (job.run_dir / "flipped").exists():
+            holdings = job._runtime.state.holdings
+            kept = (x for x in holdings.states() if x.key and x.entry.placement.segments)
+            next(filter(torch.numel, map(holdings.tensor, kept))).view(-1)[0] += 1
+            (job.run_dir / "flipped").touch()
+
+    case = Case(llama(layers=2), steps=3, after_step=flip)
+    run = case.check(*shape(3, 1), TWO, "audit.every=1", "snapshot.every=1", faults=0)
+    ((first, _),) = [event["suspects"] for event in run.events("corruption")]
+    assert first == 0 and restores(run)
+
+
+def test_stale_weights_cannot_be_used_unnoticed():
+    def train(job):
+        model = job.parallelize(llama(layers=2)())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in job.steps(tokens(), optimizer, count=9, global_batch=2, micro_batch=1):
+            with step:
+                step.run(lambda batch: model(**batch).loss)
+            break
+        assert any(parameter.isnan().any() for parameter in model.parameters())
+        model.lm_head.weight.data.mul_(2)
+        job.full_state_dict()
+
+    launch(train, *shape(2, 1), "layout.state_copies=1").refused("not every replica had")

@@ -17,6 +17,7 @@ CASES = {
     "no return": Case(llama(6, 2), steps=3, **SMALL),
     "wide": Case(llama(6, 2, channels=1000), steps=4, **SMALL),
     "stages": Case(llama(6, 2, layers=2), steps=4, regrown_by=(3,), global_batch=4, micro_batch=1),
+    "blocks": Case(llama(6, 2, layers=2), steps=4, regrown_by=(3,), **SMALL),
     "bf16": Case(llama(6, 2, head_dim=16, dtype=torch.bfloat16), steps=5, regrown_by=(4,), **SMALL),
 }
 

@@ -102,6 +102,14 @@ def test_two_stages_through_two_kills_and_a_return(train, name, kills):
     CASES[name].compare(run)
 
 
+def test_two_copies_of_the_state_through_two_kills_and_a_return(train):
+    kills = inject((1, 1, "refresh"), (4, 2, "optimizer"))
+    settings = ["layout.state_copies=2", "snapshot.every=0", "audit.every=1", kills]
+    run = train("blocks", *shape(3, 2), *settings, faults=2)
+    assert run.degrees[-1] == (2, 2, 2) and not any(e["restored"] for e in run.events("layout"))
+    CASES["blocks"].compare(run)
+
+
 def test_a_frozen_worker_is_evicted(train):
     freeze = {"kind": "freeze", "worker": 2, "step": 1, "phase": "backward"}
     run = train("no return", *shape(2, 2), inject(freeze), "recovery.hang_timeout_s=15", faults=1)

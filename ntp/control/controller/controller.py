@@ -234,8 +234,9 @@ class Controller:
         elif not record.saves_only or record.restore or record.layout != self.record.layout:
             reason = diagnosis.reason(record, self._reports.distinct(), self._tuner.reason)
             behind = len(self._reports.behind(progress.votes) & roster.active)
+            weighed = sizes, self._first.weight_bytes if self._first else ()
             self._actions.append(
-                layout_line(planner.geometry, record, reason, self._commits.next, behind, sizes)
+                layout_line(planner.geometry, record, reason, self._commits.next, behind, *weighed)
             )
             if not (record.regroup or record.saves_only):
                 self._actions += self._tuner.begin(planner, record.layout)

@@ -1,15 +1,15 @@
 """What the controller logs of steps and layouts."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Log
 from ntp.layout.grid import Grid
-from ntp.layout.layout import Layout
-from ntp.layout.units import Geometry
+from ntp.layout.layout import Layout, Move
+from ntp.layout.units import WEIGHTS, Geometry
 
 Sizes = set[tuple[int, ...]]  # workers' `item_bytes`; each knows only its own stage's in full
 
@@ -81,19 +81,26 @@ def layout_line(
     logged_steps: int,
     rolled_forward: int,
     sizes: Sizes,
+    weight_bytes: Sequence[int],
 ) -> Log:
     """The `layout` event."""
     item_bytes = list(map(max, zip(*filter(None, sizes), strict=True)))
     moves = record.moves if item_bytes and not record.regroup else ()
     progress = record.progress
+
+    def size(move: Move) -> int:
+        whole = item_bytes[move.space]
+        if len(move.parts) == 1:
+            weights = weight_bytes[move.space]
+            whole = weights if WEIGHTS in move.parts else whole - weights
+        return geometry.item_count(move.space, move.units) * whole
+
     fields = {
         "generation": record.generation,
         "degrees": record.layout.degrees,
         "stage_degrees": record.layout.stage_degrees,
         "reason": reason,
-        "moved_bytes": sum(
-            geometry.item_count(x.space, x.units) * item_bytes[x.space] for x in moves
-        ),
+        "moved_bytes": sum(map(size, moves)),
         "lost_steps": max(0, logged_steps - progress.step),
         "restored": record.restore and record.restore.kind,
         "step": progress.step,

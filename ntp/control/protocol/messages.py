@@ -155,6 +155,7 @@ class Ready(FromWorker):
     flops: tuple[float, ...] = ()  # for a token, and for each position of its sequence
     snapshot: bool = False  # it has taken `AS_BUILT`
     settings: int = 0  # a digest of its optimizer's and its scheduler's
+    weight_bytes: tuple[int, ...] = ()  # the weights' part of `item_bytes`
 
 
 @dataclass(frozen=True)

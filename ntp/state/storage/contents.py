@@ -10,7 +10,7 @@ from ntp.errors import UsageError
 from ntp.layout import ranges
 from ntp.layout.layout import Layout
 from ntp.layout.units import Geometry, Holding
-from ntp.parallel.identity import STARTING_WEIGHTS
+from ntp.parallel.identity import STARTING_NAME, STARTING_WEIGHTS
 from ntp.parallel.plans.placement import Cut, Placement
 from ntp.state.checksum import raw
 from ntp.state.live.holdings import Holdings, StateTensor, is_frozen
@@ -107,10 +107,11 @@ def _place(placement: Placement, cut: Cut) -> tuple[int | None, Runs]:
 
 def _differences(saved: dict[str, str], ours: dict[str, str]) -> list[Difference]:
     """What only one side states is left out: another release of a library may have more."""
+    implied = STARTING_NAME if STARTING_WEIGHTS in saved.keys() & ours.keys() else None
     return [
         Difference(name, old, ours[name], "checkpoint" if STARTING_WEIGHTS in name else "script")
         for name, old in saved.items()
-        if ours.get(name, old) != old
+        if ours.get(name, old) != old and name != implied
     ]
 
 
