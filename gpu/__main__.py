@@ -15,7 +15,8 @@ from tests.support.launching import ROOT
 from tests.support.strict_device import NAME as STAND_IN
 
 LIMIT_S = 440  # which leaves the imports and the installation room in eight minutes
-_BENCHMARKS = {"nvml": 30, "mlp": 60, "regrouping": 150, "steps": LIMIT_S}  # with their limits
+# With their limits, in seconds.
+_BENCHMARKS = {"nvml": 30, "mlp": 60, "issue": 60, "regrouping": 150, "steps": 240, "mfu": LIMIT_S}
 _DESCRIBE = """
 import json, torch
 cards = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]

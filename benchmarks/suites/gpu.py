@@ -22,7 +22,7 @@ from torch.utils.data import default_collate
 
 import ntp
 from benchmarks.harness.common import Figure, estimate, note, notes, ratio
-from benchmarks.suites import regrouping
+from benchmarks.suites import gpu_speed, regrouping
 from ntp.hardware.health import sample
 from ntp.hardware.identity import nvml_gpus
 from ntp.layout.balance import balance
@@ -130,7 +130,14 @@ def mlp(device: str, folder: Path) -> Iterator[Figure]:
         yield _uneven_mlp(name, *sizes, _real(device))
 
 
-PARTS = {"steps": steps, "regrouping": regroup, "nvml": nvml, "mlp": mlp}
+PARTS = {
+    "steps": steps,
+    "mfu": gpu_speed.mfu,
+    "issue": gpu_speed.issue,
+    "regrouping": regroup,
+    "nvml": nvml,
+    "mlp": mlp,
+}
 
 
 def measure(folder: Path) -> Iterator[Figure | str]:
