@@ -74,7 +74,7 @@ def _loopback_bytes() -> int:
 
 
 def step(folder: Path) -> Iterator[Figure | str]:
-    load = Workload(LARGE, replicas=4, tp=2, global_batch=16)
+    load = Workload(LARGE, replicas=4, tp=2, micro_batch=2)
     peers = {ZERO: lambda model, load: ZeroLoop(model, load.tp), FSDP: FsdpLoop}
     result = race(load, 2, folder, peers, [TWO])
     yield f"4 x 2, {result}"

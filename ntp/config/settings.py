@@ -108,6 +108,7 @@ class LoaderConfig:
 @dataclass
 class SyncConfig:
     bucket_bytes: int = positive(25 << 20)
+    bf16: bool = False
 
 
 @dataclass

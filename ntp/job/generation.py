@@ -38,7 +38,7 @@ class Generation:
         self.calls: dict[object, int] = {}  # how often each function of the script calls the model
         if active:
             self.seat, self.group = layout.seats[worker], layout.group_of(worker)
-            self.sync = GradientSync(model, layout, groups.sync, mesh, config.sync.bucket_bytes)
+            self.sync = GradientSync(model, layout, groups.sync, mesh, config.sync)
             on_block = functools.partial(injector.reach, "refresh")
             self.refresh = Refresh(model, layout, groups.sync[0], mesh, on_block)
             self.refresh.begin(holdings.stale)

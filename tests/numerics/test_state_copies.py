@@ -3,6 +3,7 @@
 import pickle
 import random
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -176,3 +177,13 @@ def test_stale_weights_cannot_be_used_unnoticed():
         job.full_state_dict()
 
     launch(train, *shape(2, 1), "layout.state_copies=1").refused("not every replica had")
+
+
+@pytest.mark.parametrize("settings", [[TWO], pytest.param([], marks=soak)], ids=["two", "all"])
+def test_gradients_summed_in_bf16_leave_all_copies_alike(settings):
+    case = Case(llama(4, 1), steps=2, optimize=lambda m: (torch.optim.SGD(m.parameters()), None))
+    more = ["sync.bf16=true", "audit.every=1", inject((1, 0, "optimizer"))]
+    run = case.run(*SMALL_PIECES, *shape(3, 2), *settings, *more).succeeded(1)
+    with pytest.raises(AssertionError, match="grad_norm at step 0"):
+        case.compare(run)
+    replace(case, tolerance=2**-7).compare(run)  # bf16's own precision

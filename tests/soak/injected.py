@@ -1,4 +1,4 @@
-"""Hundreds of injected faults in one job: `python -m tests.soak.injected [SEED [STAGES]]`."""
+"""Hundreds of faults in one job: `python -m tests.soak.injected [SEED [STAGES [STATE_COPIES]]]`."""
 
 import contextlib
 import json
@@ -24,6 +24,7 @@ RATES = {
     ("kill", "forward"): 0.03,
     ("kill", "backward"): 0.03,
     ("kill", "handover"): 0.02,
+    ("kill", "refresh"): 0.02,
     ("kill", "sync"): 0.02,
     ("kill", "vote"): 0.03,
     ("kill", "optimizer"): 0.02,
@@ -72,17 +73,20 @@ def train(job):
         torch.save(weights, job.run_dir / "weights.pt")
 
 
-def main(seed=0, stages=1):
+def main(seed=0, stages=1, state_copies=None):
     folder = Path(tempfile.mkdtemp(prefix="ntp-soak-"))
     faults = [
         {"kind": kind, "phase": phase, "rate": rate, "delay_s": 0.2}
         for (kind, phase), rate in RATES.items()
-        if phase != "handover" or stages > 1
+        if (phase != "handover" or stages > 1) and (phase != "refresh" or state_copies)
     ]
     recovery = ["rejoin_after_s=0.2", "stable_after_s=0", "hang_timeout_s=3", "max_attempts=20"]
     settings = [f"run.dir={folder}", f"run.seed={seed}", "run.device=cpu", "checkpoint.every=25"]
     settings.append("layout.spares=1")
-    settings += shape(2, 4 - stages, stages)
+    if state_copies:
+        settings += [*shape(state_copies + 1, 2, stages), f"layout.state_copies={state_copies}"]
+    else:
+        settings += shape(2, 4 - stages, stages)
     ntp.run(train, [*settings, inject(*faults), *(f"recovery.{s}" for s in recovery)])
 
     run = Run(0, "", folder)

@@ -81,8 +81,10 @@ class Bucket:
         column: Group,
         exchanges: Sequence[tuple[Exchange, Group]],
         keepers: Keepers,
+        bf16: bool,
     ) -> None:
-        self.kept, self._takers = keepers.own, keepers.takers
+        """With `bf16`, the column sums a rounded copy."""
+        self.kept, self._takers, self._bf16 = keepers.own, keepers.takers, bf16
         self.gradients = [Gradient(entry, entry.placement.cut(share)) for entry in entries]
         self._column, worker = column, column.members[column.rank]
         self._pending: list[Pending] = []
@@ -170,17 +172,20 @@ class Bucket:
             if self._appointed:
                 self._counted.append(torch.linalg.vector_norm(self._appointed_sums))
         self._reduction = Pending(self._column, None)
+        self._summed = self._owned.bfloat16() if self._bf16 else self._owned
         if self._owned.numel() and self._takers:
-            self._reduction = self._column.reduce(self._owned, self._takers[0])
+            self._reduction = self._column.reduce(self._summed, self._takers[0])
         elif self._owned.numel():
-            self._reduction = self._column.all_reduce(self._owned)
+            self._reduction = self._column.all_reduce(self._summed)
 
     def answer(self) -> None:
         self._wait()  # the outbox is about to be written to
         for taker in self._takers[1:] if self._owned.numel() else ():
             self._pass_on(self._takers[0], taker)
-        if self._replies:
+        if self._replies or self._bf16:
             self._reduction.wait()
+        if self._bf16:
+            self._summed = self._owned.copy_(self._summed)
         for totals, replies in self._replies:
             private.foreach_copy_(replies, totals)
         self._pending = [
@@ -198,7 +203,7 @@ class Bucket:
             self._reduction.wait()
         else:
             self._passed.append(self._reduction)
-        inbox, outbox = (self._owned[: sum(sizes)] for sizes in (taken, sent))
+        inbox, outbox = (self._summed[: sum(sizes)] for sizes in (taken, sent))
         self._reduction = column.all_to_all(inbox, outbox, taken, sent)
 
     def finish(self) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ntp.comm.group import GroupKey
 from ntp.comm.mesh import Mesh
+from ntp.config.settings import SyncConfig
 from ntp.hardware.streams import side_stream
 from ntp.layout.layout import Layout
 from ntp.layout.routes import Exchange, exchanges, routed_spaces
@@ -51,10 +52,16 @@ class SyncGroups:
 
 class Rounds:
     def __init__(
-        self, model: ShardedModel, layout: Layout, groups: SyncGroups, mesh: Mesh, bucket_bytes: int
+        self,
+        model: ShardedModel,
+        layout: Layout,
+        groups: SyncGroups,
+        mesh: Mesh,
+        config: SyncConfig,
     ) -> None:
         self._model, self._groups, self._mesh = model, groups, mesh
-        self._bucket_bytes, self._stream = bucket_bytes, side_stream(model.device, "sync")
+        self._bucket_bytes, self._bf16 = config.bucket_bytes, config.bf16
+        self._stream = side_stream(model.device, "sync")
         self._routed_spaces = routed_spaces(model.geometry, layout, groups.span)
         self._owned = model.geometry.owned[layout.seats[mesh.worker].column]
         self._first = layout.group_of(mesh.worker).workers[0] == mesh.worker
@@ -77,8 +84,8 @@ class Rounds:
                 [(x, self._mesh[k]) for x, k in groups.exchanges],
             )
             dtype, share = gradient_dtype(entries[0].tensor), self._model.share
-            keepers = self._keepers_of(entries[0])
-            self.buckets.append(Bucket(entries, dtype, share, self._owned, column, legs, keepers))
+            options = self._keepers_of(entries[0]), self._bf16 and column.size > 1
+            self.buckets.append(Bucket(entries, dtype, share, self._owned, column, legs, *options))
             sharded = [entry for entry in entries if entry.placement.segments]
             self._regions.append({region for entry in sharded for region in entry.regions})
             spaces = {space for entry in entries for space in entry.placement.spaces}
@@ -104,7 +111,7 @@ class Rounds:
             if not self._bound:  # this late, since a transfer's buffers are gone by now
                 self._bind_scratch()
             for age, issue in ((3, Bucket.finish), (2, Bucket.answer), (1, Bucket.reduce)):
-                # One with no strays was reduced at once, and may have its sums to pass on.
+                # One with no strays was reduced at once, and may have sums to pass on or widen.
                 if 0 <= turn - age < count and (self._routed[turn - age] or age == 2):
                     issue(self.buckets[turn - age])
             if turn < count:

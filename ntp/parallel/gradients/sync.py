@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ntp import private
 from ntp.comm.mesh import Mesh
+from ntp.config.settings import SyncConfig
 from ntp.errors import UsageError
 from ntp.hardware.streams import side_stream
 from ntp.layout.layout import Layout
@@ -33,10 +34,10 @@ class GradientSync:
         layout: Layout,
         groups: Sequence[SyncGroups],
         mesh: Mesh,
-        bucket_bytes: int,
+        config: SyncConfig,
     ) -> None:
         self._model = model
-        self._rounds = [Rounds(model, layout, one, mesh, bucket_bytes) for one in groups]
+        self._rounds = [Rounds(model, layout, one, mesh, config) for one in groups]
         self.void: Tensor | None = None  # if true, the present backward pass adds nothing
         self._stream = side_stream(model.device, "sync")
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
