@@ -48,6 +48,7 @@ def add_parser(commands: Any) -> None:
     add("--checkpointing", action="store_true", help="recompute each layer's activations")
     adapters = "train only adapters on the layers' projections, of rank 16 unless one is given"
     add("--lora", type=int, nargs="?", const=16, metavar="RANK", help=adapters)
+    add("--state-copies", type=int, metavar="N", help="of the optimizer state; default: all")
     add("--local-batch", type=int, metavar="N", help="samples a replica; default: 8 micro-batches")
     add("--batch-policy", choices=("keep", "shrink"), default="keep", help=USUAL)
     power = f"the most that a boosted domain may draw; {USUAL}"
@@ -66,7 +67,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     work, power = _workload(arguments), arguments.power
     facts = {"model": arguments.model, "dtype": work.dtype, "power": power}
     facts |= {key: getattr(work, key) for key in ("seq_len", "micro_batch", "checkpointing")}
-    facts |= {"lora": work.model.lora}
+    facts |= {"lora": work.model.lora, "state_copies": work.state_copies}
     if arguments.gpus is not None:
         return _search(arguments, work, facts)
     tp, stages = arguments.tp or work.gpu.domain, arguments.stages or 1
@@ -80,7 +81,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(result))
         # Programs that ask about one stage's weights and state alone may rely on the exit status.
-        if arguments.stages or work.seq_len or work.model.lora:
+        if arguments.stages or work.seq_len or work.model.lora or work.state_copies:
             return None
     if result["healthy_bytes"] > result["limit_bytes"]:
         raise UsageError(f"{too_large(work, config, result['healthy_bytes'])} {result['advice']}")
@@ -107,6 +108,7 @@ def _workload(arguments: argparse.Namespace) -> "Workload":
     within("--local-batch", arguments.local_batch, 1, 1 << 16)
     within("--micro-batch", arguments.micro_batch, 1, 1 << 16)
     within("--lora", arguments.lora, 1, 1 << 12)
+    within("--state-copies", arguments.state_copies, 1, _MAX_WORKERS)
     within("--power", arguments.power, 1, 10)
     work = Workload(
         replace(find_model(arguments.model), lora=arguments.lora or 0),
@@ -116,6 +118,7 @@ def _workload(arguments: argparse.Namespace) -> "Workload":
         arguments.seq_len,
         arguments.micro_batch,
         arguments.checkpointing,
+        state_copies=arguments.state_copies,
     )
     check_shape(work, arguments.tp or 1, arguments.stages or 1)
     return work
@@ -139,6 +142,7 @@ def _search(arguments: argparse.Namespace, work: "Workload", facts: dict[str, An
     for layout in layouts:
         flags = "--replicas {replicas} --stages {stages} --tp {tp}".format_map(layout)
         flags += " --checkpointing" * layout["checkpointing"]
+        flags += f" --state-copies {layout['state_copies']}" * bool(layout["state_copies"])
         rows.append([flags, _bytes(layout["need_bytes"]), f"{layout['speed']:.0%}"])
     title = (
         f"The fastest layouts that fit one GPU short, with {RESERVE:.0%} of the memory to spare:"

@@ -3,13 +3,13 @@
 Layout -> a Replica for each copy of the model -> a StageGroup for each stage -> workers
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from ntp.layout.grid import Seat, seats_of_group
 from ntp.layout.ranges import Ranges
-from ntp.layout.units import PARTS, Geometry, Holding, Share, Span
+from ntp.layout.units import PARTS, WEIGHTS, Geometry, Holding, Share, Span
 
 
 @dataclass(frozen=True)
@@ -168,3 +168,13 @@ class Move:
     space: int
     units: Ranges
     parts: tuple[str, ...] = PARTS  # of their state
+
+    def size(
+        self, geometry: Geometry, item_bytes: Sequence[int], weight_bytes: Sequence[int]
+    ) -> int:
+        """In bytes, given each space's for one item: of all parts, and of the weights alone."""
+        each = item_bytes[self.space]
+        if self.parts != PARTS:
+            weights = weight_bytes[self.space]
+            each = weights if WEIGHTS in self.parts else each - weights
+        return geometry.item_count(self.space, self.units) * each

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from operator import mul
 
-from ntp.layout.units import Geometry, Share
+from ntp.layout.units import Geometry, Holding, Share, without
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,12 @@ class Memory:
     transfer_bytes: int  # buffers that exist only during a reshard
     activations: tuple[Activations, ...] = ()  # by stage, once they are known
     state_bytes: tuple[int, ...] = ()  # the optimizer state's part of `item_bytes`
+
+    def of(self, geometry: Geometry, holding: Holding) -> int:
+        """The weights, gradients and optimizer state of a worker with that holding."""
+        others = without(holding.weights, holding.optimizer)
+        whole = geometry.measure(holding.weights, self.item_bytes)
+        return whole - geometry.measure(others, self.state_bytes)
 
     def grown(self, activations: tuple[Activations, ...]) -> "Memory":
         return replace(self, activations=largest(self.activations, activations))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from operator import sub
 
 from ntp.layout.cut import LOOKUP_COST, cut_layers, stage_work
 from ntp.layout.grid import Grid
@@ -103,7 +104,9 @@ class Model:
             + 2 * 4 * self.largest_tensor(geometry, stage.items[0])
             for stage in geometry.stages
         )
-        return Memory(int(limit_bytes), tuple(item_bytes), buffers)
+        moved, weights = (self.item_bytes(geometry.grid, dtype, what) for what in (MOVED, WEIGHT))
+        state_bytes = tuple(map(sub, moved, weights))
+        return Memory(int(limit_bytes), tuple(item_bytes), buffers, state_bytes=state_bytes)
 
     def largest_tensor(self, geometry: Geometry, counts: Sequence[int]) -> int:
         """Its elements, in a worker with those counts of each space's items."""

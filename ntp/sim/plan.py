@@ -14,10 +14,10 @@ from ntp.layout.layout import Layout, Move, Replica
 from ntp.layout.links import NETWORK, NVLINK
 from ntp.layout.planner import PARKED, Planner
 from ntp.layout.schedule import bubble
-from ntp.layout.units import Geometry, Holding, Share
+from ntp.layout.units import Holding
 from ntp.sim.models import MOVED, WEIGHT
 from ntp.sim.search import advice
-from ntp.sim.sizing import Workload, need_bytes, planner_for, survivors
+from ntp.sim.sizing import Workload, fullest_groups, need_bytes, planner_for, survivors
 
 _UNBOUNDED = 1e6
 
@@ -47,7 +47,7 @@ def plan(work: Workload, config: Config, lost: Collection[int]) -> dict[str, Any
     weights, state = (model.item_bytes(grid, work.dtype, what) for what in (WEIGHT, MOVED))
     received: dict[int, int] = defaultdict(int)
     for move in moves:
-        received[move.target] += _bytes(geometry, move, state)
+        received[move.target] += move.size(geometry, state, weights)
     asked, boosted = _boosts(planner, config, layout)
     any_power = replace(config.power, max_ratio=_UNBOUNDED, budget_ratio=_UNBOUNDED)
     needed, level = _boosts(planner, replace(config, power=any_power), layout)
@@ -69,9 +69,9 @@ def plan(work: Workload, config: Config, lost: Collection[int]) -> dict[str, Any
             "power_to_hide": max((needed.get(x.workers, 1.0) for x in groups), default=None),
             "power_requested": max((asked.get(x.workers, 1.0) for x in groups), default=None),
             "workers": [
-                _holder(planner, x.stage, w, x.share(geometry, w), received.get(w, 0))
+                _holder(planner, x.stage, w, holding, received.get(w, 0))
                 for x in groups
-                for w in x.workers
+                for w, holding in zip(x.workers, x.holdings(geometry), strict=True)
             ],
         }
 
@@ -99,15 +99,15 @@ def plan(work: Workload, config: Config, lost: Collection[int]) -> dict[str, Any
         "stage_degrees": layout.stage_degrees,
         "samples": [replica.samples for replica in layout.replicas],
         "columns": [
-            _holder(planner, index, column, home, 0)
-            for index, stage in enumerate(geometry.stages)
-            for column, home in enumerate(stage.home)
+            _holder(planner, group.stage, column, holding, 0)
+            for group in fullest_groups(planner, grid.replicas)
+            for column, holding in enumerate(group.holdings(geometry))
         ],
         "damaged": [damaged(i) for i, degree in enumerate(layout.degrees) if degree < grid.tp],
         "restored": restored,
         "moved_bytes": sum(received.values()),
-        "transfer_s": transfer_s(planner, gpu, moves, state),
-        "weights_s": transfer_s(planner, gpu, moves, weights),
+        "transfer_s": transfer_s(planner, gpu, moves, state, weights),
+        "weights_s": transfer_s(planner, gpu, moves, weights, weights),
         "throughput": {
             "drop": throughput(planner, whole),
             "ntp": throughput(planner),
@@ -118,7 +118,11 @@ def plan(work: Workload, config: Config, lost: Collection[int]) -> dict[str, Any
 
 
 def transfer_s(
-    planner: Planner, gpu: GpuType, moves: Sequence[Move], item_bytes: Sequence[int]
+    planner: Planner,
+    gpu: GpuType,
+    moves: Sequence[Move],
+    item_bytes: Sequence[int],
+    weight_bytes: Sequence[int] = (),
 ) -> float:
     """The time of the busiest port. Each GPU sends and receives at once, on both of its links."""
     inside = replace(NVLINK, bytes_per_s=gpu.nvlink_bytes_per_s)
@@ -126,7 +130,7 @@ def transfer_s(
     busy_s: dict[tuple[str, int, str], float] = defaultdict(float)
     for move in moves:
         link = inside if planner.links.between(move.source, move.target) is NVLINK else outside
-        seconds = link.seconds(_bytes(planner.geometry, move, item_bytes))
+        seconds = link.seconds(move.size(planner.geometry, item_bytes, weight_bytes))
         busy_s["out", move.source, link.name] += seconds
         busy_s["in", move.target, link.name] += seconds
     return max(busy_s.values(), default=0.0)
@@ -137,9 +141,9 @@ def _layout(planner: Planner, held: Mapping[int, Holding]) -> Layout:
 
 
 def _holder(
-    planner: Planner, stage: int, worker: int, share: Share, received_bytes: int
+    planner: Planner, stage: int, worker: int, holding: Holding, received_bytes: int
 ) -> dict[str, Any]:
-    geometry, memory = planner.geometry, planner.memory
+    geometry, memory, share = planner.geometry, planner.memory, holding.weights
     assert memory is not None
     activations = memory.activations[stage].of(geometry, share) if memory.activations else 0
     own = [(geometry.spaces[i], share[i]) for i in sorted(geometry.stages[stage].spaces)]
@@ -147,15 +151,11 @@ def _holder(
         "worker": worker,
         "stage": stage,
         "params": geometry.measure(share, [space.item_params for space in geometry.spaces]),
-        "memory_bytes": geometry.measure(share, memory.item_bytes) + activations,
+        "memory_bytes": memory.of(geometry, holding) + activations,
         "activation_bytes": activations,
         "received_bytes": received_bytes,
         "holds": {space.name: space.items(units) for space, units in own},
     }
-
-
-def _bytes(geometry: Geometry, move: Move, item_bytes: Sequence[int]) -> int:
-    return geometry.item_count(move.space, move.units) * item_bytes[move.space]
 
 
 def _boosts(

@@ -14,7 +14,7 @@ from ntp.config.settings import BatchConfig, Config, LayoutConfig
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
 from ntp.layout.samples import ReplicaTime
-from ntp.sim.models import DTYPES, KEPT, WEIGHT
+from ntp.sim.models import DTYPES, WEIGHT
 from ntp.sim.sizing import Workload, need_bytes, planner_for
 
 RESERVE = 0.05  # of a GPU's memory, for the CUDA context, NCCL and the allocator; assumed
@@ -27,6 +27,7 @@ _MOST_FOUND = 5
 class Candidate:
     grid: Grid
     checkpointing: bool
+    state_copies: int | None = None
 
 
 def search(
@@ -53,8 +54,14 @@ def search(
             f"No layout has just {gpus:,} GPUs: that must be replicas x stages x a degree of 2 or "
             f"more, such as {domain}. Change --gpus, or any --tp, --stages and --replicas."
         )
-    roomy = [grid for grid in grids if _may_fit(work, grid)]
-    candidates = [Candidate(grid, choice) for grid in roomy for choice in _checkpointing(work)]
+    candidates = [
+        Candidate(grid, choice, copies)
+        for grid in grids
+        for choice in _checkpointing(work)
+        for copies in dict.fromkeys([work.state_copies, work.state_copies or 2])
+        if _may_fit(replace(work, state_copies=copies), grid)
+        if copies == work.state_copies or grid.replicas > 2
+    ]
     speeds = {candidate: _speed(work, candidate) for candidate in candidates}
     found: dict[Grid, tuple[Candidate, int]] = {}
     for candidate in sorted(speeds, key=lambda candidate: -speeds[candidate]):
@@ -68,6 +75,7 @@ def search(
             "stages": grid.stages,
             "tp": grid.tp,
             "checkpointing": candidate.checkpointing,
+            "state_copies": candidate.state_copies,
             "need_bytes": need,
             "speed": speeds[candidate] / fastest,
         }
@@ -121,7 +129,8 @@ def shallowest(work: Workload, start: Grid, policy: str, short: int) -> list[Can
     grids = [replace(start, stages=n) for n in dict.fromkeys([start.stages, *doubled, deepest])]
     found: dict[Grid, Candidate] = {}
     for choice in _checkpointing(work):
-        candidates = (Candidate(grid, choice) for grid in grids if _may_fit(work, grid))
+        roomy = (grid for grid in grids if _may_fit(work, grid))
+        candidates = (Candidate(grid, choice, work.state_copies) for grid in roomy)
         if fitting := next((x for x in candidates if need_short(work, x, policy, short)), None):
             found.setdefault(fitting.grid, fitting)
     return list(found.values())
@@ -141,7 +150,9 @@ def _checkpointing(work: Workload) -> list[bool]:
 
 def _may_fit(work: Workload, grid: Grid) -> bool:
     """Whether an even split of the state would, which is far quicker to tell."""
-    state_bytes = work.model.params * DTYPES[work.dtype][WEIGHT if work.model.lora else KEPT]
+    weight, moved, kept = DTYPES[work.dtype]
+    spared = (moved - weight) * max(0, 1 - (work.state_copies or grid.replicas) / grid.replicas)
+    state_bytes = work.model.params * (weight if work.model.lora else kept - spared)
     return state_bytes <= work.gpu.memory_bytes * grid.tp * grid.stages
 
 
@@ -151,11 +162,12 @@ def need_short(work: Workload, candidate: Candidate, policy: str, short: int = 1
     # One replica that takes all the samples which any replica could be dealt.
     samples = work.local_batch * (grid.replicas if policy == "keep" else 1)
     work = replace(work, local_batch=samples, checkpointing=candidate.checkpointing)
+    work = replace(work, state_copies=candidate.state_copies)
     config = Config(layout=LayoutConfig(1, grid.tp, stages=grid.stages), batch=BatchConfig(policy))
     planner, need = planner_for(work, config), 0
     for columns in (range(0), range(short), range(grid.tp - short, grid.tp)):
         lost = [w for w, seat in enumerate(planner.geometry.grid.seats) if seat.column in columns]
-        need = max(need, need_bytes(planner, lost))
+        need = max(need, need_bytes(planner, lost, grid.replicas))
         if need > (1 - RESERVE) * work.gpu.memory_bytes:
             return None
     return need

@@ -10,6 +10,8 @@ from ntp.config.gpus import GpuType
 from ntp.config.settings import Config
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
+from ntp.layout.keepers import deal_state
+from ntp.layout.layout import Layout, Replica, StageGroup
 from ntp.layout.links import Links
 from ntp.layout.planner import Planner
 from ntp.layout.schedule import held_passes
@@ -29,6 +31,7 @@ class Workload:
     seq_len: int | None = None
     micro_batch: int = 1
     checkpointing: bool = False
+    state_copies: int | None = None
 
     @property
     def counted(self) -> str:
@@ -63,32 +66,62 @@ def planner_for(work: Workload, config: Config) -> Planner:
     domains = {worker: worker // used for worker in range(len(geometry.grid.seats))}
     links = Links(domains, {worker: f"domain {index}" for worker, index in domains.items()})
     rules = shape.lowest_degree, config.batch.policy, memory
-    return Planner(geometry, batch, *rules, links=links, micro_batch=work.micro_batch)
+    planner = Planner(geometry, batch, *rules, links=links, micro_batch=work.micro_batch)
+    return replace(planner, state_copies=work.state_copies)
 
 
 def survivors(planner: Planner, lost: Collection[int]) -> dict[int, Holding]:
     """What the other workers of a healthy job hold."""
     geometry, gone = planner.geometry, set(lost)
-    return {w: geometry.built_by(w) for w in range(len(geometry.grid.seats)) if w not in gone}
+    seats = dict(enumerate(geometry.grid.seats))
+    if planner.state_copies is None:
+        held = geometry.built_by_each(seats)
+    else:
+        held = replace(planner, memory=None).layout(seats, {}).holdings(geometry)
+    return {worker: held[worker] for worker in seats if worker not in gone}
 
 
-def need_bytes(planner: Planner, lost: Collection[int] = ()) -> int:
-    """The fullest worker's peak: healthy, and with those workers out and no group parked."""
+def fullest_groups(planner: Planner, replicas: int) -> list[StageGroup]:
+    """For each stage, the healthy group that keeps the most state among so many replicas."""
+    geometry, copies, found = planner.geometry, planner.state_copies, []
+    for index, stage in enumerate(geometry.stages):
+        group = StageGroup(
+            tuple(range(index * geometry.tp, (index + 1) * geometry.tp)), stage=index
+        )
+        if copies is not None and copies < replicas:
+            groups = [group] * min(replicas, copies * len(stage.blocks) + 1)
+            dealt = deal_state(geometry, groups, copies, {}, {})
+            group = max(dealt, key=lambda x: sum(map(stage.blocks.__getitem__, x.keeps or ())))
+        found.append(group)
+    return found
+
+
+def need_bytes(planner: Planner, lost: Collection[int] = (), replicas: int | None = None) -> int:
+    """The fullest worker's peak: healthy, and with those workers out and no group parked.
+
+    `replicas` share the optimizer state, if those are not the planner's.
+    """
     geometry, grid = planner.geometry, planner.geometry.grid
     damage: dict[tuple[int, int], set[int]] = defaultdict(set)
     for replica, stage, column in (grid.seats[worker] for worker in lost):
         damage[stage, replica].add(column)
     # The kinds of damage of each stage are laid out in turn, in a job of one replica.
     kinds: list[set[frozenset[int]]] = [set() for _ in range(grid.stages)]
+    gone_groups = [0] * grid.stages
     for (stage, _), columns in damage.items():
         if len(columns) < grid.tp:
             kinds[stage].add(frozenset(columns))
-    alone, peak = replace(planner, min_tp=1, memory=None), 0
+        else:
+            gone_groups[stage] += 1
+    fullest = fullest_groups(planner, (replicas or grid.replicas) - max(gone_groups))
+    before = Layout((Replica(tuple(fullest)),)).holdings(geometry)
+    alone, peak = replace(planner, min_tp=1, memory=None, state_copies=None), 0
     first = list(enumerate(grid.seats[: grid.stages * grid.tp]))
     for gone in ([()] * grid.stages, *zip_longest(*kinds, fillvalue=())):
         seats = {worker: seat for worker, seat in first if seat.column not in gone[seat.stage]}
-        held = {worker: geometry.built_by(worker) for worker in seats}
-        peak = max(peak, *(planner.peak_bytes(x, held) for x in alone.layout(seats, held).groups))
+        held = {worker: before[worker] for worker in seats}
+        for group, like in zip(alone.layout(seats, held).groups, fullest, strict=True):
+            peak = max(peak, planner.peak_bytes(replace(group, keeps=like.keeps), held))
     return peak
 
 

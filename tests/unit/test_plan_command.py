@@ -309,3 +309,16 @@ def test_help_plan_and_simulate_import_no_torch():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_two_copies_of_the_state_are_counted_and_searched(capsys):
+    job = ["llama3-70b", "--stages", "2", "--replicas", "8", "--lose", "3"]
+    every, two = plan(capsys, *job), plan(capsys, *job, "--state-copies", "2")
+    assert two["fits"] and not every["fits"] and not two["restored"]
+    assert two["healthy_bytes"] / every["healthy_bytes"] == pytest.approx(9 / 18, rel=0.04)
+    assert two["need_bytes"] >= 0.99 * two["damaged"][0]["peak_bytes"] > two["healthy_bytes"]
+    lost = two["columns"][3]["params"]
+    assert two["moved_bytes"] == pytest.approx((2 + 12 * 2 / 8) * lost, rel=0.2)
+    assert plan(capsys, *job, "--state-copies", "1")["restored"]
+    fastest = plan(capsys, "llama3-70b", "--gpus", "128", "--stages", "2", "--tp", "8")["layouts"]
+    assert [layout["state_copies"] for layout in fastest] == [2]

@@ -8,8 +8,8 @@ from typing import Any
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.actions import Log
 from ntp.layout.grid import Grid
-from ntp.layout.layout import Layout, Move
-from ntp.layout.units import WEIGHTS, Geometry
+from ntp.layout.layout import Layout
+from ntp.layout.units import Geometry
 
 Sizes = set[tuple[int, ...]]  # workers' `item_bytes`; each knows only its own stage's in full
 
@@ -87,20 +87,12 @@ def layout_line(
     item_bytes = list(map(max, zip(*filter(None, sizes), strict=True)))
     moves = record.moves if item_bytes and not record.regroup else ()
     progress = record.progress
-
-    def size(move: Move) -> int:
-        whole = item_bytes[move.space]
-        if len(move.parts) == 1:
-            weights = weight_bytes[move.space]
-            whole = weights if WEIGHTS in move.parts else whole - weights
-        return geometry.item_count(move.space, move.units) * whole
-
     fields = {
         "generation": record.generation,
         "degrees": record.layout.degrees,
         "stage_degrees": record.layout.stage_degrees,
         "reason": reason,
-        "moved_bytes": sum(map(size, moves)),
+        "moved_bytes": sum(move.size(geometry, item_bytes, weight_bytes) for move in moves),
         "lost_steps": max(0, logged_steps - progress.step),
         "restored": record.restore and record.restore.kind,
         "step": progress.step,
