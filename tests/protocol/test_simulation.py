@@ -30,6 +30,21 @@ def test_the_invariants_hold_and_the_job_ends():
         assert seen[rare], f"no run reached {rare}"
 
 
+def test_they_hold_with_few_copies_of_the_optimizer_state(monkeypatch):
+    seen = sum((simulate(seed, few_copies=True) for seed in range(60)), Counter())
+    assert seen["state in only some replicas"] and seen["a parked worker handed over"]
+    assert seen["finished"] and seen["a roll forward"]
+    sound = next_generation._sound_copies
+
+    def free_one_early(now, untrusted):
+        return sound(now, untrusted | set(sorted(now.roster.members)[:1]))
+
+    monkeypatch.setattr(next_generation, "_sound_copies", free_one_early)
+    with pytest.raises(AssertionError, match="a live copy was given up"):
+        for seed in range(60):
+            simulate(seed, few_copies=True)
+
+
 def the_slowest_decides(record, reports):
     progress = min((r.progress for r in reports), key=lambda p: p.votes, default=record.progress)
     return replace(progress, yields=max([0, *(r.progress.yields for r in reports)]))

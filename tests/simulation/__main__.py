@@ -9,7 +9,7 @@ from tests.simulation import simulate
 
 def attempt(seed):
     try:
-        return simulate(seed)
+        return simulate(seed) + (simulate(seed, few_copies=True) if seed % 4 == 0 else Counter())
     except Exception as error:
         return Counter({f"FAILED seed {seed}: {error!r:.200}": 1, "failures": 1})
 

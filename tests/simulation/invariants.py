@@ -1,6 +1,7 @@
 """What must hold at every moment of a simulated job, and at its end."""
 
 from ntp.control.controller.explain import LOST_AFTER_LOOP, NO_COPY
+from ntp.layout import ranges
 from ntp.layout.units import without
 
 
@@ -32,21 +33,44 @@ class Invariants:
 
     def voted(self, record, entered):
         """All have entered a vote."""
-        ballots = list(entered.values())
+        ballots, geometry = list(entered.values()), self.world.geometry
+        self._check_copies(record.layout)
         assert {process.who for process in entered} <= set(record.members), "a stranger voted"
         places = {(b.progress.step, b.progress.cursor, b.place, b.audit) for b in ballots}
         assert len(places) == 1, f"workers met from different places: {places}"
         for process, ballot in entered.items():
-            share = record.layout.group_of(process.worker).share(
-                self.world.geometry, process.worker
-            )
-            assert not any(without(share, ballot.held)), "a worker lacks some of its share"
+            lacking = record.layout.holding(geometry, process.worker) - ballot.held
+            assert lacking == geometry.empty, "a worker lacks some of its holding"
             assert ballot.state.step == ballot.progress.step, "a worker has another step's weights"
         assert ballots[0].progress.cursor == 6 * ballots[0].progress.step, "samples were skipped"
         states = [ballot.state for ballot in ballots]
         if len({state.flipped for state in states}) == 1 and _wrong(states):
             assert self._blind or len(states) == 1, "corruption outlived the audit that found it"
             self._blind = True
+
+    def _check_copies(self, layout):
+        """Old copies are freed once a vote has passed, so the new ones must all be there."""
+        geometry, copies = self.world.geometry, self.world.config.layout.state_copies
+        for index, stage in enumerate(geometry.stages):
+            groups = layout.copies((index,))
+            for block in stage.blocks:
+                kept = [[x.optimizer[block] for x in group.holdings(geometry)] for group in groups]
+                whole = [sum(map(ranges.count, x)) == geometry.spaces[block].units for x in kept]
+                assert sum(whole) == min(copies or len(groups), len(groups)), "a copy is missing"
+                self.world.seen["state in only some replicas"] += not all(whole)
+
+    def _check_needed(self, before, record):
+        """The job goes back only if those who trained on do not have all of the state."""
+        sound = [
+            process.held
+            for process in self.world.workers.values()
+            if process.who in record.members and process.who in before.members
+            if process.active and process.record.generation == before.generation
+            if process.progress.votes == record.progress.votes
+            if process.worker not in dict(record.barred) and process.alive
+        ]
+        excused = self._flips or before.restore
+        assert excused or not self.world.geometry.is_whole(sound), "a live copy was given up"
 
     def updating(self, process, step):
         assert process.state.step == step, "a step was applied twice, or not at all"
@@ -73,6 +97,7 @@ class Invariants:
         if (archive := record.restore) is not None:
             condemned = (archive.generation, archive.step) in self._condemned
             assert not condemned, "the job went back to a state that failed its audit"
+            self._check_needed(before, record)
         self.world.seen["a regrouping"] += record.regroup
         self._all_parked = self._all_parked if record.saves_only else not record.layout.groups
         self.world.seen["all were parked"] += not record.layout.groups
@@ -149,7 +174,8 @@ class Invariants:
         unsaved = "no whole snapshot" in record.reason or "no audited" in record.reason
         if record.reason.startswith(("The last checkpoint", "lost the last steps")):
             no_copy = NO_COPY in record.reason or not world.config.snapshot_every
-            no_copy = no_copy and world.faults >= world.config.layout.replicas
+            shape = world.config.layout
+            no_copy = no_copy and world.faults >= (shape.state_copies or shape.replicas)
             excused = world.breaks or self._flips or no_copy
             assert world.faults and excused, "only a loop can redo a step"
             return

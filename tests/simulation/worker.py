@@ -1,4 +1,4 @@
-"""A worker that runs the real protocol in a greenlet. Its state is a step number and a share."""
+"""A worker that runs the real protocol in a greenlet. Its state is a step number and a holding."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from ntp.control.protocol.interfaces import Ballot
 from ntp.control.protocol.member import Member
 from ntp.errors import Interrupted, JobEnded
 from ntp.layout import ranges
-from ntp.layout.units import REPLICATED, Holding, combined, without
+from ntp.layout.units import PARTS, REPLICATED, Holding, without
 
 
 class BugError(Exception):
@@ -102,7 +102,7 @@ class Worker:
         self.worker, self.client, self.groups = who[0], Client(self), Groups()
         self.member = Member(world.config, who, self.client, self.groups)
         self.alive, self.frozen, self.unkillable, self.stuck = True, False, False, False
-        self.state, self.held = State(), world.geometry.built_by(self.worker).weights
+        self.state, self.held = State(), world.geometry.built_by(self.worker)
         self.meeting = self.result = self.waiting_for = self._arriving = self._staged = None
         self.buggy = self.left_loop = self._in_users_code = False
         self.place = None  # in the user's code
@@ -151,7 +151,10 @@ class Worker:
         world = self.world
         first = world.config.snapshot_every > 0 and world.record.generation < 0
         if first:
-            world.buffers[self.worker][m.AS_BUILT.slot] = m.AS_BUILT, (self.held, self.state)
+            world.buffers[self.worker][m.AS_BUILT.slot] = (
+                m.AS_BUILT,
+                (self.held.weights, self.state),
+            )
         return m.Ready(*self.who, world.shape, host=self.host.first, snapshot=first)
 
     def _take_final_weights(self):
@@ -225,19 +228,22 @@ class Worker:
     def _ship(self, record, entered):
         offers = {process.worker: offer for process, offer in entered.items()}
         for move in record.moves:
-            assert not ranges.subtract(move.units, offers[move.source][1][move.space]), move
+            for part in move.parts:
+                has = offers[move.source][1][part][move.space]
+                assert not ranges.subtract(move.units, has), move
         return offers
 
     def _fill(self):
         offers, self._arriving = self._arriving, None
         moves = [move for move in self.record.moves if move.target == self.worker]
         states = [offers[move.source][0] for move in moves]
-        if self.held[REPLICATED] or not states:
+        if self.held.weights[REPLICATED] or not states:
             states.append(self.state)
         self.state = self.world.invariants.merged(states)
         for move in moves:
-            arrived = [move.units * (space == move.space) for space in range(len(self.held))]
-            self.held = combined(self.held, tuple(arrived))
+            nothing = self.world.geometry.nothing
+            arrived = tuple(move.units * (space == move.space) for space in range(len(nothing)))
+            self.held |= Holding(*(arrived if part in move.parts else nothing for part in PARTS))
 
     def _restore(self, archive):
         self.point()
@@ -246,13 +252,13 @@ class Worker:
             near = (w for w, p in world.workers.items() if world.connected(self.host, p.host))
             buffers = (world.buffers[worker].get(archive.slot) for worker in near)
             found = [buffer[1] for buffer in buffers if buffer and buffer[0] == archive]
-        lacking = self._share
+        lacking = self._holding.weights
         for share, _ in found:
             lacking = without(lacking, share)
         if any(lacking):
             self._unreadable = True
             self.groups.fail("it is not whole")
-        self.state, self.held = world.invariants.merged([s for _, s in found]), self._share
+        self.state, self.held = world.invariants.merged([s for _, s in found]), self._holding
         world.seen[f"a restore from a {archive.kind}"] += 1
 
     def drop_generation(self, successor):
@@ -264,12 +270,13 @@ class Worker:
         self._arriving = self._staged = self._planned = None
         self._unreadable = False
         self.place = None if successor.saves_only else self.place
-        self.held = dict(successor.resets).get(self.worker, self.held)
+        if (share := dict(successor.resets).get(self.worker)) is not None:
+            self.held = Holding.of(share)
 
     def fill_report(self, report):
         self.place = self.place if self.member.stepping else None
         self.point()
-        return replace(report, held=Holding.of(self.held), unreadable=self._unreadable)
+        return replace(report, held=self.held, unreadable=self._unreadable)
 
     def save(self, due):
         self._planned = due
@@ -282,12 +289,12 @@ class Worker:
             buffers = self.world.buffers[self.worker]
             buffers[due.snapshot.slot] = None
             self.point()
-            buffers[due.snapshot.slot] = due.snapshot, (self._share, self.state)
+            buffers[due.snapshot.slot] = due.snapshot, (self._holding.optimizer, self.state)
         if due and due.checkpoint:
-            self._staged = due.checkpoint, (self._share, self.state)
+            self._staged = due.checkpoint, (self._holding.optimizer, self.state)
 
     def settle(self, ballot, totals):
-        self.held, staged, self._staged = self._share, self._staged, None
+        self.held, staged, self._staged = self._holding, self._staged, None
         writers = len(self.record.layout.workers)
 
         def write():
@@ -331,8 +338,8 @@ class Worker:
         return m.Totals(loss=taint, pause=any(ballot.pause for ballot in ballots), skew=int(skew))
 
     @property
-    def _share(self):
-        return self.record.layout.group_of(self.worker).share(self.world.geometry, self.worker)
+    def _holding(self):
+        return self.record.layout.holding(self.world.geometry, self.worker)
 
     # Its process.
 
@@ -451,6 +458,6 @@ class Voter:
     progress: m.Progress
     place: object
     state: State
-    held: tuple
+    held: Holding
     pause: bool
     audit: bool

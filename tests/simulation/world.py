@@ -158,7 +158,7 @@ class Host:
 
 
 class World:
-    def __init__(self, seed, fenced=True):
+    def __init__(self, seed, fenced=True, few_copies=False):
         self.random = rng = random.Random(seed)
         self.fenced = fenced
         self.config = config = Config()
@@ -169,6 +169,10 @@ class World:
         if layout.stages > 1:
             layout.replicas += layout.replicas * layout.tp < 4 and staging.random() < 0.6  # to pack
             layout.min_tp = staging.choice([None, None, layout.tp])
+        dealing = random.Random(f"copies {seed}")
+        if few_copies:  # of the optimizer state
+            layout.replicas = dealing.choice([3, 4] if layout.stages * layout.tp < 4 else [3])
+            layout.state_copies = dealing.choice([1, 2, 2, 2])
         layout.spares = rng.choice([0, 0, 1, 2])
         config.reshard.mode = rng.choice(["overlapped", "overlapped", "blocking"])
         config.snapshot.every = rng.choice([None, 0, 1, 3])
