@@ -21,6 +21,8 @@ foreach_copy_, foreach_zero_ = torch._foreach_copy_, torch._foreach_zero_
 foreach_norm = torch._foreach_norm
 
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten = _pytree.tree_flatten
+DispatchMode = _python_dispatch.TorchDispatchMode
 profiler_enabled = torch.autograd._profiler_enabled
 accumulates_gradients = torch.autograd._is_checkpoint_valid  # False under `autograd.grad`
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -45,6 +47,30 @@ def make_wrapper(cls: Any, like: Tensor, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(
         cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
     )
+
+
+def make_dense_wrapper(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def mutates(op: Any) -> bool:
+    """For an operation that `__torch_dispatch__` is given."""
+    return bool(op._schema.is_mutable)
+
+
+def in_backward() -> bool:
+    """Whether autograd has called this code, as it does for a recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pair, to pack and to unpack."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def before_loading(callback: Callable[[nn.Module, Mapping[str, Any], str], None]) -> None:
@@ -89,6 +115,17 @@ def count_gradient_hooks(tensor: Tensor) -> int:
 def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
     """The module's own tables of those before and after its forward, by their handles' ids."""
     return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def all_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    """Those, and the tables for the backward pass."""
+    return [*forward_hooks(module), module._backward_pre_hooks, module._backward_hooks]
+
+
+def global_hooks() -> list[dict[int, Callable[..., Any]]]:
+    """The same four, for the hooks of all modules."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [vars(nn.modules.module)[f"_global_{kind}_hooks"] for kind in kinds]
 
 
 def on_clipping_nothing(callback: Callable[[], None]) -> None:

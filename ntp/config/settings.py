@@ -47,6 +47,7 @@ class LayoutConfig:
     stages: int = positive(1)
     stage_layers: list[int] = field(default_factory=list)
     state_copies: int | None = positive(None)
+    sequence_parallel: bool = False
 
     @property
     def workers(self) -> int:

@@ -18,6 +18,7 @@ from ntp.job.passes import PassObserver
 from ntp.layout.memory import Activations
 from ntp.layout.schedule import held_passes
 from ntp.parallel.layers.absent import Absent
+from ntp.parallel.layers.split import Split
 from ntp.parallel.model import ShardedModel
 
 
@@ -70,7 +71,7 @@ class Measurement(PassObserver):
     def _note(self, tensor: Tensor) -> Tensor:
         context = self._model.context
         if not (isinstance(tensor, Absent) or tensor.is_sparse or context.products.in_backward):
-            storage = tensor.untyped_storage()
+            storage = (tensor.stored if isinstance(tensor, Split) else tensor).untyped_storage()
             if (address := storage.data_ptr()) not in self._seen and address not in self._state:
                 self._seen.add(address)
                 region, shape = context.inside or (None, None)

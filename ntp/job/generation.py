@@ -98,7 +98,8 @@ class Generation:
                 return None
             device, host = (self._mesh[GroupKey(lane, both)] for lane in ("tensor", "host"))
             others = [worker for worker in both if worker not in self.group.workers]
-            return Handover(device, host, self.tensor_group, others)
+            splitting = self._holdings.model.context.splitting
+            return Handover(device, host, self.tensor_group, others, splitting)
 
         return among(self._groups.before), among(self._groups.after)
 

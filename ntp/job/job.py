@@ -113,7 +113,8 @@ class Job:
             raise UsageError(
                 "job.parallelize takes one model a job. Put all the parts that train in one module."
             )
-        options = gather_logits, self._runtime.warn, self.config.layout.stage_layers
+        layout = self.config.layout
+        options = gather_logits, self._runtime.warn, layout.stage_layers, layout.sequence_parallel
         sharded = ShardedModel(model, plan, self._grid, self.device, *options)
         share = sharded.geometry.built_by(self.worker).weights
         weights = None if weights is None else hub.pinned(weights, self.run_dir)

@@ -21,6 +21,8 @@ class WeightedSum:
         self, mean: Tensor, weight: Tensor | float | None, samples: int
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the factor that makes the loss a sum, and whether it may be NaN over nothing."""
+        if mean.requires_grad:
+            self._context.check_whole(mean)
         items = self._context.items.take(mean, weight is not None)
         if not (weight is None or isinstance(weight, Tensor) or weight >= 0):
             raise UsageError(f"A loss's weight is a count of items, and {weight} is not.")

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from ntp.hardware.timer import Timer
-from ntp.parallel.layers.region import Reducer, Waitable
+from ntp.parallel.layers.tokens import Reducer, Waitable
 
 
 class WatchedGroup:
@@ -24,16 +24,28 @@ class WatchedGroup:
         self._group, self._in_flight = group, 0
 
     def all_reduce(self, tensor: Tensor) -> Waitable:
-        if not self._in_flight:
-            self.stop_work()
-        self._in_flight += 1
+        self._issuing()
         return _Then(self._group.all_reduce(tensor), self._arrived)
+
+    def all_to_all(self, *arguments: Any) -> Waitable:
+        self._issuing()
+        return _Then(self._group.all_to_all(*arguments), self._arrived)
+
+    def all_to_all_ahead(self, *arguments: Any) -> Waitable:
+        """The worker computes on, until it waits for this one."""
+        issue = getattr(self._group, "all_to_all_ahead", self._group.all_to_all)
+        return _Then(issue(*arguments), self._arrived, first=self._issuing)
 
     def stop_work(self) -> None:
         raise NotImplementedError
 
     def resume_work(self) -> None:
         raise NotImplementedError
+
+    def _issuing(self) -> None:
+        if not self._in_flight:
+            self.stop_work()
+        self._in_flight += 1
 
     def _arrived(self) -> None:
         self._in_flight -= 1
@@ -42,10 +54,13 @@ class WatchedGroup:
 
 
 class _Then:
-    def __init__(self, pending: Waitable, callback: Callable[[], None]) -> None:
-        self._pending, self._callback = pending, callback
+    def __init__(
+        self, pending: Waitable, callback: Callable[[], None], first: Callable[[], Any] = tuple
+    ) -> None:
+        self._pending, self._callback, self._first = pending, callback, first
 
     def wait(self) -> None:
+        self._first()
         self._pending.wait()
         self._callback()
 

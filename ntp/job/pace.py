@@ -14,7 +14,7 @@ from ntp.control.service.facts import Facts
 from ntp.hardware.power import SimulatedPower
 from ntp.job.meter import WatchedGroup
 from ntp.job.passes import PassObserver
-from ntp.parallel.layers.region import Reducer
+from ntp.parallel.layers.tokens import Reducer
 from ntp.parallel.model import ShardedModel
 
 _PASSES = 3  # a backward pass is twice the work of a forward one

@@ -22,7 +22,7 @@ from ntp.job.passes import Passes, PassObserver
 from ntp.job.profiling import phase, traced
 from ntp.job.runtime import Runtime
 from ntp.job.stopwatch import LOOP, STEP
-from ntp.parallel.layers.region import Reducer
+from ntp.parallel.layers.tokens import Reducer
 
 _CAUGHT = (
     "The script caught this around step.backward or a pipeline stage's forward pass, but half of "

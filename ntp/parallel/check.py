@@ -165,6 +165,9 @@ class _ThreadGroup:
         self.shared.barrier.wait()
         return self
 
+    def all_to_all(self, *_: Any) -> "_ThreadGroup":
+        raise NotImplementedError("check_plan keeps every token in every worker")
+
     def wait(self) -> None:
         pass
 

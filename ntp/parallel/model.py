@@ -33,6 +33,7 @@ from ntp.parallel.plans.families import plan_for, refuse_old_transformers, unwra
 from ntp.parallel.plans.placement import Cut
 from ntp.parallel.plans.registry import Entry, Registry, matching
 from ntp.parallel.plans.spans import Spans
+from ntp.parallel.sequence.forward import BlockEdges, SequenceForward, split_layers
 from ntp.parallel.stages.forward import StageForward
 
 # Gives a tensor's units. The default cuts them from the tensor that the user built.
@@ -62,6 +63,7 @@ class ShardedModel:
         gather_logits: bool = False,
         warn: Callable[[str], None] = lambda message: None,
         stage_layers: Sequence[int] = (),
+        sequence_parallel: bool = False,
     ) -> None:
         if not isinstance(module, nn.Module):
             raise UsageError(f"job.parallelize takes an nn.Module, not a {type(module).__name__}.")
@@ -80,7 +82,8 @@ class ShardedModel:
         )
         layers = [layer.module for layer in registry.layers]
         self.spans = Spans(self.root, layers, ends, experts, grid.stages, stage_layers)
-        spaces, self.entries = registry.finish(self.spans)
+        self._split_layers = split_layers(self.root, registry.layers) if sequence_parallel else []
+        spaces, self.entries = registry.finish(self.spans, self._split_layers)
         self._stage_spaces = registry.stage_spaces
         self._stage_forward: StageForward | None = None
         self.parameters = [e for e in self.entries if isinstance(e.tensor, nn.Parameter)]
@@ -125,6 +128,8 @@ class ShardedModel:
             override(self.root, counter, compiles=True)
         elif not self.heads and has_standard_loss(self.root):
             count_tokens(self.root, self.context)
+        if self._split_layers:
+            self._split_tokens()
         if self.spans.stages > 1:
             embeddings = self._modules_of(ShardedEmbedding)
             self._stage_forward = StageForward(
@@ -135,6 +140,22 @@ class ShardedModel:
                 _guard_saving(module)
         self.resized(share)
         self.options |= self._describe_weights()
+
+    def _split_tokens(self) -> None:
+        inside = {self.regions[i][1]: self.regions[i][0] for x in self.layers for i in x.regions}
+        edges = {
+            block.module: BlockEdges(inside[block.module], block.token_inputs, block.saving_input)
+            for block in self._blocks
+            if block.module in inside
+            and isinstance(block, ShardedAttention | ShardedMLP | ShardedExperts)
+        }
+        if stray := [name for module, name in inside.items() if module not in edges]:
+            raise UsageError(
+                f"{stray[0]} lies inside a layer, where layout.sequence_parallel=true has only "
+                "some of the tokens. Name other ntp.Layers, or turn the setting off."
+            )
+        partial = {id(entry.tensor): entry.name for entry in self.entries if entry.on_own_tokens}
+        SequenceForward(self.root, self._split_layers, edges, partial, self.context)
 
     def _modules_of(self, kind: Any) -> list[nn.Module]:
         return [block.module for block in self._blocks if isinstance(block, kind)]

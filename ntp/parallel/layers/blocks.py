@@ -16,6 +16,7 @@ from ntp.layout import ranges
 from ntp.layout.units import Geometry, Share, block_size
 from ntp.parallel.layers.projection import Projection, override
 from ntp.parallel.layers.region import Context
+from ntp.parallel.layers.split import by_token
 from ntp.parallel.plans import plan
 from ntp.parallel.plans.registry import Registry, submodule
 
@@ -24,6 +25,8 @@ Forward = Callable[..., Any]
 
 class _ColumnRowBlock:
     """Input projections split by output, then an output projection split by input."""
+
+    token_inputs = 1  # how many of its first tensors have a row for each token
 
     def __init__(
         self, registry: Registry, name: str, module: nn.Module, spec: plan.Attention | plan.MLP
@@ -42,6 +45,11 @@ class _ColumnRowBlock:
                 registry.claim(tensor, self.region, None, ())
         if self.row.base.bias is not None:
             registry.leave_whole(self.row.base.bias)
+
+    @property
+    def saving_input(self) -> list[Tensor]:
+        """The parameters whose gradients are computed from the block's input."""
+        return [tensor for column in self.columns for tensor, _ in column.by_output()]
 
     def claim(self, registry: Registry, columns: Sequence[Sequence[tuple[int, int]]]) -> None:
         """`columns` has each input projection's (space, width) pairs; the first is the row's."""
@@ -69,7 +77,7 @@ class _ColumnRowBlock:
             entered, self._entered = self._entered or (), None
             partial = self.row.product(x[..., :0]) if self._empty else forward(x, *args, **kwargs)
             total, bias = context.leave(partial, self.module, entered), self.row.base.bias
-            return total if bias is None else total + bias.to(total.dtype)
+            return total if bias is None else by_token(lambda x: x + bias.to(x.dtype), total)
 
         override(self.module, block, compiles=True)
         self.row.install(context, first=False)

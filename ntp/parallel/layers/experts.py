@@ -33,6 +33,9 @@ from ntp.parallel.plans.registry import Registry
 class ShardedExperts:
     """A module that stacks its experts along the first dimension of each parameter."""
 
+    token_inputs = 3
+    saving_input = ()  # each expert takes its own rows from it
+
     def __init__(
         self, registry: Registry, name: str, module: nn.Module, spec: plan.Experts
     ) -> None:

@@ -44,6 +44,9 @@ class Products:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, defer: bool
     ) -> Tensor:
         """The weight is [outputs, inputs], unless `transposed`."""
+        dtype = _autocast_dtype(x)
+        if dtype is not None:  # out here, where a saved tensor can be told to be a cast
+            x = x.to(dtype)
         return _Linear.apply(x, weight, bias, (self, transposed, defer))
 
     @contextlib.contextmanager
@@ -74,15 +77,19 @@ class Products:
             self._sink.add_product(*self._deferred.pop())
 
 
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    casts = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if casts and x.dtype != torch.float64 else None
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[Products, bool, bool]
     ) -> Tensor:
         ctx.weight, ctx.how = weight, how
-        kind, weight = x.device.type, weight.t() if how[1] else weight
-        if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
-            x, weight = (tensor.to(torch.get_autocast_dtype(kind)) for tensor in (x, weight))
+        weight = (weight.t() if how[1] else weight).to(_autocast_dtype(x) or weight.dtype)
         ctx.save_for_backward(x, weight)
         # Not a view of the product, which the model's code could not change in place.
         return F.linear(x, weight, bias).detach()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ntp.parallel.layers.region import Reducer
+from ntp.parallel.layers.tokens import Reducer
 
 # (logits [tokens, rows], targets [tokens], ignore_index, label_smoothing) -> the summed loss
 SummedLoss = Callable[[Tensor, Tensor, int, float], Tensor]

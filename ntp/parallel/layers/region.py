@@ -3,12 +3,15 @@
     whole input --enter--> each worker's units --leave--> whole output
     backward: all-reduce                       forward: all-reduce
 
+With sequence parallelism the input and the output are `Split`. Each sum then leaves a worker only
+its own tokens, and the same edge gathers in the other pass.
+
 Every worker of a group crosses the same edges in the same order, with or without units there. So
 the edges are also where transfers advance and gradient buckets launch.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,17 +25,8 @@ from ntp.layout.samples import derive_seed
 from ntp.parallel.layers.absent import Absent, refuse_more
 from ntp.parallel.layers.items import LossItems
 from ntp.parallel.layers.linear import Products
-
-
-class Waitable(Protocol):
-    def wait(self) -> None: ...
-
-
-class Reducer(Protocol):
-    rank: int
-    size: int
-
-    def all_reduce(self, tensor: Tensor) -> Waitable: ...
+from ntp.parallel.layers.split import Split, Splitting, gathered
+from ntp.parallel.layers.tokens import Awaited, Reducer, Tokens, awaiting
 
 
 class Observer:
@@ -91,6 +85,10 @@ class Context:
         self._halted = False
         self.products = Products()
         self._outer_stream: Tensor | None = None
+        self.splitting = Splitting(lambda: self.current()[0])
+        self.split_blocks: Collection[nn.Module] = ()  # those whose sums are scattered
+        # Raises if a tensor outside the layers, such as the loss, uses what has a partial gradient.
+        self.check_whole: Callable[[Tensor], None] = lambda tensor: None
 
     @contextlib.contextmanager
     def bound(
@@ -98,6 +96,7 @@ class Context:
     ) -> Iterator[None]:
         self._bound, self._neighbours, self._outer_stream = (group, observers), neighbours, None
         self.items.reset()
+        self.splitting.reset()
         try:
             yield
         finally:
@@ -141,22 +140,34 @@ class Context:
         kind = self.device.type
         if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
             refuse_fp16(torch.get_autocast_dtype(kind))
+        entered = _whole(inputs)  # first, or it would wait for what the observers issue
         for observer in observers:
             observer.before_forward(region)
         if random:
-            # Seeded from the CPU's stream, which checkpointing rewinds before it recomputes.
-            seed = derive_seed(int(torch.randint(2**62, (), device="cpu")), group.rank)
-            stream = generator(self.device)
-            self._outer_stream = stream.get_state()
-            stream.manual_seed(seed)
-        entered = list(inputs)
+            self._outer_stream = self._take_own_stream(group)
         self.inside = region, next((x.shape for x in inputs if isinstance(x, Tensor)), None)
         places = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
         if places and torch.is_grad_enabled():
-            outputs = _Enter.apply(self, region, *(inputs[i] for i in places))
+            wholes = [entered[place] for place in places]
+            outputs = _Enter.apply(self, region, wholes, *(inputs[i] for i in places))
             for place, output in zip(places, outputs, strict=True):
                 entered[place] = output
+        split = (whole for whole, x in zip(entered, inputs, strict=True) if isinstance(x, Split))
+        self.splitting.entered = next(split, None) if self.splitting.layer else None
         return entered
+
+    def use_own_stream(self) -> Callable[[], Any]:
+        """Draws come from a stream of this worker's own, until the result is called."""
+        state = self._take_own_stream(self.current()[0])
+        return lambda: generator(self.device).set_state(state)
+
+    def _take_own_stream(self, group: Reducer) -> Tensor:
+        """Seeded from the CPU's stream, which checkpointing rewinds before it recomputes."""
+        seed = derive_seed(int(torch.randint(2**62, (), device="cpu")), group.rank)
+        stream = generator(self.device)
+        state = stream.get_state()
+        stream.manual_seed(seed)
+        return state
 
     def leave(self, partial: Tensor, block: nn.Module, entered: Sequence[Any] = ()) -> Tensor:
         """Sum `partial` over the replica, in place: no earlier operation may have saved it."""
@@ -168,14 +179,29 @@ class Context:
         inputs = [x for x in entered if isinstance(x, Tensor) and x.requires_grad]
         if not inputs and any(parameter.requires_grad for parameter in block.parameters()):
             inputs = [partial.new_empty(0).requires_grad_()]
-        total: Tensor = _Leave.apply(partial.contiguous(), *inputs)
-        if not private.count_dispatch_modes():
-            group.all_reduce(total.data).wait()
-            return total
-        with private.without_dispatch_modes():  # selective checkpointing may have kept `partial`
-            total = total.clone()
-            group.all_reduce(total.data).wait()
+        tokens = Tokens(tuple(partial.shape[:-1]), group) if block in self.split_blocks else None
+        total: Tensor = _Leave.apply(self, tokens, partial, *inputs)
         return total
+
+    def sum(self, partial: Tensor, tokens: Tokens | None) -> Awaited:
+        """Over the group: for this worker's `tokens`, or with None for all, and then in place."""
+        if tokens is not None:
+            rows = tokens.scatter_sum(partial)
+            return lambda: Split(rows(), tokens, self.splitting)
+        total = partial.contiguous().detach()
+        if private.count_dispatch_modes():  # selective checkpointing may have kept `partial`
+            with private.without_dispatch_modes():
+                total = total.clone()
+        pending = self.current()[0].all_reduce(total.data)
+        return awaiting(pending, total)
+
+
+def _whole(inputs: Sequence[Any]) -> list[Any]:
+    """Not differentiable. All the gathers are issued before any is waited for."""
+    pending = {id(x): x for x in inputs if isinstance(x, Split)}
+    awaited = {key: x.start_gather() for key, x in pending.items()}
+    wholes = {key: result() for key, result in awaited.items()}
+    return [wholes.get(id(x), x) for x in inputs]
 
 
 def refuse_fp16(dtype: torch.dtype) -> None:
@@ -188,29 +214,29 @@ def refuse_fp16(dtype: torch.dtype) -> None:
 
 class _Enter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, context: Context, region: int, *inputs: Tensor) -> Any:
+    def forward(
+        ctx: Any, context: Context, region: int, wholes: list[Tensor], *inputs: Tensor
+    ) -> Any:
         ctx.context, ctx.region = context, region
-        return tuple(x.detach() for x in inputs)
+        ctx.tokens = [x.tokens if isinstance(x, Split) else None for x in inputs]
+        return tuple(x.detach() for x in wholes)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        group, observers = ctx.context.current()
+        _, observers = ctx.context.current()
         # Several inputs may have been given the same tensor, and each is summed in place.
-        totals = [gradients[0].contiguous()]
-        totals += [other.clone(memory_format=torch.contiguous_format) for other in gradients[1:]]
+        partials = [gradients[0], *(other.clone() for other in gradients[1:])]
         for observer in observers:
             observer.before_reducing(ctx.region)
-        sums = [group.all_reduce(total) for total in totals]
+        sums = list(map(ctx.context.sum, partials, ctx.tokens))
         ctx.context.products.settle()
         for observer in observers:
             observer.after_backward(ctx.region)
-        for pending in sums:
-            pending.wait()
-        return None, None, *totals
+        return None, None, None, *[total() for total in sums]
 
 
 class _Leave(torch.autograd.Function):
-    """Gives a worker that computed nothing here the same backward pass as its peers.
+    """Sums, and gives a worker that computed nothing here the same backward pass as its peers.
 
     Taking the inputs makes `_Enter.backward` run, and the output need a gradient if the peers'
     does. Saving a tensor makes a checkpoint's recomputation start, and stop early, at the same
@@ -218,12 +244,18 @@ class _Leave(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.inputs = len(inputs)
+    def forward(
+        ctx: Any, context: Context, tokens: Tokens | None, partial: Tensor, *inputs: Tensor
+    ) -> Tensor:
+        ctx.splitting, ctx.inputs = context.splitting, len(inputs)
         ctx.save_for_backward(partial.new_empty(0))
-        return partial.detach()
+        return context.sum(partial, tokens)()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors
-        return gradient, *[None] * ctx.inputs
+        gradient = gathered(gradient)
+        issue, ctx.splitting.after_gather = ctx.splitting.after_gather, None
+        if issue is not None:
+            issue()
+        return None, None, gradient, *[None] * ctx.inputs

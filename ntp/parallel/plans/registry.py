@@ -23,11 +23,12 @@ class Entry:
     tensor: Tensor
     placement: Placement
     regions: tuple[int, ...]  # that use it; none if it is used outside all of them
+    on_own_tokens: bool = False  # it is used where sequence parallelism splits them
 
     @property
     def whole_gradient(self) -> bool:
         """Each worker computes all of the replica's gradient, so one copy must count."""
-        return not self.regions
+        return not (self.regions or self.on_own_tokens)
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,8 @@ class Registry:
     def leave_whole(self, tensor: Tensor) -> None:
         self._whole.add(id(tensor))
 
-    def finish(self, spans: Spans) -> tuple[list[Space], list[Entry]]:
+    def finish(self, spans: Spans, split: Sequence[Layer]) -> tuple[list[Space], list[Entry]]:
+        """`split` has the layers that run on a worker's own tokens."""
         self._check_claims()
         stored = set(map(id, self._model.state_dict(keep_vars=True).values()))
         buffers = [(name, b) for name, b in self._model.named_buffers() if id(b) in stored]
@@ -134,13 +136,14 @@ class Registry:
             for i, x in enumerate(self._spaces)
         ]
 
-        entries = []
+        entries, in_split = [], {id(x) for layer in split for x in layer.module.parameters()}
         for name, tensor in named:
             claim = self._claims.get(id(tensor), _Claim(None, (), []))
             segments = tuple(Segment(i, spaces[i], width) for i, width in claim.segments)
             home = homes.get(id(tensor), REPLICATED)
             placement = Placement(tuple(tensor.shape), claim.dim or 0, segments, home)
-            entries.append(Entry(private.plain_name(name), tensor, placement, tuple(claim.regions)))
+            uses = tuple(claim.regions), id(tensor) in in_split and not claim.regions
+            entries.append(Entry(private.plain_name(name), tensor, placement, *uses))
         return spaces, entries
 
     def _replicated_in(self, span: Span) -> int:
