@@ -203,7 +203,7 @@ class _RowsOf(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        split = Split(gradient[: ctx.tokens.own], ctx.tokens, ctx.splitting)
+        split = Split(ctx.tokens.without_filler(gradient), ctx.tokens, ctx.splitting)
         return split if ctx.was_split else split._whole(), None, None
 
 
@@ -211,7 +211,7 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, tokens: Tokens, splitting: Splitting) -> Tensor:
         ctx.tokens, ctx.splitting, ctx.layer = tokens, splitting, splitting.layer
-        return Split(rows.detach()[: tokens.own], tokens, splitting)
+        return Split(tokens.without_filler(rows.detach()), tokens, splitting)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -59,14 +59,17 @@ class Tokens:
     shape: tuple[int, ...]
     group: Reducer
 
-    @property
+    @functools.cached_property
     def count(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def own(self) -> int:
         start, stop = parts(self.count, self.group.size)[self.group.rank]
         return stop - start
+
+    def without_filler(self, rows: Tensor) -> Tensor:
+        return rows if self.own else rows[:0]
 
     def flattened(self) -> "Tokens":
         return Tokens((self.count,), self.group)
@@ -84,7 +87,7 @@ class Tokens:
         issue = getattr(group, "all_to_all_ahead", group.all_to_all) if ahead else group.all_to_all
         with _unrecorded():
             whole = rows.new_empty((*self.shape, *rows.shape[1:]))
-            copies = rows.detach().reshape(-1).repeat(group.size)
+            copies = rows.data.expand(group.size, *rows.shape).contiguous().view(-1)
             sizes = self._sizes(rows.shape[1:]), [rows.numel()] * group.size
             pending = issue(whole.data.view(-1), copies, *sizes)
         return awaiting(pending, whole)

@@ -200,7 +200,8 @@ class _LayerCall:
         self.others = [x for place, x in enumerate(self._given) if place not in self._places]
         self.tokens = Tokens(tuple(self.hidden[0].shape[:-1]), context.current()[0])
         # What the layer's code may branch on, or broadcast.
-        self.kind = *self._names, *map(_kind, private.tree_leaves(self._given))
+        self._leaves = list(map(_leaves, self._given))
+        self.kind = *self._names, *(_kind(x) for leaves in self._leaves for x in leaves)
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
 
     @torch.compiler.disable
@@ -215,7 +216,7 @@ class _LayerCall:
 
         given = list(self._given)
         for place, value in enumerate(given):
-            tensors = [x for x in private.tree_leaves(value) if isinstance(x, Tensor)]
+            tensors = [x for x in self._leaves[place] if isinstance(x, Tensor)]
             for x in (x for x in tensors if trains and x.requires_grad):
                 self._context.check_whole(x)
             if place in self._places:
@@ -252,6 +253,11 @@ class _LayerCall:
         return given[:count], dict(zip(self._names, given[count:], strict=True))
 
 
+def _leaves(value: Any) -> list[Any]:
+    """Most arguments are no containers, and pytree is slow to say so."""
+    return private.tree_leaves(value) if isinstance(value, tuple | list | dict) else [value]
+
+
 def _kind(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.dtype, *(size == 1 for size in value.shape)
@@ -278,12 +284,12 @@ def _unshaped(x: Tensor, layer: Tokens, what: str) -> tuple[Tensor, Tokens]:
 
 def _first_tensor(name: str, output: Any) -> tuple[Tensor, Answer]:
     """A block's sum, and a function that puts another tensor in its place."""
-    leaves, tree = private.tree_flatten(output)
-    place = next((place for place, x in enumerate(leaves) if _is_float(x)), None)
-    if place is None:
-        _refuse(f"{name} returns a {type(output).__name__}, and not a tensor or a tuple")
-    before, after = leaves[:place], list(map(gathered, leaves[place + 1 :]))
-    return leaves[place], lambda x: tree.unflatten([*before, x, *after])
+    if isinstance(output, Tensor):
+        return output, lambda x: x
+    if type(output) not in (tuple, list) or not isinstance(output[0], Tensor):
+        _refuse(f"{name} returns a {type(output).__name__} that does not start with a tensor")
+    kind, others = type(output), list(map(gathered, output[1:]))
+    return output[0], lambda x: kind([x, *others])
 
 
 @torch.compiler.disable

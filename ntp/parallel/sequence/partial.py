@@ -30,7 +30,7 @@ def into_block(x: Tensor, rank: int) -> Tensor:
 
 def check_whole(tensor: Tensor, parameters: Mapping[int, str]) -> None:
     """For a tensor outside the layers. It looks back as far as the last layer's output."""
-    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(tensor).node]
+    nodes: list[Any] = [tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node]
     seen = set()
     while nodes:
         if (node := nodes.pop()) is None or node in seen or PARTIAL in node.metadata:

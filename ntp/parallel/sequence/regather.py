@@ -66,7 +66,7 @@ class _Follow(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows = ctx.saved_tensors[0][: ctx.tokens.own]
+        rows = ctx.tokens.without_filler(ctx.saved_tensors[0])
 
         def issue() -> None:
             awaited = ctx.tokens.gather(rows, ahead=True)
