@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ntp.layout.samples import sample_order
     from ntp.parallel.check import check_plan
     from ntp.parallel.layers.loss import causal_lm_loss
+    from ntp.parallel.layers.selective import selective_recomputation
     from ntp.parallel.plans.plan import MLP, Attention, Experts, Layers, Vocabulary
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "check_plan",
     "run",
     "sample_order",
+    "selective_recomputation",
 ]
 
 _HOMES = {
@@ -43,6 +45,7 @@ _HOMES = {
     "layout.samples": ["sample_order"],
     "parallel.check": ["check_plan"],
     "parallel.layers.loss": ["causal_lm_loss"],
+    "parallel.layers.selective": ["selective_recomputation"],
     "parallel.plans.plan": ["MLP", "Attention", "Experts", "Layers", "Vocabulary"],
 }
 

@@ -68,6 +68,16 @@ def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | Non
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def unpack_hooks(node: Any, names: tuple[str, ...]) -> list[Callable[..., Any] | None]:
+    """Of those operands of a node that are tensors. None if one is not saved."""
+    slots = (getattr(node, f"_raw_saved_{name}", None) for name in names)
+    return [slot.unpack_hook for slot in slots if slot is not None]
+
+
+def saved_value(node: Any, name: str) -> Any:
+    return getattr(node, f"_saved_{name}")
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that it is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
@@ -110,6 +120,11 @@ def inner_schedulers(scheduler: object) -> list[Any]:
 
 def count_gradient_hooks(tensor: Tensor) -> int:
     return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Of `register_hook`, which `autograd.grad` calls too."""
+    return bool(tensor._backward_hooks)
 
 
 def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:

@@ -33,7 +33,8 @@ from ntp.parallel.plans.families import plan_for, refuse_old_transformers, unwra
 from ntp.parallel.plans.placement import Cut
 from ntp.parallel.plans.registry import Entry, Registry, matching
 from ntp.parallel.plans.spans import Spans
-from ntp.parallel.sequence.forward import BlockEdges, SequenceForward, split_layers
+from ntp.parallel.sequence.calls import BlockEdges
+from ntp.parallel.sequence.forward import SequenceForward, split_layers
 from ntp.parallel.stages.forward import StageForward
 
 # Gives a tensor's units. The default cuts them from the tensor that the user built.

@@ -42,6 +42,7 @@ class ModelConfig:
     dtype: str = one_of("float32", "bfloat16", "float64", default="float32")
     autocast: bool = False
     checkpointing: bool = False
+    selective_recomputation: bool = False
 
     def validate(self) -> None:
         even = self.hidden % (2 * self.heads) == 0
@@ -50,6 +51,9 @@ class ModelConfig:
         require(grouped, "model.kv_heads", self.kv_heads, f"a divisor of model.heads={self.heads}")
         fits = not self.autocast or self.dtype == "float32"
         require(fits, "model.dtype", self.dtype, "float32 with model.autocast=true")
+        one = not (self.checkpointing and self.selective_recomputation)
+        wanted = "false with model.checkpointing=true, which recomputes everything"
+        require(one, "model.selective_recomputation", self.selective_recomputation, wanted)
 
 
 @dataclass

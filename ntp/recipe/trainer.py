@@ -1,5 +1,6 @@
 """The training loop of `ntp train`, written against ntp's public API."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -64,7 +65,9 @@ class Recipe:
         optimizer, scheduler = self._optimizer(model)
 
         def loss_of(batch: dict[str, Tensor]) -> Tensor:
-            with torch.autocast(job.device.type, torch.bfloat16, enabled=config.model.autocast):
+            autocast = torch.autocast(job.device.type, torch.bfloat16, config.model.autocast)
+            selective = config.model.selective_recomputation
+            with autocast, ntp.selective_recomputation() if selective else contextlib.nullcontext():
                 return model(**batch, **self.model.forward_options).loss
 
         for step in job.steps(

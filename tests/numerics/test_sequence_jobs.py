@@ -114,8 +114,8 @@ def test_seeded_layouts_and_kills(seed):
 
 
 @soak
-@pytest.mark.parametrize("what", ["layers", "model"])
-def test_compiled(what):
+@pytest.mark.parametrize(("family", "what"), [("llama", "layers"), ("gpt2", "model")])
+def test_compiled(family, what):
     def loss(model, batch, step):
         if hasattr(own, "job") and not hasattr(model, "compiled"):  # and not the reference
             model.compiled = True
@@ -123,7 +123,7 @@ def test_compiled(what):
                 module.compile(backend="aot_eager")
         return model(**batch).loss
 
-    build = families.builder("llama", num_hidden_layers=2)
+    build = families.builder(family, num_hidden_layers=2)
     Case(build, loss=loss, steps=2, processes=True).check(*SPLIT, *shape(1, 2), faults=0)
 
 

@@ -9,7 +9,7 @@ import torch
 
 import ntp
 from tests.support import nccl_rules, strict_device
-from tests.support.parity import Case, llama
+from tests.support.parity import Case, llama, tokens
 
 SMALL = {"global_batch": 4, "micro_batch": 4}  # few collectives, as they are slow on a shared card
 CASES = {
@@ -22,6 +22,15 @@ CASES = {
 }
 
 CASES["step.run"] = replace(CASES["stages"], by_run=True)
+
+
+def selectively(model, batch, step):
+    with ntp.selective_recomputation():
+        return model(**batch).loss
+
+
+# Long enough for the head and the loss to go in chunks.
+CASES["sequence"] = replace(CASES["step.run"], data=tokens(length=257), loss=selectively)
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR2)

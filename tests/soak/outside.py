@@ -41,6 +41,8 @@ SHAPES = [
     ([], shape(1, 2, 2)),
     ([], [*shape(2, 1, 3), "layout.spares=1"]),
     ([], [*shape(3, 2), "layout.state_copies=2"]),
+    ([], [*shape(3, 2), "layout.sequence_parallel=true", "layout.state_copies=2"]),
+    ([], [*shape(2, 2, 2), "layout.sequence_parallel=true"]),
 ]
 RECOVERY = ["rejoin_after_s=0.1", "stable_after_s=0", "hang_timeout_s=6", "max_attempts=50"]
 SETTINGS = ["run.dir=run", "run.device=cpu", "checkpoint.every=15"]

@@ -110,6 +110,13 @@ def test_two_copies_of_the_state_through_two_kills_and_a_return(train):
     CASES["blocks"].compare(run)
 
 
+def test_split_tokens_chunks_and_recomputation_through_two_kills_and_a_return(train):
+    kills = inject((2, 1, "forward"), (5, 2, "backward"))
+    run = train("sequence", *shape(2, 2, 2), "layout.sequence_parallel=true", kills, faults=2)
+    assert [sum(map(sum, degrees)) for degrees in run.stage_degrees] == [8, 7, 6, 8]
+    CASES["sequence"].compare(run)
+
+
 def test_a_frozen_worker_is_evicted(train):
     freeze = {"kind": "freeze", "worker": 2, "step": 1, "phase": "backward"}
     run = train("no return", *shape(2, 2), inject(freeze), "recovery.hang_timeout_s=15", faults=1)

@@ -223,3 +223,33 @@ def test_the_parts_of_a_scheduler():
     part = torch.optim.lr_scheduler.ConstantLR(torch.optim.SGD([torch.ones(1)]))
     assert private.inner_schedulers(torch.optim.lr_scheduler.ChainedScheduler([part])) == [part]
     assert private.inner_schedulers(part) == []
+
+
+def test_what_autograd_says_of_its_hooks_and_its_passes():
+    def unpack(x):
+        seen.append(private.in_backward())
+        return x
+
+    seen, x = [], torch.full((2,), 3.0, requires_grad=True)
+    assert private.saved_tensors_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+        assert private.saved_tensors_hooks()[1] is unpack
+        product = x * x.detach()
+    assert private.unpack_hooks(product.grad_fn, ("self", "other", "none")) == [None, unpack]
+    assert private.saved_value(product.grad_fn, "other").tolist() == [3, 3]
+    product.sum().backward()
+    assert seen == [False, True]
+    assert private.base_of(product[:1][0]) is private.base_of(product) is product
+    x.register_post_accumulate_grad_hook(print)
+    assert not private.has_gradient_hooks(x)
+    x.register_hook(print)
+    assert private.has_gradient_hooks(x)
+    assert private.mutates(torch.ops.aten.mul_.Tensor) > private.mutates(torch.ops.aten.mul.Tensor)
+
+
+def test_the_tables_of_all_four_kinds_of_hook():
+    module, kinds = nn.ReLU(), ("forward_pre", "forward", "full_backward_pre", "full_backward")
+    for kind, own, common in zip(kinds, private.all_hooks(module), private.global_hooks(), strict=True):
+        getattr(module, f"register_{kind}_hook")(print)
+        with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+            assert list(own.values()) == list(common.values()) == [print]

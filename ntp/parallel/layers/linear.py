@@ -8,7 +8,7 @@ A pipeline stage may postpone all of them, to run when it would be idle.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -35,6 +35,7 @@ class Products:
         self._sink: Sink | None = None
         self._deferred: list[Product] = []
         self._postponed: list[Product] | None = None
+        self._collect: Callable[..., None] | None = None
 
     @property
     def in_backward(self) -> bool:
@@ -60,8 +61,19 @@ class Products:
         finally:
             self._sink, self._deferred, self._postponed = None, [], None
 
+    @contextlib.contextmanager
+    def collecting(self, collect: Callable[[Tensor, Tensor, Tensor], None]) -> Iterator[None]:
+        """Around an `autograd.grad`, whose products go to `collect` in place of its result."""
+        self._collect = collect
+        try:
+            yield
+        finally:
+            self._collect = None
+
     def add(self, weight: Tensor, left: Tensor, right: Tensor, defer: bool) -> Tensor | None:
         """Returns the product, if it is autograd's to accumulate."""
+        if self._collect is not None:
+            return self._collect(weight, left, right)
         if self._sink is None or not (private.accumulates_gradients() and self._sink.takes(weight)):
             return left @ right
         if self._postponed is not None:
@@ -75,6 +87,11 @@ class Products:
     def settle(self) -> None:
         while self._sink is not None and self._deferred:
             self._sink.add_product(*self._deferred.pop())
+
+
+def autocast_off(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    known = device.type in ("cpu", "cuda")
+    return torch.autocast(device.type, enabled=False) if known else contextlib.nullcontext()
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ntp.parallel.layers.tokens import Reducer
 
-# (logits [tokens, rows], targets [tokens], ignore_index, label_smoothing) -> the summed loss
+# (logits [tokens..., rows], targets [tokens], ignore_index, label_smoothing) -> the summed loss
 SummedLoss = Callable[[Tensor, Tensor, int, float], Tensor]
 
 
@@ -38,7 +38,7 @@ def mean_loss(
 ) -> Tensor:
     targets, labelled = targets_of(labels, options)
     ignored, smoothing = options.get("ignore_index", -100), options.get("label_smoothing", 0.0)
-    total = summed(logits.flatten(0, -2), targets, ignored, smoothing)
+    total = summed(logits, targets, ignored, smoothing)
     items = options.get("num_items_in_batch")
     mean: Tensor = total / (labelled.clamp(min=1) if items is None else items)
     return mean
@@ -50,7 +50,7 @@ def _wide(logits: Tensor) -> Tensor:
 
 def _whole(logits: Tensor, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
     return F.cross_entropy(
-        _wide(logits), targets, ignore_index=ignored, reduction="sum", label_smoothing=smoothing
+        _wide(logits.flatten(0, -2)), targets, ignore_index=ignored, reduction="sum", label_smoothing=smoothing
     )
 
 
@@ -61,7 +61,8 @@ def sharded(group: Reducer, local: Tensor) -> SummedLoss:
         labelled = targets != ignored
         # An id outside the vocabulary fails here, as it would in the whole loss.
         columns = local.index_select(0, targets.masked_fill(~labelled, 0))
-        total: Tensor = _Sharded.apply(logits, columns, labelled, smoothing, len(local), group)
+        flat = logits.flatten(0, -2)
+        total: Tensor = _Sharded.apply(flat, columns, labelled, smoothing, len(local), group)
         return total
 
     return summed

@@ -33,12 +33,21 @@ def leaving_out(rule: Rule) -> contextlib.AbstractContextManager[None]:
             return unpack_outer, pack_outer(tensor)
         return _view, (remake, tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0](packed[1]))
+    return torch.autograd.graph.saved_tensors_hooks(pack, _unpack_either)
+
+
+def is_passed_on(unpack: Callable[..., Any] | None) -> bool:
+    """Whether a tensor with that hook was saved under `leaving_out`."""
+    return unpack is _unpack_either
 
 
 def keeping_all() -> contextlib.AbstractContextManager[None]:
     """For a graph that is used at once, and so is none of an outer checkpoint's business."""
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+
+
+def _unpack_either(packed: tuple[Callable[[Any], Tensor], Any]) -> Tensor:
+    return packed[0](packed[1])
 
 
 def _view(packed: Any) -> Tensor:

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ntp import private
 from ntp.errors import UsageError
 from ntp.layout.units import Geometry, Share, block_size
 from ntp.parallel.layers import loss
 from ntp.parallel.layers.blocks import Forward, local_index
+from ntp.parallel.layers.chunks import count_chunks, in_chunks
+from ntp.parallel.layers.deferred import Deferred, Formula, deferred
 from ntp.parallel.layers.items import Items
 from ntp.parallel.layers.logits import withhold
 from ntp.parallel.layers.projection import Projection, override
@@ -105,12 +108,19 @@ class ShardedHead:
 
         def head(forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             (x,) = context.enter(self.region, [x])
-            empty = len(rows.held) == 0
-            logits: Tensor = self._projection.product(x) if empty else forward(x, *args, **kwargs)
+
+            def project(x: Tensor) -> Tensor:
+                return forward(x, *args, **kwargs) if len(rows.held) else self._projection.product(x)
+
             if not context.products.in_backward:  # a recomputation goes as the forward pass did
                 self._split = self._in_model
             if self._split:
-                return logits
+                parameters = list(self.module.parameters())
+                several = count_chunks(x.shape[:-1].numel(), x.shape[-1]) > 1
+                if several and not any(map(private.has_gradient_hooks, parameters)):
+                    return deferred(Formula(project, None, x, parameters))
+                return project(x)
+            logits = project(x)
             whole = logits.new_zeros(*logits.shape[:-1], rows.size)
             return context.leave(whole.index_copy(-1, rows.held, logits), self.module, [x])
 
@@ -118,6 +128,8 @@ class ShardedHead:
             if not self._split:
                 return loss.causal_lm_loss(logits, labels, **options)
             summed = loss.sharded(context.current()[0], rows.local)
+            if isinstance(logits, Deferred) and logits.is_pending:
+                summed = in_chunks(summed, logits.formula, context.products)
             return loss.mean_loss(summed, logits, labels, options)
 
         def model(forward: Forward, *args: Any, **kwargs: Any) -> Any:

@@ -21,9 +21,9 @@ from ntp import private
 from ntp.errors import UsageError
 from ntp.faults.errors import is_device_error
 from ntp.hardware.device import generator
+from ntp.parallel.sequence.calls import Answer
 from ntp.parallel.sequence.comparison import ALL, MIXES, SOME, Comparison, Recording
 
-Answer = Callable[[Tensor], Any]  # a block's result, given the sum that is part of it
 _one_at_a_time = threading.Lock()  # the compiler's stance is the whole process's
 
 

@@ -1,0 +1,71 @@
+"""Selective recomputation: a cheap operation's result is not saved if its operands already are.
+
+    saved as ever   gate, up, silu(gate), silu(gate) * up       x, x / rms, weight * x / rms
+    and here        gate, up                                    x
+
+It reads those operands from autograd's graph. So it runs none of the model's code again, draws no
+random number, and repeats no matrix product or collective.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ntp import private
+from ntp.parallel.layers import saved
+from ntp.parallel.layers.absent import Absent
+from ntp.parallel.layers.split import Split
+
+_LATEST = "_ntp_recomputed"  # in a node's metadata
+
+# By autograd's name for a node: the function, and the names under which it has saved the operands.
+_CHEAP: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "MulBackward0": (torch.mul, ("self", "other")),
+    "SiluBackward0": (F.silu, ("self",)),
+    "GeluBackward0": (lambda x, how: F.gelu(x, approximate=how), ("self", "approximate")),
+}
+
+
+@contextlib.contextmanager
+def selective_recomputation() -> Iterator[None]:
+    """Around a forward pass: leaves the results of norms and activations for the backward pass.
+
+    The gradients keep their bits. Inside an activation checkpoint it changes nothing.
+    """
+    with contextlib.nullcontext() if saved.in_checkpoint() else saved.leaving_out(_rule):
+        yield
+
+
+def _rule(tensor: Tensor) -> saved.Remake | None:
+    node: Any = tensor.grad_fn
+    if node is None or isinstance(tensor, Absent | Split) or tensor.storage_offset():
+        return None
+    source = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else node
+    if source is None or source.name() not in _CHEAP:
+        return None
+    # A checkpoint's tensors can be unpacked only once, and a product saves only what it needs.
+    operands = private.unpack_hooks(source, _CHEAP[source.name()][1])
+    if not all(map(saved.is_passed_on, operands)):
+        return None
+    form = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return functools.partial(_recompute, node, source, form)
+
+
+def _recompute(node: Any, source: Any, form: Any) -> Tensor:
+    """Several projections may have saved it, and they get one tensor while any still has that."""
+    latest: Tensor | None = node.metadata.get(_LATEST, lambda: None)()
+    if latest is None:
+        function, names = _CHEAP[source.name()]
+        with torch.no_grad():
+            latest = function(*(private.saved_value(source, name) for name in names))
+            if (latest.shape, latest.stride(), latest.dtype, latest.device) != form:
+                into = torch.empty_strided(*form[:2], dtype=form[2], device=form[3])
+                latest = into.copy_(latest)
+        node.metadata[_LATEST] = weakref.ref(latest)
+    return latest
