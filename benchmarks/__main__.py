@@ -13,6 +13,7 @@ import torch
 from benchmarks.harness import results
 from benchmarks.harness.common import OUT
 from benchmarks.suites import (
+    activations,
     churn,
     data,
     fits,
@@ -67,6 +68,10 @@ BENCHMARKS = {
     "state-bytes": state_copies.sizes,
     "state-step": state_copies.step,
     "state-kills": state_copies.kills,
+    "saved": activations.saved,
+    "head-memory": activations.head_memory,
+    "head-time": activations.head_time,
+    "sequence-step": activations.step,
     "noise": noise.measure,
     "planning": planning.measure,
     "policies": policies.measure,

@@ -1,0 +1,190 @@
+"""What sequence parallelism, selective recomputation and the chunked loss save, and what they cost.
+
+Memory is read from the allocator's events, in one worker of a group whose collectives give zeros.
+"""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+import ntp
+from benchmarks.harness.common import Figure, estimate
+from benchmarks.harness.workload import LARGE, Workload, check_losses
+from benchmarks.suites import stage_step
+from benchmarks.suites.healthy import WARM_UP
+from ntp.hardware.heap import keep_freed_memory
+from ntp.layout.grid import Grid
+from ntp.parallel.layers import chunks
+from ntp.parallel.model import ShardedModel
+from ntp.recipe.llama import Llama, Shape
+
+# Llama 70B at a sixteenth of its width, vocabulary and 8,192 tokens.
+SHAPE, TOKENS = Shape(vocab=8016, hidden=512, layers=80, heads=64, kv_heads=8, channels=1792), 512
+ROWS, LENGTH = 128 << 10, 8 << 10
+STEP, STEPS = Workload(LARGE, replicas=1, tp=2, global_batch=4), 20
+
+
+class Alone:
+    """A group's last worker, which has its full share of the tokens."""
+
+    def __init__(self, size: int) -> None:
+        self.rank, self.size = size - 1, size
+
+    def all_reduce(self, tensor: Tensor) -> "Alone":
+        return self
+
+    def all_to_all(self, output: Tensor, *_: Any) -> "Alone":
+        output.zero_()
+        return self
+
+    def wait(self) -> None:
+        pass
+
+
+def saved(folder: Path) -> Iterator[Figure | str]:
+    import transformers
+
+    names = "vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads"
+    sizes = dict(zip([*names.split(), "intermediate_size"], vars(SHAPE).values(), strict=False))
+    config = transformers.LlamaConfig(**sizes, use_cache=False)
+    kinds: dict[str, Callable[[], nn.Module]] = {
+        "transformers' Llama in bf16": lambda: transformers.LlamaForCausalLM(config).bfloat16(),
+        "the built-in one in fp32": lambda: Llama(SHAPE),
+    }
+    for kind, build in kinds.items():
+        found = {}
+        for split in (False, True):
+            with torch.device("meta"):
+                model = _sharded(build(), 8, sequence_parallel=split)
+            found |= {(split, selective): _kept(model, selective) for selective in (False, True)}
+        plain = found[False, False]
+        yield f"{kind}: {plain / 2**20:.0f} MiB after a forward pass at degree 8"
+        yield Figure(f"{kind}, with sequence parallelism", found[True, False] / plain, at_most=0.35)
+        yield Figure(f"{kind}, with selective recomputation", found[False, True] / plain)
+        yield Figure(f"{kind}, with both", found[True, True] / plain)
+
+
+def head_memory(folder: Path) -> Iterator[Figure]:
+    """All but the first are at a sixteenth of each size, which leaves the ratio as it is."""
+    cases = [(512, 8, torch.float32, 1)]
+    cases += itertools.product((4096, 8192), (1, 8), (torch.bfloat16,), (16,))
+    for width, degree, dtype, scale in cases:
+        one_pass = _head_pass(width, degree, dtype, scale)
+        whole, chunked = (max(_live(functools.partial(one_pass, x))) for x in (False, True))
+        name = f"peak in chunks at width {width}, degree {degree}, {str(dtype)[6:]}"
+        yield Figure(name, chunked / whole, at_most=0.25)
+
+
+def head_time(folder: Path) -> Iterator[Figure]:
+    keep_freed_memory()  # as in a worker
+    for width, scale, count in ((512, 1, 3), (4096, 4, 9)):
+        one_pass = _head_pass(width, 8, torch.float32, scale)
+        pairs = [(one_pass(True), one_pass(False)) for _ in range(1 + count)][1:]
+        name = f"time in chunks at width {width}, degree 8, float32"
+        yield Figure(name, *estimate(pairs, stage_step.total_ratio), at_most=1.05)
+
+
+def step(folder: Path) -> Iterator[Figure | str]:
+    load = replace(STEP, steps=WARM_UP + STEPS, short_steps=WARM_UP - 1)
+    mains = {
+        name: functools.partial(stage_step.train_with, f"layout.sequence_parallel={split}")
+        for name, split in (("split", True), ("whole", False))
+    }
+    walls, cpus, _ = stage_step.race(mains, load, folder)
+    gap = check_losses({name: stage_step.losses(folder / name) for name in mains})
+    whole_s = sum(whole for _, whole in walls) / STEPS
+    yield f"1 x {load.tp}, mean of {STEPS} steps of {whole_s:.2f} s; losses within {gap:.1g}"
+    name = "a step with sequence parallelism, over one without"
+    yield Figure(name, *estimate(walls, stage_step.total_ratio), at_most=1.03)
+    yield Figure("the CPU time of all its processes", *estimate(cpus, stage_step.total_ratio))
+
+
+def _sharded(module: nn.Module, degree: int, plan: Any = None, **options: Any) -> ShardedModel:
+    def noise(entry: Any, cut: Any) -> Tensor:
+        shape = entry.placement.shape_of(cut)
+        return torch.randn(shape, device="cpu").mul(0.02).to(entry.tensor.dtype)
+
+    for owner in module.modules():
+        for name, buffer in owner.named_buffers(recurse=False):
+            setattr(owner, name, torch.ones_like(buffer, device="cpu"))
+    model = ShardedModel(module, plan, Grid(1, degree), torch.device("cpu"), **options)
+    with torch.device("cpu"):
+        model.shard(model.geometry.built_by(degree - 1).weights, noise)
+    return model
+
+
+def _live(work: Callable[[], Any]) -> list[int]:
+    """The bytes allocated since `work` began, after each change. Its result outlives the last."""
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        result = work()
+    del result
+    events = [x for x in profiler.profiler.kineto_results.events() if x.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return list(itertools.accumulate(event.nbytes() for event in events))
+
+
+def _kept(model: ShardedModel, selective: bool) -> int:
+    ids = torch.randint(SHAPE.vocab, (1, TOKENS))
+    scope = ntp.selective_recomputation() if selective else contextlib.nullcontext()
+    with model.context.bound(Alone(8)), scope:
+        return _live(lambda: model.module(input_ids=ids, labels=ids).loss)[-1]
+
+
+class Head(nn.Module):
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(rows, width), nn.Linear(width, rows, bias=False)
+        self.loss_function = ntp.causal_lm_loss
+
+    def forward(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return self.loss_function(self.head(hidden), labels)
+
+
+class Bucket:
+    """Takes the head's gradient as the gradient sync does, into memory that is there already."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.sum = torch.zeros(weight.shape)
+        weight.register_post_accumulate_grad_hook(self._accumulate)
+
+    def takes(self, weight: Tensor) -> bool:
+        return True
+
+    def add_product(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
+        same = left.dtype == self.sum.dtype
+        self.sum.addmm_(left, right) if same else self.sum.add_(left @ right)
+
+    def _accumulate(self, weight: Tensor) -> None:
+        if weight.grad is not None:
+            self.sum.add_(weight.grad)
+            weight.grad = None
+
+
+def _head_pass(width: int, degree: int, dtype: torch.dtype, scale: int) -> Any:
+    """A function that runs the head and the loss, forward and backward, and returns the seconds."""
+    rows, tokens, width = ROWS // scale, LENGTH // scale, width // scale
+    with torch.device("meta"):
+        module = Head(rows, width).to(dtype)
+    model = _sharded(module, degree, [ntp.Vocabulary("embedding", head="head")])
+    bucket, labels = Bucket(module.head.weight), torch.randint(rows, (1, tokens))
+    hidden = torch.randn(1, tokens, width, dtype=dtype)
+
+    def one_pass(in_chunks: bool) -> float:
+        least = chunks.LEAST_TOKENS // scale if in_chunks else tokens
+        began = time.perf_counter()
+        with mock.patch.object(chunks, "LEAST_TOKENS", least), model.context.bound(Alone(degree)):
+            loss = module(hidden.detach().requires_grad_(), labels)
+            with model.context.products.into(bucket):
+                loss.backward()
+        return time.perf_counter() - began
+
+    return one_pass
