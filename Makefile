@@ -44,6 +44,7 @@ soak: .venv/.dev
 	$(BIN)/python -m tests.soak.injected
 	$(BIN)/python -m tests.soak.injected 0 2
 	$(BIN)/python -m tests.soak.injected 0 1 2
+	$(BIN)/python -m tests.soak.injected 1 2
 	$(BIN)/python -m tests.soak.outside
 	$(BIN)/python -m pytest --numprocesses=2 -m soak
 

@@ -129,7 +129,9 @@ class Passes(Observer):
     def run(self, fn: Callable[[Any], Any], batches: Sequence[Any]) -> None:
         if self.pipeline.queued:
             raise UsageError("step.run takes the place of step.backward: call only one, and once.")
-        self._schedule = replace(self._schedule, split=self._schedule.stage > 0)
+        # A postponed product keeps whole tensors, which would undo what splitting tokens saves.
+        split = self._schedule.stage > 0 and not self._model.split_layers
+        self._schedule = replace(self._schedule, split=split)
         for batch in batches:
             self.backward(*with_weight(self.pipeline.call(fn, batch)))
 

@@ -83,8 +83,8 @@ class ShardedModel:
         )
         layers = [layer.module for layer in registry.layers]
         self.spans = Spans(self.root, layers, ends, experts, grid.stages, stage_layers)
-        self._split_layers = split_layers(self.root, registry.layers) if sequence_parallel else []
-        spaces, self.entries = registry.finish(self.spans, self._split_layers)
+        self.split_layers = split_layers(self.root, registry.layers) if sequence_parallel else []
+        spaces, self.entries = registry.finish(self.spans, self.split_layers)
         self._stage_spaces = registry.stage_spaces
         self._stage_forward: StageForward | None = None
         self.parameters = [e for e in self.entries if isinstance(e.tensor, nn.Parameter)]
@@ -129,7 +129,7 @@ class ShardedModel:
             override(self.root, counter, compiles=True)
         elif not self.heads and has_standard_loss(self.root):
             count_tokens(self.root, self.context)
-        if self._split_layers:
+        if self.split_layers:
             self._split_tokens()
         if self.spans.stages > 1:
             embeddings = self._modules_of(ShardedEmbedding)
@@ -156,7 +156,7 @@ class ShardedModel:
                 "some of the tokens. Name other ntp.Layers, or turn the setting off."
             )
         partial = {id(entry.tensor): entry.name for entry in self.entries if entry.on_own_tokens}
-        SequenceForward(self.root, self._split_layers, edges, partial, self.context)
+        SequenceForward(self.root, self.split_layers, edges, partial, self.context)
 
     def _modules_of(self, kind: Any) -> list[nn.Module]:
         return [block.module for block in self._blocks if isinstance(block, kind)]

@@ -38,7 +38,12 @@ def test_label_smoothing_with_split_tokens_and_a_worker_with_no_rows():
         return 3 * model(ids, ids).loss
 
     ids, whole = BATCH["input_ids"] % 2, llama(vocab=2)()
-    edit(whole, lambda self, hidden, labels: self.loss_function(self.lm_head(hidden), labels, label_smoothing=0.2))
+    edit(
+        whole,
+        lambda self, hidden, labels: self.loss_function(
+            self.lm_head(hidden), labels, label_smoothing=0.2
+        ),
+    )
     check(whole, smoothed, degree=3, sequence_parallel=True)
 
 
@@ -144,8 +149,10 @@ def test_no_logits_are_saved_and_bf16_is_as_near_as_without_chunks(autocast, mon
         assert_close(gradient, found[1][name], 2**-6, name)
 
 
-@pytest.mark.parametrize("on", ["gloo", pytest.param("the stand-ins", marks=soak)])
-def test_step_run_over_stages_through_a_kill_and_an_evaluation(on):
+@pytest.mark.parametrize(
+    ("degree", "strict"), [(1, False), *(pytest.param(2, x, marks=soak) for x in (False, True))]
+)
+def test_step_run_over_stages_and_an_evaluation(degree, strict):
     def evaluate(job, step):
         if step.committed:
             value = job.evaluate(lambda batch: own.model(**batch).loss, tokens(2), micro_batch=2)
@@ -153,10 +160,9 @@ def test_step_run_over_stages_through_a_kill_and_an_evaluation(on):
 
     options = {"steps": 2, "global_batch": 4, "micro_batch": 2, "after_step": evaluate}
     case = Case(llama(layers=2), by_run=True, **options)
-    settings = [*shape(1, 2, 2), "snapshot.every=1", inject((3, 1, "backward"))]
-    strict = on != "gloo"
-    settings += nccl_rules.STRICT * strict
-    run = case.check(*settings, faults=1, setup=nccl_rules.install if strict else None)
+    settings = [*shape(1, degree, 2), *nccl_rules.STRICT * strict]
+    settings += ["snapshot.every=1", inject((3, 1, "backward"))] * (degree - 1)
+    run = case.check(*settings, faults=degree - 1, setup=nccl_rules.install if strict else None)
     (model := case.build()).load_state_dict(torch.load(run.dir / "weights.pt"))
     value = float((run.dir / "value-1-0").read_text())
     assert value == pytest.approx(model(**BATCH).loss.item(), rel=1e-11)

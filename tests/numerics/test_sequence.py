@@ -31,11 +31,15 @@ def gathers(member):
     return sum(kind == "all_to_all" for kind, _ in member.sent)
 
 
+def mostly_soak(cases, *in_ci):
+    return [x if x in in_ci else pytest.param(x, marks=soak) for x in cases]
+
+
 @pytest.mark.parametrize(
     ("degree", "checkpointing"),
     [(3, False), *(pytest.param(*x, marks=soak) for x in [(1, False), (3, True), (7, False)])],
 )
-@pytest.mark.parametrize("family", families.OPTIONS)
+@pytest.mark.parametrize("family", mostly_soak(families.OPTIONS, "glm4_moe", "gpt2"))
 def test_every_family_on_many_tokens_and_on_fewer_than_workers(family, degree, checkpointing):
     whole = families.builder(family)()
     if checkpointing:
@@ -43,7 +47,7 @@ def test_every_family_on_many_tokens_and_on_fewer_than_workers(family, degree, c
     check(whole, lambda model: model(**BATCH).loss + model(**SHORT).loss, degree)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", mostly_soak(["llama", "gpt2"], "gpt2"))
 def test_nothing_is_gathered_but_at_the_edges(family):
     """Five for each block, two for the head, and one for the embedding's gradient."""
     whole = families.builder(family, num_hidden_layers=2)()
@@ -51,7 +55,7 @@ def test_nothing_is_gathered_but_at_the_edges(family):
     assert gathers(members[0]) == 4 * 5 + 2 + 1
 
 
-@pytest.mark.parametrize("how", ["plain", "reentrant", "not reentrant"])
+@pytest.mark.parametrize("how", mostly_soak(["plain", "reentrant", "not reentrant"], "plain"))
 def test_the_load_balancing_loss_with_padding(how):
     options = {"output_router_logits": True, "router_aux_loss_coef": 0.5, "use_cache": False}
     whole = families.builder("mixtral", num_hidden_layers=2, **options)()
@@ -68,6 +72,7 @@ def test_the_load_balancing_loss_alone_under_checkpointing():
     check(whole, lambda model: model(BATCH["input_ids"]).aux_loss, 2)
 
 
+@soak
 def test_packed_sequences():
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]] * 2)
     whole = families.builder("llama", use_cache=False)()
@@ -75,11 +80,14 @@ def test_packed_sequences():
     check(whole, lambda model: model(**BATCH, position_ids=positions).loss, 3)
 
 
+@soak
 def test_lora_with_a_frozen_base():
     check(randomized(families.with_lora(families.builder("llama")())), loss_of, 3)
 
 
-@pytest.mark.parametrize("how", ["reentrant", "not reentrant", "selective", "two layers"])
+@pytest.mark.parametrize(
+    "how", mostly_soak(["reentrant", "not reentrant", "selective", "two layers"], "two layers")
+)
 def test_checkpoints_around_the_layers(how):
     options = {"use_reentrant": how == "reentrant"}
     if how == "selective":
@@ -116,11 +124,13 @@ def test_hidden_states_and_logits_that_the_script_reads_are_whole():
     check(families.builder("llama", num_hidden_layers=2)(), distilled, 3, gather_logits=True)
 
 
+@soak
 def test_a_head_that_pools_the_tokens():
     model = transformers.LlamaForSequenceClassification(families.config("llama", num_labels=3))
     check(randomized(model), lambda m: m(BATCH["input_ids"], labels=torch.tensor([0, 2])).loss, 3)
 
 
+@soak
 def test_generate():
     whole, prompt = families.builder("llama")().eval(), BATCH["input_ids"][:1, :4]
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
@@ -147,7 +157,7 @@ def test_each_worker_draws_its_own_residual_masks_and_a_recomputation_the_same()
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("how", ["float32", "autocast", "lora"])
+@pytest.mark.parametrize("how", mostly_soak(["float32", "autocast", "lora"], "lora"))
 def test_no_whole_hidden_state_is_saved_in_a_layer(how):
     whole = families.builder("llama", torch.bfloat16 if how == "lora" else torch.float32)()
     if how == "lora":
@@ -244,7 +254,7 @@ def with_residual(self, layer, x):
 
 def in_place(self, layer, x):
     x = layer(x)
-    x[:, 0] += x[:, 1]
+    x[:, 0] += x.sum(1)
     return x.mul_(0.5)
 
 
@@ -273,7 +283,7 @@ EXACT = {
 
 @pytest.mark.parametrize("case", EXACT)
 def test_a_model_of_ones_own(case):
-    check(Own(**EXACT[case]), lambda m: m() + m(SHORT["input_ids"]), 3, Own.PLAN)
+    check(Own(**EXACT[case]), lambda m: m() + m(SHORT["input_ids"][:, :1]), 2, Own.PLAN)
 
 
 KEPT = []
@@ -281,6 +291,10 @@ MIXES = "mixes tokens"
 REFUSED = {
     "a shift behind a zero gate": (lambda self, x: x + self.gate * x.roll(1, 1), MIXES, "roll"),
     "a convolution of zeros": (lambda self, x: x + self.conv(x.mT).mT, "layers.0.conv mixes"),
+    "attention that the plan leaves out": (
+        lambda self, x: F.scaled_dot_product_attention(*[x[:, None]] * 3)[:, 0],
+        MIXES,
+    ),
     "batch norm": (lambda self, x: self.batch_norm(x.mT).mT, "layers.0.batch_norm mixes"),
     "a mean over the batch": (lambda self, x: x - x.mean(0), MIXES, "test_sequence.py:"),
     "a softmax over the length": (lambda self, x: x.softmax(1), MIXES),
@@ -299,7 +313,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("degree", [1, 3])
+@pytest.mark.parametrize("degree", mostly_soak([1, 3], 1))
 @pytest.mark.parametrize("case", REFUSED)
 def test_a_layer_that_needs_more_than_its_own_tokens_is_refused_by_name(case, degree):
     code, *words = REFUSED[case]
@@ -320,6 +334,17 @@ def test_mixing_that_only_training_or_a_larger_batch_brings():
     trains, ids = False, BATCH["input_ids"][:, :2]
     by_sample = Own(lambda self, x, y: x + 0 * y, lambda self, layer, x: layer(x, x[:, :1]))
     together.run_together(sharded(by_sample, 1, Own.PLAN), work)
+
+
+def test_dropout_and_noise_in_a_layer_and_a_pass_in_inference_mode():
+    def work(model, _):
+        with torch.inference_mode():
+            return model.module(), model.module.eval()()
+
+    noisy = Own(lambda self, x: F.dropout(x, 0.5, self.training) + self.training * torch.randn_like(x))
+    (trained, evaluated), other = together.run_together(sharded(noisy, 2, Own.PLAN), work)
+    assert (trained, evaluated) == other and trained != evaluated
+    assert evaluated.item() == pytest.approx(noisy.eval()().item(), rel=1e-11)
 
 
 def keep_between(self, layer, x):

@@ -28,6 +28,7 @@ def checked(case, *settings, faults, setup=order.install):
     return run
 
 
+@soak
 def test_a_shrink_and_a_return_with_an_evaluation_between():
     def evaluate(job, step):
         if step.committed and step.index == 1:
@@ -131,12 +132,13 @@ def test_real_processes_under_nccl_rules_read_the_device_once_a_step():
     """But for a worker's first pass, which probes the layers."""
 
     def check_reads(job, step):
-        assert step.index != 2 or len(strict_device.reads) == 1
+        assert step.index != 1 or len(strict_device.reads) == 1
 
     clear = {"before_step": lambda *_: strict_device.reads.clear(), "before_dump": check_reads}
-    case = Case(steps=3, global_batch=4, processes=True, **clear)
-    settings = [*SPLIT, *shape(2, 2), *nccl_rules.STRICT, inject((3, 1, "backward"))]
-    assert case.check(*settings, faults=1, setup=nccl_rules.install).degrees == [(2, 2), (2, 1)]
+    case = Case(steps=4, global_batch=2, processes=True, **clear)
+    settings = [*SPLIT, *shape(1, 2), *nccl_rules.STRICT, inject((1, 3, "backward"))]
+    settings.append("snapshot.every=3")
+    assert case.check(*settings, faults=1, setup=nccl_rules.install).degrees == [(2,), (1,)]
     nccl_rules.assert_obeyed()
 
 

@@ -249,7 +249,9 @@ def test_what_autograd_says_of_its_hooks_and_its_passes():
 
 def test_the_tables_of_all_four_kinds_of_hook():
     module, kinds = nn.ReLU(), ("forward_pre", "forward", "full_backward_pre", "full_backward")
-    for kind, own, common in zip(kinds, private.all_hooks(module), private.global_hooks(), strict=True):
+    for kind, own, common in zip(
+        kinds, private.all_hooks(module), private.global_hooks(), strict=True
+    ):
         getattr(module, f"register_{kind}_hook")(print)
         with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
             assert list(own.values()) == list(common.values()) == [print]

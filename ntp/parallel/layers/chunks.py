@@ -23,7 +23,7 @@ LEAST_TOKENS = 128
 
 
 def count_chunks(tokens: int, width: int) -> int:
-    """Alike in all workers. With few tokens, the head's gradient is larger than the logits' peak."""
+    """Alike in all workers. With few tokens, the head's gradient outweighs the logits."""
     least = max(LEAST_TOKENS, width // 16)
     return max(1, min(MOST_CHUNKS, tokens // least)) if 2 * tokens > width else 1
 
@@ -67,7 +67,12 @@ class _Sums:
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, loss_of: Any, targets: Tensor, products: Products, hidden: Tensor, *weights: Tensor
+        ctx: Any,
+        loss_of: Any,
+        targets: Tensor,
+        products: Products,
+        hidden: Tensor,
+        *weights: Tensor,
     ) -> Tensor:
         flat, trains = hidden.detach().flatten(0, -2), any(ctx.needs_input_grad)
         of_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[3] else None

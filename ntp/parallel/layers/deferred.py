@@ -48,6 +48,9 @@ class Formula:
         if kind in ("cpu", "cuda"):
             dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
             self._autocast = torch.autocast(kind, dtype, enabled, cache_enabled=False)
+        first = hidden.detach()[(slice(1),) * (hidden.dim() - 1)]
+        with torch.no_grad(), self._autocast:  # one token's logits, for their width and their type
+            self.sample: Tensor = step(first if earlier is None else earlier.sample)
 
     @property
     def computed(self) -> bool:
@@ -93,9 +96,8 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(cls, formula: Formula) -> "Deferred":
-        hidden = formula.hidden
-        one = formula.of(hidden.detach()[(slice(1),) * (hidden.dim() - 1)])
-        shape = (*hidden.shape[:-1], one.shape[-1])
+        one = formula.sample
+        shape = (*formula.hidden.shape[:-1], one.shape[-1])
         logits: Deferred = private.make_dense_wrapper(cls, shape, one.dtype, one.device)
         logits.formula = formula
         return logits
@@ -118,10 +120,10 @@ class Deferred(Tensor):
         if any(x.grad_fn is not x.node for x in (first, *rest) if isinstance(x, cls)):
             return private.no_torch_function(op, types, args, kwargs)
         alone = args and args[0] is first and not any(isinstance(x, Tensor) for x in rest)
-        if op in _ELEMENTWISE and alone and first.is_pending:
-            if (known := first.formula).trains == torch.is_grad_enabled():
-                more, inputs = args[1:], (known.hidden, known.parameters)
-                return deferred(Formula(lambda x: op(x, *more, **kwargs), known, *inputs))
+        noted = op in _ELEMENTWISE and alone and first.is_pending
+        if noted and (known := first.formula).trains == torch.is_grad_enabled():
+            more, inputs = args[1:], (known.hidden, known.parameters)
+            return deferred(Formula(lambda x: op(x, *more, **kwargs), known, *inputs))
         args, kwargs = private.tree_map_only(cls, lambda x: x.formula.value(), (args, kwargs))
         return op(*args, **kwargs)
 

@@ -50,7 +50,11 @@ def _wide(logits: Tensor) -> Tensor:
 
 def _whole(logits: Tensor, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
     return F.cross_entropy(
-        _wide(logits.flatten(0, -2)), targets, ignore_index=ignored, reduction="sum", label_smoothing=smoothing
+        _wide(logits.flatten(0, -2)),
+        targets,
+        ignore_index=ignored,
+        reduction="sum",
+        label_smoothing=smoothing,
     )
 
 

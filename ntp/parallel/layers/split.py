@@ -116,7 +116,7 @@ class Split(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         given, name = (args, kwargs or {}), op.overloadpacket.__name__
@@ -127,11 +127,12 @@ class Split(Tensor):
             args, kwargs = private.tree_map_only(cls, convert, given)
             return op(*args, **kwargs)
 
-        if name in _RESHAPES and call(_on_meta).shape == first.shape:
+        if name in _RESHAPES and _form(call(_on_meta)) == _form(first):
             return first._alias()
         if name in _BY_SHAPE:
             return call(lambda x: x.stored.new_empty(()).expand(x.shape))
-        if _is_elementwise(op, name) and all(_beside(x, first) for x in tensors):
+        stays = given[1].get("device") in (None, first.device)
+        if _is_elementwise(op, name) and stays and all(_beside(x, first) for x in tensors):
             return private.tree_map_only(Tensor, first._like, call(cls.rows))
         result = call(cls._whole)
         return args[0] if isinstance(args[0], cls) and result is args[0].stored else result
@@ -143,6 +144,10 @@ _BY_SHAPE = {"new_empty", "new_zeros", "new_ones", "new_full", "is_same_size"}
 
 def _on_meta(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+
+def _form(x: Tensor) -> tuple[torch.Size, torch.dtype]:
+    return x.shape, x.dtype
 
 
 def _is_elementwise(op: Any, name: str) -> bool:

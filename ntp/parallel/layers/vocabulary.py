@@ -110,7 +110,9 @@ class ShardedHead:
             (x,) = context.enter(self.region, [x])
 
             def project(x: Tensor) -> Tensor:
-                return forward(x, *args, **kwargs) if len(rows.held) else self._projection.product(x)
+                return (
+                    forward(x, *args, **kwargs) if len(rows.held) else self._projection.product(x)
+                )
 
             if not context.products.in_backward:  # a recomputation goes as the forward pass did
                 self._split = self._in_model

@@ -1,4 +1,4 @@
-"""Takes a layer's arguments to a worker's own rows and its result back, and a block's the other way.
+"""Takes a layer's arguments to a worker's own rows and its result back; a block's the other way.
 
 torch.compile is kept out of all of this. It compiles what lies between.
 """
@@ -30,6 +30,8 @@ class LayerCall:
     def __init__(self, name: str, args: Any, kwargs: Any, context: Context) -> None:
         self._name, self._context = name, context
         self._given, self._names = [*args, *kwargs.values()], list(kwargs)
+        if context.splitting.forward is not None:
+            _refuse(f"{name} is called inside another layer")
         floats = [(i, x) for i, x in enumerate(self._given) if _is_float(x)]
         if not floats or floats[0][1].dim() < 2:
             _refuse(f"{name} does not take the hidden state as an argument of its own")
@@ -125,7 +127,9 @@ class BlockCall:
         """This worker's rows of the sum, and how to put a tensor in its place."""
         total, answer = self._first_tensor(output)
         if total.shape[:-1] != self._tokens.shape:
-            _refuse(f"{self._name} returns {list(total.shape)} for {list(self._tokens.shape)} tokens")
+            _refuse(
+                f"{self._name} returns {list(total.shape)} for {list(self._tokens.shape)} tokens"
+            )
         own = rows_of(total, self._tokens, self._splitting)
         if self._again is not None:
             own = self._again.follow(own, self._rows)

@@ -20,6 +20,10 @@ ALL = 14
 SOME = (9, 2, 13, 5, 0)  # none keeps its place or its neighbours
 _TOLERANCE = 0.03  # of the largest value. A product in bf16 may round otherwise at another size
 
+# One number for each element. Attention is seeded too, and must be compared.
+_DRAWS = {"bernoulli", "dropout", "native_dropout", "rand", "randn", "randint", "uniform", "normal"}
+_DRAWS |= {"exponential", "random", "rrelu_with_noise"}
+
 MIXES = "mixes tokens, or depends on their positions or their number"
 
 
@@ -53,7 +57,7 @@ class Comparison(private.DispatchMode):
         args, kwargs = private.tree_map_only(Tensor, self._own, (args, kwargs or {}))
         result = op(*args, **kwargs)
         outputs = [x for x in private.tree_leaves(result) if isinstance(x, Tensor)]
-        random = torch.Tag.nondeterministic_seeded in op.tags
+        random = name.removesuffix("_").removesuffix("_like") in _DRAWS
         numbers = [] if op.is_view else [x for x in args if isinstance(x, int | float)]
         self.step(
             name, numbers, outputs, known="empty" not in name and not random, new=not op.is_view

@@ -111,9 +111,11 @@ class SequenceForward:
             restore()
 
     @torch.compiler.disable
-    def _enter_layer(self, layer: Layer, args: Any, kwargs: Any) -> tuple[LayerCall, Arguments, Any]:
+    def _enter_layer(
+        self, layer: Layer, args: Any, kwargs: Any
+    ) -> tuple[LayerCall, Arguments, Any]:
         self._guard.cover(self._tables[layer.module])  # transformers adds its own in a pass
-        call, outer = LayerCall(layer.name, args, kwargs, self._context), self._splitting.forward
+        call = LayerCall(layer.name, args, kwargs, self._context)
         arguments = call.on_rows()
         known = _key(layer, call) in self._probed or private.in_backward()
         self._splitting.forward, self._answers = call.tokens, None if known else {}
@@ -122,7 +124,7 @@ class SequenceForward:
         @torch.compiler.disable
         def restore() -> None:
             restore_stream()
-            self._splitting.forward, self._splitting.entered, self._answers = outer, None, None
+            self._splitting.forward = self._splitting.entered = self._answers = None
 
         return call, arguments, restore
 
