@@ -93,12 +93,14 @@ def race(
     load: Workload,
     intervals: int,
     folder: Path,
-    peers: Mapping[str, Loop],
+    peers: Mapping[str, Loop | list[str]],
     overrides: Sequence[str] = (),
 ) -> Race:
+    """A peer is a plain loop, or ntp with other overrides."""
     load = replace(load, steps=WARM_UP + intervals * INTERVAL, short_steps=WARM_UP - 1)
     mains = {NTP: functools.partial(_ntp, overrides)}
-    mains |= {name: functools.partial(_plain, loop) for name, loop in peers.items()}
+    for name, peer in peers.items():
+        mains[name] = functools.partial(_plain if callable(peer) else _ntp, peer)
     gates, jobs, pids = {name: Gate(load, folder / name) for name in mains}, {}, {}
 
     def turn(name: str) -> float:

@@ -8,7 +8,6 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,9 +17,8 @@ from torch import Tensor, nn
 
 import ntp
 from benchmarks.harness.common import Figure, estimate
-from benchmarks.harness.workload import LARGE, Workload, check_losses
-from benchmarks.suites import stage_step
-from benchmarks.suites.healthy import WARM_UP
+from benchmarks.harness.race import NTP, race
+from benchmarks.harness.workload import LARGE, Workload
 from ntp.hardware.heap import keep_freed_memory
 from ntp.layout.grid import Grid
 from ntp.parallel.layers import chunks
@@ -30,7 +28,7 @@ from ntp.recipe.llama import Llama, Shape
 # Llama 70B at a sixteenth of its width, vocabulary and 8,192 tokens.
 SHAPE, TOKENS = Shape(vocab=8016, hidden=512, layers=80, heads=64, kv_heads=8, channels=1792), 512
 ROWS, LENGTH = 128 << 10, 8 << 10
-STEP, STEPS = Workload(LARGE, replicas=1, tp=2, global_batch=4), 20
+STEP, INTERVALS = Workload(LARGE, replicas=1, tp=2, global_batch=4), 2
 
 
 class Alone:
@@ -90,22 +88,20 @@ def head_time(folder: Path) -> Iterator[Figure]:
         one_pass = _head_pass(width, 8, torch.float32, scale)
         pairs = [(one_pass(True), one_pass(False)) for _ in range(1 + count)][1:]
         name = f"time in chunks at width {width}, degree 8, float32"
-        yield Figure(name, *estimate(pairs, stage_step.total_ratio), at_most=1.05)
+        yield Figure(name, *estimate(pairs, _ratio), at_most=1.05)
 
 
 def step(folder: Path) -> Iterator[Figure | str]:
-    load = replace(STEP, steps=WARM_UP + STEPS, short_steps=WARM_UP - 1)
-    mains = {
-        name: functools.partial(stage_step.train_with, f"layout.sequence_parallel={split}")
-        for name, split in (("split", True), ("whole", False))
-    }
-    walls, cpus, _ = stage_step.race(mains, load, folder)
-    gap = check_losses({name: stage_step.losses(folder / name) for name in mains})
-    whole_s = sum(whole for _, whole in walls) / STEPS
-    yield f"1 x {load.tp}, mean of {STEPS} steps of {whole_s:.2f} s; losses within {gap:.1g}"
+    whole = "with whole sequences"
+    result = race(STEP, INTERVALS, folder, {whole: []}, ["layout.sequence_parallel=true"])
+    yield f"{STEP.replicas} x {STEP.tp}, {result}"
+    pairs = list(zip(result.times[NTP], result.times[whole], strict=True))
     name = "a step with sequence parallelism, over one without"
-    yield Figure(name, *estimate(walls, stage_step.total_ratio), at_most=1.03)
-    yield Figure("the CPU time of all its processes", *estimate(cpus, stage_step.total_ratio))
+    yield Figure(name, *estimate(pairs, _ratio), at_most=1.03)
+
+
+def _ratio(pairs: list[tuple[float, float]]) -> float:
+    return sum(ours for ours, _ in pairs) / sum(other for _, other in pairs)
 
 
 def _sharded(module: nn.Module, degree: int, plan: Any = None, **options: Any) -> ShardedModel:

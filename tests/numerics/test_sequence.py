@@ -341,7 +341,9 @@ def test_dropout_and_noise_in_a_layer_and_a_pass_in_inference_mode():
         with torch.inference_mode():
             return model.module(), model.module.eval()()
 
-    noisy = Own(lambda self, x: F.dropout(x, 0.5, self.training) + self.training * torch.randn_like(x))
+    noisy = Own(
+        lambda self, x: F.dropout(x, 0.5, self.training) + self.training * torch.randn_like(x)
+    )
     (trained, evaluated), other = together.run_together(sharded(noisy, 2, Own.PLAN), work)
     assert (trained, evaluated) == other and trained != evaluated
     assert evaluated.item() == pytest.approx(noisy.eval()().item(), rel=1e-11)

@@ -116,9 +116,7 @@ class Split(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(
-        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given, name = (args, kwargs or {}), op.overloadpacket.__name__
         tensors = [x for x in private.tree_leaves(given) if isinstance(x, Tensor)]
         first = next(x for x in tensors if isinstance(x, cls))
