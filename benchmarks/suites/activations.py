@@ -20,8 +20,8 @@ from benchmarks.harness.common import Figure, estimate
 from benchmarks.harness.race import NTP, race
 from benchmarks.harness.workload import LARGE, Workload
 from ntp.hardware.heap import keep_freed_memory
+from ntp.layout import loss_chunks
 from ntp.layout.grid import Grid
-from ntp.parallel.layers import chunks
 from ntp.parallel.model import ShardedModel
 from ntp.recipe.llama import Llama, Shape
 
@@ -83,11 +83,12 @@ def head_memory(folder: Path) -> Iterator[Figure]:
 
 
 def head_time(folder: Path) -> Iterator[Figure]:
+    """The wide head has as few rows as two cores can time, at the full count of tokens."""
     keep_freed_memory()  # as in a worker
-    for width, scale, count in ((512, 1, 3), (4096, 4, 9)):
-        one_pass = _head_pass(width, 8, torch.float32, scale)
-        pairs = [(one_pass(True), one_pass(False)) for _ in range(1 + count)][1:]
-        name = f"time in chunks at width {width}, degree 8, float32"
+    for width, degree in ((512, 8), (4096, 64)):
+        one_pass = _head_pass(width, degree, torch.float32, 1)
+        pairs = [(one_pass(True), one_pass(False)) for _ in range(4)][1:]
+        name = f"time in chunks at width {width}, degree {degree}, float32"
         yield Figure(name, *estimate(pairs, _ratio), at_most=1.05)
 
 
@@ -175,9 +176,12 @@ def _head_pass(width: int, degree: int, dtype: torch.dtype, scale: int) -> Any:
     hidden = torch.randn(1, tokens, width, dtype=dtype)
 
     def one_pass(in_chunks: bool) -> float:
-        least = chunks.LEAST_TOKENS // scale if in_chunks else tokens
+        least = loss_chunks.LEAST_TOKENS // scale if in_chunks else tokens
         began = time.perf_counter()
-        with mock.patch.object(chunks, "LEAST_TOKENS", least), model.context.bound(Alone(degree)):
+        with (
+            mock.patch.object(loss_chunks, "LEAST_TOKENS", least),
+            model.context.bound(Alone(degree)),
+        ):
             loss = module(hidden.detach().requires_grad_(), labels)
             with model.context.products.into(bucket):
                 loss.backward()

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
-from ntp.parallel.layers import chunks
+from ntp.layout import loss_chunks
 from tests.support import families, nccl_rules, together
 from tests.support.launching import inject, shape
 from tests.support.parity import Case, assert_close, llama, own, randomized, tokens
@@ -16,7 +16,7 @@ soak = pytest.mark.soak
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "LEAST_TOKENS", 3)
+    monkeypatch.setattr(loss_chunks, "LEAST_TOKENS", 3)
 
 
 def check(whole, loss_of=lambda model: model(**BATCH).loss, degree=2, expected=5, **options):
@@ -140,7 +140,7 @@ def test_no_logits_are_saved_and_bf16_is_as_near_as_without_chunks(autocast, mon
 
     whole, found = llama(dtype=torch.float32 if autocast else torch.bfloat16)(), []
     for least in (1, 16):
-        monkeypatch.setattr(chunks, "LEAST_TOKENS", least)
+        monkeypatch.setattr(loss_chunks, "LEAST_TOKENS", least)
         shapes, models = set(), together.sharded(whole, 1)
         together.run_together(models, work)
         assert ((16, 67) in shapes) == (least == 16)

@@ -30,7 +30,7 @@ def selectively(model, batch, step):
 
 
 # Long enough for the head and the loss to go in chunks.
-CASES["sequence"] = replace(CASES["step.run"], data=tokens(length=257), loss=selectively)
+CASES["sequence"] = replace(CASES["step.run"], data=tokens(length=513), loss=selectively)
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR2)

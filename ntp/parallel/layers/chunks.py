@@ -12,20 +12,12 @@ import torch
 from torch import Tensor
 
 from ntp import private
+from ntp.layout.loss_chunks import count_chunks
 from ntp.parallel.layers.deferred import Formula, gradients_of
 from ntp.parallel.layers.linear import Products, autocast_off
 from ntp.parallel.layers.loss import SummedLoss
 from ntp.parallel.layers.saved import keeping_all
 from ntp.parallel.layers.tokens import parts
-
-MOST_CHUNKS = 16  # each reads the head's weight three times, and rounds its gradient once
-LEAST_TOKENS = 128
-
-
-def count_chunks(tokens: int, width: int) -> int:
-    """Alike in all workers. With few tokens, the head's gradient outweighs the logits."""
-    least = max(LEAST_TOKENS, width // 16)
-    return max(1, min(MOST_CHUNKS, tokens // least)) if 2 * tokens > width else 1
 
 
 def in_chunks(summed: SummedLoss, formula: Formula, products: Products) -> SummedLoss:

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from ntp import private
 from ntp.errors import UsageError
+from ntp.layout.loss_chunks import count_chunks
 from ntp.layout.units import Geometry, Share, block_size
 from ntp.parallel.layers import loss
 from ntp.parallel.layers.blocks import Forward, local_index
-from ntp.parallel.layers.chunks import count_chunks, in_chunks
+from ntp.parallel.layers.chunks import in_chunks
 from ntp.parallel.layers.deferred import Deferred, Formula, deferred
 from ntp.parallel.layers.items import Items
 from ntp.parallel.layers.logits import withhold
