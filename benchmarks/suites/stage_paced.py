@@ -5,15 +5,19 @@ The cases take turns within one job.
 
 import itertools
 import statistics
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import ntp
-from benchmarks.harness.common import Figure, estimate, events, ratio, settings
+from benchmarks.harness.common import Figure, estimate, events, note, notes, ratio, settings
 from benchmarks.harness.outages import Outage, Outages
+from ntp.comm.group import Group
 from ntp.recipe.llama import Llama, Shape
 
 # Llama 70B's heads and proportion of channels. A stage has one layer, and the head is 1% of that.
@@ -25,20 +29,22 @@ LOST_ROUNDS, LOST_STEPS = 2, 4  # the steps are of each case in a round, with th
 
 
 def idle(folder: Path) -> Iterator[Figure | str]:
-    """Idle is all of a step, from commit to commit, that is not the busiest stage's paced work."""
+    """Idle is all of a step, from commit to commit, that is not the busiest stage's paced work.
+
+    So it includes that stage's own TP sums, its Python and its update. Its waits are timed too.
+    """
     stages, tp, warm_up = 4, 2, 2
     train = _training(stages, 1, warm_up + 2 * IDLE_PAIRS, with_run=lambda step: step % 2 == 1)
-    ntp.run(train, [*settings(folder, 1, tp, stages), *_pace(stages)])
+    ntp.run(_timing_waits(train), [*settings(folder, 1, tp, stages), *_pace(stages)])
     if len(layouts := events(folder, "layout")) != 1:
         raise RuntimeError(f"the job was not healthy: {layouts[1]['reason']}")
     commits = [step["time"] for step in events(folder, "step")][warm_up - 1 :]
     seconds = [after - before for before, after in itertools.pairwise(commits)]
     work_s, bubble = MICRO_BATCHES * _busiest_s(stages), (stages - 1) / MICRO_BATCHES
     yield f"1 x {stages} x {tp}, {MICRO_BATCHES} micro-batches, {work_s:.2f} s of work in a step"
-    for name, steps, allowed in (
-        ("the plain loop", seconds[0::2], bubble),
-        ("step.run", seconds[1::2], bubble / 2),
-    ):
+    (waits,) = notes(folder, "waits")
+    for name, first, allowed in (("the plain loop", 0, bubble), ("step.run", 1, bubble / 2)):
+        steps, waited = seconds[first::2], waits[warm_up + first :: 2]
         yield Figure(
             f"idle time over work, {name}",
             *estimate([step_s / work_s - 1 for step_s in steps], statistics.fmean),
@@ -46,6 +52,29 @@ def idle(folder: Path) -> Iterator[Figure | str]:
             plot="idle time over work",
             paced=True,
         )
+        parts = [wait_s / (step_s - wait_s) for step_s, wait_s in zip(steps, waited, strict=True)]
+        text = f"the last stage's waits for other stages, over the rest of its time, {name}"
+        yield Figure(text, *estimate(parts, statistics.fmean), paced=True)
+
+
+def _timing_waits(train: Callable[[ntp.Job], None]) -> Callable[[ntp.Job], None]:
+    """Notes each step's waits in groups that span stages, in the last stage's first worker."""
+
+    def timed(job: ntp.Job) -> None:
+        wait, shape, waits = Group.wait, job.config.layout, Counter[int]()
+
+        def timed_wait(group: Group, collective: Any) -> None:
+            began = time.monotonic()
+            wait(group, collective)
+            if len({worker // shape.tp for worker in group.members}) > 1:
+                waits[job._runtime.member.progress.step] += time.monotonic() - began
+
+        Group.wait = timed_wait
+        train(job)
+        if job.worker == shape.workers - shape.tp:
+            note(job.run_dir, "waits", [waits[step] for step in range(max(waits))])
+
+    return timed
 
 
 def lost(folder: Path) -> Iterator[Figure | str]:
