@@ -64,7 +64,7 @@ class LayoutConfig:
         require(each, "layout.speeds", self.speeds, f"{self.workers} numbers above 0, one a worker")
         layers = self.stage_layers
         each = len(layers) in (0, self.stages) and all(count > 0 for count in layers)
-        wanted = f"{self.stages} numbers above 0, one for each of layout.stages"
+        wanted = f"one number above 0 for each stage, and layout.stages is {self.stages}"
         require(each, "layout.stage_layers", layers, wanted)
 
 

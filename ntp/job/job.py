@@ -35,6 +35,7 @@ from ntp.parallel.saved_form import adapter_tensors, export_plan
 from ntp.parallel.weights import meta_loads
 from ntp.parallel.weights.filling import Init, source_for
 from ntp.state import codec
+from ntp.state.live.elementwise import has_modes
 from ntp.state.live.optimizer import ShardedOptimizer
 from ntp.state.transfer.chunks import Corrupt
 from ntp.state.transfer.gather import gather_weights
@@ -163,6 +164,12 @@ class Job:
             self._runtime.warn(warning)
         objects = {} if state is None else state
         sharded = ShardedOptimizer(self._model, optimizer, scheduler, objects)
+        sizes = self.config.layout
+        if has_modes(optimizer) and (sizes.state_copies or sizes.replicas) < sizes.replicas:
+            raise UsageError(
+                f"{type(optimizer).__name__}'s eval() and train() compute the weights from its "
+                "state, which with layout.state_copies not every replica has. Leave that null."
+            )
         carried = any(thing is dataset or thing is collate for thing in objects.values())
         if carried and self.config.loader.prefetch:
             raise UsageError(

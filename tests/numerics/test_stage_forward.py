@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.utils.data import default_collate
 import ntp
 from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
+from ntp.parallel.plans.families import plan_for
 from ntp.parallel.stages.placeholder import Placeholder
 from tests.numerics.test_families import padded
 from tests.support import families
@@ -115,6 +118,23 @@ def test_the_load_balancing_loss_pools_all_stages(how):
     check(whole, lambda model: model(**batch).loss, tolerance=STOCK_TOLERANCE)
 
 
+def test_recorded_outputs_of_a_model_inside_another_are_whole_or_refused():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = stock("mixtral", router_aux_loss_coef=5.0, attn_implementation="eager")
+
+        def forward(self, **options):
+            return self.inner(IDS, labels=IDS, **options).loss
+
+    whole = Wrapper()
+    specs = [x for x in plan_for(whole.inner) if not isinstance(x, ntp.Vocabulary)]
+    plan = [replace(spec, module=f"inner.{spec.module}") for spec in specs]
+    check(whole, lambda model: model(output_router_logits=True), plan, tolerance=STOCK_TOLERANCE)
+    with pytest.raises(ntp.UsageError, match="output_attentions=True"):
+        check(Wrapper(), lambda model: model(output_attentions=True), plan)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -208,6 +228,40 @@ def with_list(model, x):
     return x + sum(losses)
 
 
+class Shares(Block):
+    def forward(self, x, write):
+        write(x.detach()) if callable(write) else None
+        if isinstance(write, dict):
+            x = x + write.setdefault("first", x.detach())
+        elif isinstance(write, SimpleNamespace):
+            write.depth += 1
+        elif isinstance(write, torch.Tensor):
+            write.mul_(0.5)
+        return super().forward(x)
+
+
+def given(make):
+    def body(model, x):
+        shared = make(model)
+        for layer in model.layers:
+            x = layer(x, shared)
+        return x
+
+    return body
+
+
+def counting(read, place=lambda model: model):
+    def body(model, x):
+        owner = place(model)
+        if not hasattr(owner, "seen"):
+            owner.register_buffer("seen", torch.zeros(()), persistent=False)
+        x = nn.Sequential(*model.layers)(x * (1 + 0 * read(model)))
+        owner.seen += 1
+        return x
+
+    return body
+
+
 SKIP_FROM_THE_START = each(lambda m, layer, x, first: layer(x, first))
 EXACT = {
     "code between layers": (each(lambda m, layer, x, _: m.scale(layer(x)).tanh()), Block, PLAN),
@@ -221,6 +275,7 @@ EXACT = {
     "a whole embedding for all": (SKIP_FROM_THE_START, Block, BLOCKS),
     "tuples": (tuples, Tupled, PLAN),
     "in place": (each(lambda m, layer, x, _: layer(x)), InPlace, PLAN),
+    "a counter that is only written": (counting(lambda m: 0), Block, PLAN),
     "checkpoints of two layers": (in_pairs, Block, PLAN),
 }
 
@@ -245,6 +300,20 @@ REFUSED = {
     "returned losses": (summed_extras, Tupled, MORE),
     "a loss kept in a layer": (each(lambda m, layer, x, _: layer(x)), Keeps, "layers.0.balance"),
     "losses in a list": (with_list, Keeps, "in an argument"),
+    "a value with no gradient in a dict": (given(lambda m: {}), Shares, "in an argument"),
+    "a count in an object": (given(lambda m: SimpleNamespace(depth=0)), Shares, "in an argument"),
+    "a mask changed in place": (given(lambda m: torch.ones(())), Shares, "in an argument"),
+    "a value kept in the model": (
+        given(lambda m: lambda x: setattr(m, "first", x)),
+        Shares,
+        "leaves a value in first",
+    ),
+    "a counter read early": (counting(lambda m: m.seen.clone()), Block, "reads seen"),
+    "an earlier layer's counter": (
+        counting(lambda m: 0, lambda m: m.layers[0]),
+        Block,
+        "changes layers.0.seen",
+    ),
     "backwards": (lambda m, x: nn.Sequential(*m.layers[::-1])(x), Block, "layers.3 out of turn"),
     "twice": (lambda m, x: nn.Sequential(*m.layers, *m.layers)(x), Block, "layers.0 out of turn"),
     "an early exit": (lambda m, x: nn.Sequential(*m.layers[:3])(x), Block, "did not run layers.3"),

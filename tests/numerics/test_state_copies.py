@@ -164,6 +164,17 @@ def test_the_audit_compares_the_two_copies_of_the_state():
     assert first == 0 and restores(run)
 
 
+def test_a_schedule_free_optimizer_is_refused():
+    class Free(torch.optim.SGD):
+        def eval(self):
+            pass
+
+        train = eval
+
+    case = Case(optimize=lambda model: (Free(model.parameters()), None))
+    case.run(*shape(2, 1), "layout.state_copies=1").refused("eval() and train()", "state_copies")
+
+
 def test_stale_weights_cannot_be_used_unnoticed():
     def train(job):
         model = job.parallelize(llama(layers=2)())

@@ -14,7 +14,8 @@ NOTHING_AUDITED = (
 )
 STILL_CORRUPT = (
     "That happened recovery.max_attempts times at one step, and no one worker can be blamed. Test "
-    "those devices, and check that the loop changes parameters only through the optimizer."
+    "those devices, and check that the loop changes parameters only through the optimizer. With "
+    "layout.state_copies it must not keep or combine the stale weights between two steps."
 )
 LOST_AFTER_LOOP = (
     "No replica is left for the code after the loop, and workers that have left the loop cannot "

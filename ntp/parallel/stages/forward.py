@@ -29,6 +29,7 @@ from ntp.parallel.plans.spans import Spans
 from ntp.parallel.stages.kept import KeptTensors
 from ntp.parallel.stages.placeholder import Placeholder
 from ntp.parallel.stages.routers import RouterLogits
+from ntp.parallel.stages.writes import LateWrites, LayerWrites
 
 Forward = Callable[..., Any]
 _NONE, _COMPUTED = -1, -2  # in a tuple that a layer returns; any other item is that input again
@@ -71,7 +72,7 @@ class StageForward:
         context: Context,
     ) -> None:
         self._root, self._layers, self._spans, self._context = root, layers, spans, context
-        self._routers = RouterLogits(root)
+        self._routers = RouterLogits(root, layers[0].module)
         self._next = 0  # the layer that is due
         self._in_model = False
         self._origin: list[Tensor] = []  # gets the activations, until the first layer has them
@@ -79,6 +80,8 @@ class StageForward:
         self._earlier_form: list[int] | None = None
         self._trains = False  # the model was called with gradients on
         self._kept: KeptTensors | None = None  # in a pass that is watched
+        self._writes: LayerWrites | None = None  # likewise
+        self._late = LateWrites(root, [layer.module for layer in layers], spans)
         for index, layer in enumerate(layers):
             override(layer.module, functools.partial(self._run_layer, index), compiles=True)
         for embedding in embeddings:
@@ -106,9 +109,9 @@ class StageForward:
             _check_input(argument)
         self._in_model, self._next, self._trains = True, 0, torch.is_grad_enabled()
         try:
+            self._begin_pass()
             output = forward(*args, **kwargs)
-            if self._next not in (0, len(self._layers)):
-                self._refuse_order(f"did not run {self._layers[self._next].name}")
+            self._end_pass()
         except StageDone as done:
             if done.final:
                 raise
@@ -120,8 +123,25 @@ class StageForward:
         finally:
             self._in_model, self._next, self._trains, self._origin = False, 0, False, []
             self._stop_watching()
+            self._reveal()
         neighbours.after_forward()
         return output
+
+    @torch.compiler.disable
+    def _begin_pass(self) -> None:
+        if self._stop == len(self._layers):
+            self._late.begin_pass()
+
+    @torch.compiler.disable
+    def _end_pass(self) -> None:
+        if self._next == len(self._layers):
+            self._late.end_pass()
+        elif self._next:
+            self._refuse_order(f"did not run {self._layers[self._next].name}")
+
+    @torch.compiler.disable
+    def _reveal(self) -> None:
+        self._late.reveal()
 
     def _embed(self, module: Any, forward: Forward, ids: Tensor) -> Tensor:
         if not self._stage:
@@ -137,8 +157,7 @@ class StageForward:
             self._hand_on(index, (args, kwargs))
         args, kwargs = self._enter(index, args, kwargs)
         output = forward(*args, **kwargs)
-        if index == self._stop - 1:
-            self._note_form(index, (args, kwargs), output)
+        self._leave(index, (args, kwargs), output)
         return output
 
     @torch.compiler.disable
@@ -182,22 +201,34 @@ class StageForward:
                 f"{self._layers[index].name} takes a tensor that is computed from the embeddings "
                 "or from an earlier stage's layer"
             )
+        if self._writes is not None:
+            self._writes.before((args, kwargs), self._hidden(index, (args, kwargs)))
         return args, kwargs
+
+    @torch.compiler.disable
+    def _leave(self, index: int, given: Any, output: Any) -> None:
+        if self._writes is not None:
+            self._writes.after(self._layers[index].name)
+        if index == self._stop - 1:
+            self._note_form(index, given, output)
 
     def _watch(self, given: Any) -> None:
         """In the plain loop, the placeholder sees whether the loss uses what a hook has kept."""
         neighbours = self._context.neighbours()
-        trains = self._trains if self._in_model else neighbours.trains
         new = neighbours.in_function not in self._watched and self._stop < len(self._layers)
-        if new and trains and not self._context.products.in_backward:
+        if new and self._training() and not self._context.products.in_backward:
             self._stop_watching()
             own = [layer.module for layer in self._layers[self._first : self._stop]]
             self._kept = KeptTensors(self._root, given, own if neighbours.in_function else ())
+            self._writes = LayerWrites(self._root, own)
+
+    def _training(self) -> bool:
+        return self._trains if self._in_model else self._context.neighbours().trains
 
     def _stop_watching(self) -> None:
         if self._kept is not None:
             self._kept.close()
-        self._kept = None
+        self._kept = self._writes = None
 
     def _with_activations(self, index: int, args: Any, kwargs: Any) -> tuple[Any, Any]:
         hidden, name = self._hidden(index, (args, kwargs)), self._layers[index].name
@@ -224,8 +255,7 @@ class StageForward:
         name, neighbours = self._layers[index].name, self._context.neighbours()
         hidden = self._hidden(index, given)
         # A reentrant checkpoint's tensors have no gradient until it returns, which this will not.
-        trains = self._trains if self._in_model else neighbours.trains
-        cut_short = trains and not (hidden.requires_grad or torch.is_grad_enabled())
+        cut_short = self._training() and not (hidden.requires_grad or torch.is_grad_enabled())
         learning = (p.requires_grad and p.numel() for p in self._root.parameters())
         if cut_short and (self._earlier_train or any(learning)):
             raise UsageError(
@@ -248,7 +278,6 @@ class StageForward:
             )
         raise StageDone(final)
 
-    @torch.compiler.disable
     def _note_form(self, index: int, given: Any, output: Any) -> None:
         """Later stages cannot run a layer to see what it returns."""
         self._form = None
@@ -268,6 +297,11 @@ class StageForward:
         if index != self._next:
             self._refuse_order(f"ran {self._layers[index].name} out of turn")
         self._next += 1
+        if self._in_model and self._stop == len(self._layers):
+            if index == self._spans.counts[0]:
+                self._late.first_stage_ends()
+            if index == self._first:
+                self._late.last_stage_begins()
 
     def _refuse_order(self, what: str) -> None:
         raise UsageError(

@@ -38,9 +38,7 @@ class KeptTensors:
     def check(self, given: Any) -> None:
         new = (what for what, x in self._in_containers(given) if id(x) not in self._before)
         if what := self._found or next(new, ""):
-            refuse_more(
-                f"A layer leaves a tensor with a gradient in {what}, and does not detach it"
-            )
+            refuse_more(f"A layer leaves a tensor with a gradient in {what}")
 
     def close(self) -> None:
         for hooks, key, hook in self._hooks:

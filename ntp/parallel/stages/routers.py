@@ -2,6 +2,9 @@
 
 That loss pools all layers before it multiplies, so stages cannot each add a part. With every
 layer's logits in the last stage, the model's own function computes it, whatever its version.
+
+transformers records other outputs inside layers too, such as attention weights. The last stage
+would have only its own, under the first layers' indices, so those are refused.
 """
 
 from collections.abc import Callable
@@ -10,22 +13,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ntp.parallel.layers.absent import refuse_more
 from ntp.parallel.layers.projection import override
 
 
 class RouterLogits:
     """Of the present forward pass. There are none unless it has `output_router_logits`."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, layer: nn.Module) -> None:
+        """The body is the innermost model of transformers that has `layer` in it."""
         self._earlier: list[Tensor] = []
         self._own: list[Tensor] | None = None
-        self._body: Any = getattr(root, "base_model", root)
-        self._recorder: Any = getattr(self._body, "can_record_outputs", {}).get("router_logits")
-        if self._recorder is not None:
-            for module in self._body.modules():
-                if isinstance(module, self._recorder.target_class):
-                    module.register_forward_hook(self._note)
-            override(self._body, self._run_body, compiles=True)
+        models = (x for x in root.modules() if hasattr(type(x), "can_record_outputs"))
+        if not (bodies := [model for model in models if layer in model.modules()]):
+            return
+        self._body: Any = bodies[-1]
+        self._recorder: Any = self._body.can_record_outputs.get("router_logits")
+        recorded = {"attentions", *self._body.can_record_outputs}
+        self._refused = [f"output_{x}" for x in recorded - {"hidden_states", "router_logits"}]
+        for module in self._body.modules() if self._recorder is not None else ():
+            if isinstance(module, self._recorder.target_class):
+                module.register_forward_hook(self._note)
+        override(self._body, self._run_body, compiles=True)
 
     def take(self, handed: list[Tensor]) -> None:
         self._earlier = handed
@@ -41,8 +50,12 @@ class RouterLogits:
             self._own.append(output[self._recorder.index] if isinstance(output, tuple) else output)
 
     def _run_body(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        usual = getattr(self._body.config, "output_router_logits", False)
-        self._own = [] if kwargs.get("output_router_logits", usual) else None
+        def asked(option: str) -> bool:
+            return bool(kwargs.get(option, getattr(self._body.config, option, False)))
+
+        for option in filter(asked, self._refused):
+            refuse_more(f"{option}=True asks for a tensor of each layer")
+        self._own = [] if asked("output_router_logits") else None
         try:
             output = forward(*args, **kwargs)
             for stack in self._earlier:
