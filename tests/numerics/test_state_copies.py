@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+import ntp
 from ntp.cli import operate
 from ntp.config.settings import STEP_PHASES
-from ntp.layout import ranges
+from ntp.layout import loss_chunks, ranges
 from tests.support import families, nccl_rules, order
 from tests.support.launching import inject, launch, restores, shape, wait_until
 from tests.support.parity import Case, llama, own, tokens
@@ -198,3 +199,18 @@ def test_gradients_summed_in_bf16_leave_all_copies_alike(settings):
     with pytest.raises(AssertionError, match="grad_norm at step 0"):
         case.compare(run)
     replace(case, tolerance=2**-7).compare(run)  # bf16's own precision
+
+
+@pytest.mark.parametrize(
+    "phase", ["refresh", *(pytest.param(x, marks=soak) for x in (*STEP_PHASES, "handover"))]
+)
+def test_with_stages_split_tokens_chunks_and_recomputation(phase, monkeypatch):
+    def loss(model, batch, step):
+        with ntp.selective_recomputation():
+            return model(**batch).loss
+
+    monkeypatch.setattr(loss_chunks, "LEAST_TOKENS", 4)
+    case = Case(llama(layers=2), loss=loss, steps=3, micro_batch=2, by_run=phase != "sync")
+    settings = [TWO, "layout.sequence_parallel=true", "audit.every=1", inject((6, 1, phase))]
+    run = checked(case, *shape(3, 2, 2), *settings, faults=1)
+    assert run.stage_degrees[-1] == ((2, 2), (2, 1), (2, 2)) and not restores(run)
