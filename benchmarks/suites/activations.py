@@ -24,28 +24,12 @@ from ntp.layout import loss_chunks
 from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
 from ntp.recipe.llama import Llama, Shape
+from tests.support.together import Lone
 
 # Llama 70B at a sixteenth of its width, vocabulary and 8,192 tokens.
 SHAPE, TOKENS = Shape(vocab=8016, hidden=512, layers=80, heads=64, kv_heads=8, channels=1792), 512
 ROWS, LENGTH = 128 << 10, 8 << 10
 STEP, INTERVALS = Workload(LARGE, replicas=1, tp=2, global_batch=4), 2
-
-
-class Alone:
-    """A group's last worker, which has its full share of the tokens."""
-
-    def __init__(self, size: int) -> None:
-        self.rank, self.size = size - 1, size
-
-    def all_reduce(self, tensor: Tensor) -> "Alone":
-        return self
-
-    def all_to_all(self, output: Tensor, *_: Any) -> "Alone":
-        output.zero_()
-        return self
-
-    def wait(self) -> None:
-        pass
 
 
 def saved(folder: Path) -> Iterator[Figure | str]:
@@ -132,7 +116,7 @@ def _live(work: Callable[[], Any]) -> list[int]:
 def _kept(model: ShardedModel, selective: bool) -> int:
     ids = torch.randint(SHAPE.vocab, (1, TOKENS))
     scope = ntp.selective_recomputation() if selective else contextlib.nullcontext()
-    with model.context.bound(Alone(8)), scope:
+    with model.context.bound(Lone(7, 8)), scope:
         return _live(lambda: model.module(input_ids=ids, labels=ids).loss)[-1]
 
 
@@ -180,7 +164,7 @@ def _head_pass(width: int, degree: int, dtype: torch.dtype, scale: int) -> Any:
         began = time.perf_counter()
         with (
             mock.patch.object(loss_chunks, "LEAST_TOKENS", least),
-            model.context.bound(Alone(degree)),
+            model.context.bound(Lone(degree - 1, degree)),
         ):
             loss = module(hidden.detach().requires_grad_(), labels)
             with model.context.products.into(bucket):

@@ -7,6 +7,7 @@ loses a worker; one of a single replica stays healthy. CUDA's peak has never bee
 import functools
 import json
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -49,10 +50,13 @@ class Case:
     lora: bool = False
     grid: Grid = PAIR
     built_in: bool = False
+    split: bool = False
+    selective: bool = False
 
     def __str__(self) -> str:
         words = ["built-in"] * self.built_in + [self.family, self.dtype]
         words += ["checkpointing"] * self.checkpointing + ["LoRA"] * self.lora
+        words += ["sequence parallelism"] * self.split + ["selective"] * self.selective
         grid = self.grid
         return ", ".join([*words, f"{grid.replicas} x {grid.stages} x {grid.tp}"])
 
@@ -62,6 +66,10 @@ CASES = [
     Case(checkpointing=True, lora=True, grid=Grid(2, 4)),
     Case(grid=Grid(2, 2, stages=2)),
     Case(checkpointing=True, grid=Grid(1, 2, stages=4)),
+    Case(split=True, grid=Grid(2, 4)),
+    Case(split=True, selective=True, grid=Grid(1, 4, stages=2)),
+    Case(split=True, checkpointing=True),
+    Case(selective=True),
     Case(checkpointing=True),
     Case(lora=True),
     *(Case(dtype="float32", checkpointing=x, lora=y) for y in (False, True) for x in (False, True)),
@@ -87,6 +95,7 @@ def _ratios(case: Case, folder: Path) -> dict[str, float]:
     quiet = ["snapshot.every=0", "checkpoint.every=0", "stragglers.steps=0", "power.driver=none"]
     sizes = [f"reshard.chunk_bytes={CHUNK_BYTES}", f"sync.bucket_bytes={CHUNK_BYTES}"]
     shape = [*settings(folder, grid.replicas, grid.tp), f"layout.stages={grid.stages}"]
+    shape.append(f"layout.sequence_parallel={case.split}")
     kills = [f"faults.inject=[{{kind: kill, worker: {w}, step: {KILLED_AT}}}]" for w in lost]
     stays_out = "recovery.rejoin_after_s=null"
     ntp.run(functools.partial(_train, case), [*shape, *quiet, *sizes, *kills, stays_out])
@@ -94,6 +103,7 @@ def _ratios(case: Case, folder: Path) -> dict[str, float]:
     model = replace(from_config(json.loads(_config(case).to_json_string())), lora=RANK * case.lora)
     passes = SEQ_LEN, MICRO_BATCH, case.checkpointing
     work = Workload(model, GPUS["h100"], case.dtype, _samples(case), *passes)
+    work = replace(work, sequence_parallel=case.split, selective_recomputation=case.selective)
     config = Config(layout=LayoutConfig(grid.replicas, grid.tp, stages=grid.stages))
     config.reshard.chunk_bytes = config.sync.bucket_bytes = CHUNK_BYTES
     planner, peaks = planner_for(work, config), notes(folder, "peaks")
@@ -147,6 +157,8 @@ def _train(case: Case, job: ntp.Job) -> None:
                 storage.peak = storage.live  # the whole model has gone
             with step:
                 for inputs in step.batches:
-                    step.backward(model(**inputs).loss)
+                    with ntp.selective_recomputation() if case.selective else nullcontext():
+                        loss = model(**inputs).loss
+                    step.backward(loss)
             if step.committed:
                 note(job.run_dir, "peaks", (step.index, storage.peak))

@@ -28,7 +28,7 @@ class LiveStorage(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
                 storage = tensor.untyped_storage()
                 if id(storage) not in self._known:
                     self._known.add(id(storage))

@@ -46,6 +46,9 @@ def add_parser(commands: Any) -> None:
     add("--seq-len", type=int, metavar="N", help="tokens in a sample; with it, activations count")
     add("--micro-batch", type=int, default=1, metavar="N", help=f"samples in a pass; {USUAL}")
     add("--checkpointing", action="store_true", help="recompute each layer's activations")
+    cheap = "recompute only the results of norms and activation functions"
+    add("--selective-recomputation", action="store_true", help=cheap)
+    add("--sequence-parallel", action="store_true", help="split the tokens between blocks")
     adapters = "train only adapters on the layers' projections, of rank 16 unless one is given"
     add("--lora", type=int, nargs="?", const=16, metavar="RANK", help=adapters)
     add("--state-copies", type=int, metavar="N", help="of the optimizer state; default: all")
@@ -62,11 +65,11 @@ def _plan(arguments: argparse.Namespace) -> None:
     from ntp.outages.tables import parse_workers
     from ntp.sim.cluster import within
     from ntp.sim.plan import plan
-    from ntp.sim.search import too_large
+    from ntp.sim.search import SAVINGS, too_large
 
     work, power = _workload(arguments), arguments.power
     facts = {"model": arguments.model, "dtype": work.dtype, "power": power}
-    facts |= {key: getattr(work, key) for key in ("seq_len", "micro_batch", "checkpointing")}
+    facts |= {key: getattr(work, key) for key in ("seq_len", "micro_batch", *SAVINGS)}
     facts |= {"lora": work.model.lora, "state_copies": work.state_copies}
     if arguments.gpus is not None:
         return _search(arguments, work, facts)
@@ -81,7 +84,13 @@ def _plan(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(result))
         # Programs that ask about one stage's weights and state alone may rely on the exit status.
-        if arguments.stages or work.seq_len or work.model.lora or work.state_copies:
+        if (
+            arguments.stages
+            or work.seq_len
+            or work.model.lora
+            or work.state_copies
+            or work.sequence_parallel
+        ):
             return None
     if result["healthy_bytes"] > result["limit_bytes"]:
         raise UsageError(f"{too_large(work, config, result['healthy_bytes'])} {result['advice']}")
@@ -119,13 +128,15 @@ def _workload(arguments: argparse.Namespace) -> "Workload":
         arguments.micro_batch,
         arguments.checkpointing,
         state_copies=arguments.state_copies,
+        sequence_parallel=arguments.sequence_parallel,
+        selective_recomputation=arguments.selective_recomputation,
     )
     check_shape(work, arguments.tp or 1, arguments.stages or 1)
     return work
 
 
 def _search(arguments: argparse.Namespace, work: "Workload", facts: dict[str, Any]) -> None:
-    from ntp.sim.search import RESERVE, none_found, search
+    from ntp.sim.search import RESERVE, SAVINGS, flag, none_found, search
 
     if arguments.lose:
         raise UsageError("--gpus tries a loss in every stage itself. Leave out --lose or --gpus.")
@@ -141,7 +152,7 @@ def _search(arguments: argparse.Namespace, work: "Workload", facts: dict[str, An
     rows = [["flags", "one GPU short", "speed"]]
     for layout in layouts:
         flags = "--replicas {replicas} --stages {stages} --tp {tp}".format_map(layout)
-        flags += " --checkpointing" * layout["checkpointing"]
+        flags += "".join(f" {flag(name)}" for name in SAVINGS if layout[name])
         flags += f" --state-copies {layout['state_copies']}" * bool(layout["state_copies"])
         rows.append([flags, _bytes(layout["need_bytes"]), f"{layout['speed']:.0%}"])
     title = (
@@ -163,7 +174,9 @@ def _heading(result: dict[str, Any], where: str) -> Iterator[str]:
         yield "Computed, not measured. Memory leaves out activations: --seq-len counts them."
     else:
         passes = "{micro_batch} x {seq_len:,} tokens".format_map(result)
-        recomputed = ", recomputed" * result["checkpointing"]
+        recomputed = ", partly recomputed" * result["selective_recomputation"]
+        recomputed = ", recomputed" if result["checkpointing"] else recomputed
+        recomputed = ", split" * result["sequence_parallel"] + recomputed
         yield f"Computed, not measured. Memory has the activations of {passes} a pass{recomputed}."
 
 

@@ -1,8 +1,8 @@
 """Measures what a stage's passes save for backward, so the controller knows it before a shrink.
 
 A saved tensor counts as part of a block's units if it is saved inside the block, and is not shaped
-as the block's input. Any other is whole in every worker. What is recomputed or only passes through
-is not seen.
+as the block's input. Any other is whole in every worker, unless sequence parallelism splits it by
+tokens. What is recomputed or only passes through is not seen.
 """
 
 import contextlib
@@ -20,6 +20,8 @@ from ntp.layout.schedule import held_passes
 from ntp.parallel.layers.absent import Absent
 from ntp.parallel.layers.split import Split
 from ntp.parallel.model import ShardedModel
+
+_BY_TOKENS = -1  # in place of a region
 
 
 class ActivationWatch:
@@ -71,17 +73,25 @@ class Measurement(PassObserver):
     def _note(self, tensor: Tensor) -> Tensor:
         context = self._model.context
         if not (isinstance(tensor, Absent) or tensor.is_sparse or context.products.in_backward):
-            storage = (tensor.stored if isinstance(tensor, Split) else tensor).untyped_storage()
+            stored = tensor.stored if isinstance(tensor, Split) else tensor
+            storage = stored.untyped_storage()
             if (address := storage.data_ptr()) not in self._seen and address not in self._state:
                 self._seen.add(address)
                 region, shape = context.inside or (None, None)
-                self._bytes[None if tensor.shape == shape else region] += storage.nbytes()
+                tokens = context.splitting.layer if region is None else None
+                if isinstance(tensor, Split):
+                    tokens = None if stored.shape == tensor.shape else tensor.tokens
+                if tokens is not None:  # this worker's are a sample of them
+                    self._bytes[_BY_TOKENS] += storage.nbytes() * tokens.count // max(tokens.own, 1)
+                else:
+                    self._bytes[None if tensor.shape == shape else region] += storage.nbytes()
         return tensor.detach()  # or an output would keep itself alive
 
     def _result(self) -> Activations:
         model, geometry = self._model, self._model.geometry
         held = held_passes(0 if self._split else model.stage, model.spans.stages, self._count)
         whole, per_item = self._largest.pop(None, 0), [0.0] * len(geometry.spaces)
+        by_tokens = self._largest.pop(_BY_TOKENS, 0)
         sharded = (entry for entry in model.parameters if entry.placement.segments)
         spaces = {r: e.placement.spaces[0] for e in reversed(list(sharded)) for r in e.regions}
         items = geometry.item_counts(model.share)
@@ -90,7 +100,7 @@ class Measurement(PassObserver):
                 per_item[space] += held * size / items[space]
             else:
                 whole += size
-        return Activations(held * whole, tuple(per_item))
+        return Activations(held * whole, tuple(per_item), held * by_tokens)
 
 
 def _elements(batch: Any) -> int:

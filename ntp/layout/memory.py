@@ -14,17 +14,20 @@ class Activations:
 
     whole_bytes: int  # that each worker of the group has in full
     item_bytes: tuple[float, ...] = ()  # for each space: what goes with each item computed
+    token_bytes: int = 0  # that sequence parallelism splits evenly among the group
 
-    def of(self, geometry: Geometry, share: Share) -> int:
-        return self.of_items(geometry.item_counts(share))
+    def of(self, geometry: Geometry, share: Share, degree: int) -> int:
+        return self.of_items(geometry.item_counts(share), degree)
 
-    def of_items(self, counts: Sequence[int]) -> int:
-        return self.whole_bytes + round(sum(map(mul, counts, self.item_bytes)))
+    def of_items(self, counts: Sequence[int], degree: int) -> int:
+        own = sum(map(mul, counts, self.item_bytes)) + self.token_bytes / degree
+        return self.whole_bytes + round(own)
 
     def __or__(self, other: "Activations") -> "Activations":
         """The larger of each figure."""
         sizes = zip_longest(self.item_bytes, other.item_bytes, fillvalue=0.0)
-        return Activations(max(self.whole_bytes, other.whole_bytes), tuple(map(max, sizes)))
+        whole = max(self.whole_bytes, other.whole_bytes)
+        return Activations(whole, tuple(map(max, sizes)), max(self.token_bytes, other.token_bytes))
 
 
 def largest(a: tuple[Activations, ...], b: tuple[Activations, ...]) -> tuple[Activations, ...]:
@@ -51,7 +54,10 @@ class Memory:
 
     def too_small(self, need_bytes: int) -> str:
         what = "weights, gradients and optimizer state"
-        if any(stage.whole_bytes or any(stage.item_bytes) for stage in self.activations):
+        if any(
+            stage.whole_bytes or stage.token_bytes or any(stage.item_bytes)
+            for stage in self.activations
+        ):
             what = "weights, gradients, optimizer state and activations"
         return (
             f"No replica fits in memory: a worker would need {need_bytes / 2**30:.3g} GiB for "

@@ -215,25 +215,27 @@ class Planner:
             has = held.get(worker, geometry.empty)
             both = combined(wanted.weights, has.weights)
             stored = computed if both == wanted.weights else geometry.item_counts(both)
-            need = self._bytes(group.stage, computed, stored)
+            need = self._bytes(group.stage, len(group.workers), computed, stored)
             if group.keeps is not None:
                 others = without(both, combined(wanted.optimizer, has.optimizer))
                 need -= geometry.measure(others, self.memory.state_bytes)
             peak = max(peak, need + (self.memory.transfer_bytes if wanted != has else 0))
         return peak
 
-    def _bytes(self, stage: int, computed: Sequence[int], stored: Sequence[int]) -> int:
+    def _bytes(
+        self, stage: int, degree: int, computed: Sequence[int], stored: Sequence[int]
+    ) -> int:
         """For those counts of each space's items."""
         assert self.memory is not None
         need = sum(map(mul, stored, self.memory.item_bytes))
         if activations := self.memory.activations[stage : stage + 1]:
-            need += activations[0].of_items(computed)
+            need += activations[0].of_items(computed, degree)
         return need
 
     @cached_property
     def _home_bytes(self) -> list[int]:
-        stages = enumerate(self.geometry.stages)
-        return [max(self._bytes(index, x, x) for x in stage.items) for index, stage in stages]
+        stages, tp = enumerate(self.geometry.stages), self.geometry.tp
+        return [max(self._bytes(index, tp, x, x) for x in stage.items) for index, stage in stages]
 
     def _fitting(
         self, seated: Mapping[int, StageGroup], held: Mapping[int, Holding]

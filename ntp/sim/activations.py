@@ -1,6 +1,7 @@
 """What a worker's passes take beyond its weights and state, from what transformers' models save.
 
-The private methods count bytes for one token. Attention is a fused kernel's, with no mask and no
+The private methods count bytes for one token, and their `part` is the worker's share of the tokens
+between blocks. Attention is a fused kernel's, with no mask and no
 dropout. The peak comes in the loss or in the backward pass of the stage's last layer, while the
 most micro-batches are held. `benchmarks/suites/memory.py` holds it against real jobs.
 """
@@ -8,6 +9,7 @@ most micro-batches are held. `benchmarks/suites/memory.py` holds it against real
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ntp.layout.loss_chunks import count_chunks
 from ntp.layout.memory import Activations
 from ntp.layout.units import Geometry
 from ntp.sim.models import Model
@@ -27,47 +29,52 @@ class CountedActivations(Activations):
     tokens: int  # in a micro-batch
     passes: int  # micro-batches that the stage holds at once
     checkpointing: bool
+    sequence_parallel: bool = False
+    selective: bool = False
 
-    def of_items(self, counts: Sequence[int]) -> int:
+    def of_items(self, counts: Sequence[int], degree: int) -> int:
         model, stages = self.model, self.geometry.grid.stages
-        layers, in_backward, rows = self._layers(counts)
-        state = self.size * model.hidden  # between two layers
+        part = -(-self.tokens // degree) / self.tokens if self.sequence_parallel else 1.0
+        layers, in_backward, rows = self._layers(counts, part)
+        state = self.size * model.hidden * part  # between two layers
         kept = state * len(layers) if self.checkpointing else sum(layers)
         kept += _INDICES + 2 * model.dim * _WIDE  # and the rotary tables
         # A stage keeps what it was handed and what it handed on, until their backward pass.
         kept += state * ((self.stage > 0) + (self.stage < stages - 1))
         extra = in_backward + self.checkpointing * max(layers)
         if self.stage == stages - 1:
-            extra = max(extra, self._head(rows))
+            extra = max(extra, self._head(rows, part))
         largest = model.largest_tensor(self.geometry, counts) * (not model.lora)
         # A weight's gradient may pass through a tensor of its own, and AdamW's update takes two.
-        passes = self.tokens * (self.passes * kept + extra) + self.size * largest
+        passes = round(self.tokens * (self.passes * kept + extra)) + self.size * largest
         tables = 8 * (model.vocab + rows)  # from token ids to the rows held, and back
         return self.whole_bytes + tables + max(passes, 2 * _WIDE * largest)
 
-    def _layers(self, counts: Sequence[int]) -> tuple[list[int], int, int]:
+    def _layers(self, counts: Sequence[int], part: float) -> tuple[list[float], float, int]:
         """What each layer saves, the most that a backward pass adds, and the vocabulary's rows."""
         model, layers, widest, rows = self.model, [], 0, 0
         for index in sorted(self.geometry.stages[self.stage].spaces):
             space, count = self.geometry.spaces[index], counts[index]
             if space.follows is not None:
-                layers.append(self._norms() + self._attention(counts[space.follows], count))
+                entry = self._block_input(1 if model.fused else 3, part)
+                layers.append(self._norms() * part + entry)
+                layers[-1] += self._attention(counts[space.follows], count)
             elif space.name.endswith(" channels"):
-                layers[-1] += self._mlp(count)
+                layers[-1] += self._mlp(count, part)
                 widest = max(widest, count)
             elif space.name.endswith(" experts"):
-                layers[-1] += self._experts()
+                layers[-1] += self._experts(part)
                 widest = max(widest, model.active_experts * model.expert_channels)
             elif "rows" in space.name:
                 rows = count
-        return layers, self._backward(widest), rows
+        return layers, self._backward(widest, part), rows
 
     def _norm(self, width: int) -> int:
         """Its input in float32, and the normalized one for the weight's gradient."""
         if self.model.family == "gpt2":
             return self.size * width + 2 * _WIDE
         normalized = _WIDE if self.model.family == "gemma3_text" else self.size
-        return (_WIDE + normalized * (not self.model.lora)) * width + _WIDE
+        return (_WIDE + normalized * (not (self.model.lora or self.selective))) * width + _WIDE
 
     def _norms(self) -> int:
         return self._norm(self.model.hidden) * (4 if self.model.family == "gemma3_text" else 2)
@@ -79,12 +86,20 @@ class CountedActivations(Activations):
         copies = 1 if self.size == _WIDE else projections
         return _WIDE * (copies * width + projections * self.model.lora)
 
+    def _block_input(self, projections: int, part: float) -> float:
+        """A norm's output. If it is a product of two saved tensors, it can be recomputed."""
+        model, adapters = self.model, self._input(0, projections)
+        if self.selective and not model.lora and model.family != "gpt2":
+            return 0
+        if part < 1 and not self.checkpointing:  # it is gathered again
+            return self.size * model.hidden * part + adapters
+        return self._input(model.hidden, projections)
+
     def _attention(self, heads: int, kv_heads: int) -> int:
         model = self.model
         if kv_heads > 1 and heads * model.kv_heads != kv_heads * model.heads:
             kv_heads = heads  # groups may be unequal, and then each query head has its own copy
-        saved = self._input(model.hidden, 1 if model.fused else 3)
-        saved += self.size * model.dim * 2 * (heads + kv_heads) + _WIDE * heads
+        saved = self.size * model.dim * 2 * (heads + kv_heads) + _WIDE * heads
         if model.family == "phi3":  # the values keep their projection's whole output alive
             saved += self.size * model.dim * (heads + kv_heads)
         if model.lora:  # otherwise the output projection saves what the kernel did
@@ -93,28 +108,33 @@ class CountedActivations(Activations):
             saved += self.size * model.dim * heads
         return saved + model.qk_norm * (heads + kv_heads) * self._norm(model.dim)
 
-    def _mlp(self, channels: int) -> int:
+    def _mlp(self, channels: int, part: float) -> float:
         model = self.model
         inner = 4 if model.family == "gpt2" else 3  # GELU's terms; the gate, its SiLU and `up`
-        saved = self._input(model.hidden, 1 if model.fused else 2)
-        return saved + inner * self.size * channels + self._input(channels)
+        inner -= self.selective and model.family != "gpt2"
+        saved = self._block_input(1 if model.fused else 2, part) + inner * self.size * channels
+        return saved + self._input(0 if self.selective else channels)
 
-    def _experts(self) -> int:
+    def _experts(self, part: float) -> float:
         """Under grouped_mm, every worker has rows for all of a token's routes."""
         model = self.model
         route = self.size * (3 * model.hidden + 4 * model.expert_channels) + _INDICES
         router = _WIDE * 2 * model.experts
         router += (_WIDE if model.family == "glm4_moe" else self.size) * model.hidden
-        return model.active_experts * route + router
+        return model.active_experts * route + router * part
 
-    def _backward(self, channels: int) -> int:
+    def _backward(self, channels: int, part: float) -> float:
         """The gradients in an MLP; or, once that has freed what it saved, those in its norm."""
         model, size = self.model, _WIDE if self.model.lora else self.size
         in_mlp = 2 * size * (channels + model.hidden * max(1, model.active_experts))
-        return max(in_mlp, (4 * _WIDE + self.size) * model.hidden - self._mlp(channels))
+        in_mlp += self.selective * size * (2 * channels + model.hidden)
+        in_mlp += (part < 1) * 3 * self.size * model.hidden  # what is gathered, and its buffers
+        in_norm = (4 * _WIDE + self.size) * model.hidden * part
+        return max(in_mlp, in_norm - self._mlp(channels, part))
 
-    def _head(self, rows: int) -> int:
-        """The logits, and the loss's temporary in float32, after a copy of narrower ones."""
+    def _head(self, rows: int, part: float) -> float:
+        """A chunk's logits, and the loss's temporary in float32, after a copy of narrower ones."""
         hidden = self.model.hidden
         logit = self.size + _WIDE * (1 if self.size == _WIDE else 2)
-        return self._norm(hidden) + 2 * self.size * hidden + logit * rows
+        logits = logit * rows / count_chunks(self.tokens, hidden)
+        return self._norm(hidden) * part + 2 * self.size * hidden + logits

@@ -10,7 +10,7 @@ from ntp.config.settings import Config
 from ntp.control.tuning.boosts import Boosts
 from ntp.errors import NoLayoutError, StateLostError, UsageError
 from ntp.hardware.power import SimulatedPower
-from ntp.layout.layout import Layout, Move, Replica
+from ntp.layout.layout import Layout, Move, Replica, StageGroup
 from ntp.layout.links import NETWORK, NVLINK
 from ntp.layout.planner import PARKED, Planner
 from ntp.layout.schedule import bubble
@@ -69,7 +69,7 @@ def plan(work: Workload, config: Config, lost: Collection[int]) -> dict[str, Any
             "power_to_hide": max((needed.get(x.workers, 1.0) for x in groups), default=None),
             "power_requested": max((asked.get(x.workers, 1.0) for x in groups), default=None),
             "workers": [
-                _holder(planner, x.stage, w, holding, received.get(w, 0))
+                _holder(planner, x, w, holding, received.get(w, 0))
                 for x in groups
                 for w, holding in zip(x.workers, x.holdings(geometry), strict=True)
             ],
@@ -99,7 +99,7 @@ def plan(work: Workload, config: Config, lost: Collection[int]) -> dict[str, Any
         "stage_degrees": layout.stage_degrees,
         "samples": [replica.samples for replica in layout.replicas],
         "columns": [
-            _holder(planner, group.stage, column, holding, 0)
+            _holder(planner, group, column, holding, 0)
             for group in fullest_groups(planner, grid.replicas)
             for column, holding in enumerate(group.holdings(geometry))
         ],
@@ -141,11 +141,12 @@ def _layout(planner: Planner, held: Mapping[int, Holding]) -> Layout:
 
 
 def _holder(
-    planner: Planner, stage: int, worker: int, holding: Holding, received_bytes: int
+    planner: Planner, group: StageGroup, worker: int, holding: Holding, received_bytes: int
 ) -> dict[str, Any]:
     geometry, memory, share = planner.geometry, planner.memory, holding.weights
     assert memory is not None
-    activations = memory.activations[stage].of(geometry, share) if memory.activations else 0
+    stage, degree = group.stage, len(group.workers)
+    activations = memory.activations[stage].of(geometry, share, degree) if memory.activations else 0
     own = [(geometry.spaces[i], share[i]) for i in sorted(geometry.stages[stage].spaces)]
     return {
         "worker": worker,

@@ -21,12 +21,16 @@ RESERVE = 0.05  # of a GPU's memory, for the CUDA context, NCCL and the allocato
 MFU = 0.4  # assumed
 MOST_STAGES = 64
 _MOST_FOUND = 5
+SELECTIVE_COST = 0.02  # of a pass's products; assumed
+# The ways to save activations, as fields of a `Workload`, and the sets of them that are tried.
+SAVINGS = ("sequence_parallel", "selective_recomputation", "checkpointing")
+_TRIED = ((), SAVINGS[:1], SAVINGS[:2], SAVINGS[2:], SAVINGS[::2])
 
 
 @dataclass(frozen=True)
 class Candidate:
     grid: Grid
-    checkpointing: bool
+    savings: tuple[str, ...]
     state_copies: int | None = None
 
 
@@ -57,7 +61,7 @@ def search(
     candidates = [
         Candidate(grid, choice, copies)
         for grid in grids
-        for choice in _checkpointing(work)
+        for choice in _savings(work)
         for copies in dict.fromkeys([work.state_copies, work.state_copies or 2])
         if _may_fit(replace(work, state_copies=copies), grid)
         if copies == work.state_copies or grid.replicas > 2
@@ -74,7 +78,7 @@ def search(
             "replicas": grid.replicas,
             "stages": grid.stages,
             "tp": grid.tp,
-            "checkpointing": candidate.checkpointing,
+            **{name: name in candidate.savings for name in SAVINGS},
             "state_copies": candidate.state_copies,
             "need_bytes": need,
             "speed": speeds[candidate] / fastest,
@@ -92,7 +96,7 @@ def advice(work: Workload, config: Config, lost: Collection[int] = ()) -> str:
     def flags(found: Candidate) -> str:
         words = [f"--tp {domain}"] * (domain != shape.tp)
         words += [f"--stages {found.grid.stages}"] * (found.grid.stages != shape.stages)
-        return " ".join(words + ["--checkpointing"] * (found.checkpointing > work.checkpointing))
+        return " ".join(words + [flag(name) for name in found.savings if not getattr(work, name)])
 
     nearest = shallowest(
         work, Grid(shape.replicas, domain, shape.stages), config.batch.policy, short
@@ -123,16 +127,17 @@ def too_large(work: Workload, config: Config, need: int) -> str:
 
 
 def shallowest(work: Workload, start: Grid, policy: str, short: int) -> list[Candidate]:
-    """The fewest stages that fit, by doubling; then the same with checkpointing, if it is fewer."""
+    """The fewest stages that fit, by doubling; then the same with each saving that makes it fewer."""
     deepest = max(start.stages, min(work.model.layers, MOST_STAGES))
     doubled = (2**n for n in range(deepest.bit_length()) if 2**n > start.stages)
     grids = [replace(start, stages=n) for n in dict.fromkeys([start.stages, *doubled, deepest])]
     found: dict[Grid, Candidate] = {}
-    for choice in _checkpointing(work):
+    for choice in _savings(work):
         roomy = (grid for grid in grids if _may_fit(work, grid))
         candidates = (Candidate(grid, choice, work.state_copies) for grid in roomy)
         if fitting := next((x for x in candidates if need_short(work, x, policy, short)), None):
             found.setdefault(fitting.grid, fitting)
+            grids = grids[: grids.index(fitting.grid)]
     return list(found.values())
 
 
@@ -143,9 +148,16 @@ def _hopeless(work: Workload, short: int) -> str:
     return f"No degree or count of stages helps: {', or '.join(ways)}."
 
 
-def _checkpointing(work: Workload) -> list[bool]:
-    """The choices that are open."""
-    return [work.checkpointing] if work.checkpointing or work.seq_len is None else [False, True]
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _savings(work: Workload) -> list[tuple[str, ...]]:
+    """The choices that are open, from the least. Checkpointing leaves nothing to select."""
+    tried = _TRIED[:1] if work.seq_len is None else _TRIED
+    choices = (tuple(x for x in SAVINGS if x in more or getattr(work, x)) for more in tried)
+    given = tuple(name for name in SAVINGS if getattr(work, name))
+    return [x for x in dict.fromkeys(choices) if x == given or not set(SAVINGS[1:]) <= set(x)]
 
 
 def _may_fit(work: Workload, grid: Grid) -> bool:
@@ -161,8 +173,9 @@ def need_short(work: Workload, candidate: Candidate, policy: str, short: int = 1
     grid = candidate.grid
     # One replica that takes all the samples which any replica could be dealt.
     samples = work.local_batch * (grid.replicas if policy == "keep" else 1)
-    work = replace(work, local_batch=samples, checkpointing=candidate.checkpointing)
-    work = replace(work, state_copies=candidate.state_copies)
+    work = replace(work, local_batch=samples, state_copies=candidate.state_copies)
+    savings: dict[str, Any] = dict.fromkeys(candidate.savings, True)
+    work = replace(work, **savings)
     config = Config(layout=LayoutConfig(1, grid.tp, stages=grid.stages), batch=BatchConfig(policy))
     planner, need = planner_for(work, config), 0
     for columns in (range(0), range(short), range(grid.tp - short, grid.tp)):
@@ -177,7 +190,8 @@ def _speed(work: Workload, candidate: Candidate) -> float:
     """A healthy job's tokens a second, from its products, its TP sums and its bubble."""
     grid, model, gpu = candidate.grid, work.model, work.gpu
     # A backward pass has two products for each of the forward pass's, or one for a frozen weight.
-    products = (2 if model.lora else 3) + candidate.checkpointing
+    split, selective, checkpointing = (name in candidate.savings for name in SAVINGS)
+    products = (2 if model.lora else 3) * (1 + SELECTIVE_COST * selective) + checkpointing
     flops = model.token_flops(work.seq_len or 0) * products / 3
     uneven = math.ceil(model.heads / grid.tp) * grid.tp / model.heads
     attention = 2 * model.dim * (model.heads + model.kv_heads)
@@ -185,7 +199,8 @@ def _speed(work: Workload, candidate: Candidate) -> float:
     compute_s = flops * (1 + weight * (uneven - 1)) / (grid.tp * gpu.peak_flops * MFU)
     # Each of a layer's two blocks is summed once in each pass, over a ring.
     ring_bytes = 2 * (grid.tp - 1) / grid.tp * model.hidden * DTYPES[work.dtype][WEIGHT]
-    layer_s = 2 * (2 + candidate.checkpointing) * ring_bytes / gpu.nvlink_bytes_per_s
+    # A gather is half of that, and comes again if the block's input was neither saved nor recomputed.
+    layer_s = 2 * (2 + (checkpointing or split / 2)) * ring_bytes / gpu.nvlink_bytes_per_s
     counts, shares = model.cut(grid.stages)
     costs = [compute_s * x / sum(shares) + layer_s * n for n, x in zip(counts, shares, strict=True)]
     time_s = ReplicaTime.of(costs, min(work.micro_batch, work.local_batch)).time(work.local_batch)

@@ -32,6 +32,8 @@ class Workload:
     micro_batch: int = 1
     checkpointing: bool = False
     state_copies: int | None = None
+    sequence_parallel: bool = False
+    selective_recomputation: bool = False
 
     @property
     def counted(self) -> str:
@@ -145,6 +147,8 @@ def _activations(
             tokens=work.seq_len * min(work.micro_batch, samples),
             passes=held_passes(stage, grid.stages, -(-samples // work.micro_batch)),
             checkpointing=work.checkpointing,
+            sequence_parallel=work.sequence_parallel,
+            selective=work.selective_recomputation and not work.checkpointing,
         )
 
 

@@ -23,7 +23,7 @@ def check(whole, loss_of=lambda model: model(**BATCH).loss, degree=2, expected=5
     """Counts the loss's all-reduces, each of which is [degree + 1, tokens]."""
     _, members = together.check(whole, loss_of, degree, **options)
     sizes = [size for kind, size in members[0].sent if kind == "all_reduce"]
-    assert sum(size <= 16 * (degree + 1) for size in sizes) == expected
+    assert sum(size / (degree + 1) in (3, 4, 16) for size in sizes) == expected
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ def test_every_family(family, how):
     torch.testing.assert_close(found[1][1], found[0][1], rtol=0, atol=0)
 
 
-def test_with_split_tokens_an_mlp_keeps_two_of_four_and_a_norm_one_of_three():
+@pytest.mark.parametrize("split", [False, True])
+def test_an_mlp_keeps_two_of_four_and_a_norm_one_of_three(split):
     def work(model, _):
         loss, size = passes(model.module, selective)
         together.backward(model, loss)
@@ -56,9 +57,10 @@ def test_with_split_tokens_an_mlp_keeps_two_of_four_and_a_norm_one_of_three():
 
     whole, found = llama()(), []
     for selective in (False, True):  # noqa: B007
-        models = together.sharded(whole, 2, sequence_parallel=True)
+        models = together.sharded(whole, 2, sequence_parallel=split)
         found.append((together.run_together(models, work)[0], together.summed_gradients(models)))
-    mlp, norms = 2 * 16 * 11, (2 + 2 + 1) * 8 * 16  # the head keeps the last norm's output whole
+    # The head keeps what it has gathered of the last norm's output.
+    mlp, norms = 2 * 16 * 11, (2 + 2 + 1) * 8 * 16 if split else (2 + 2 + 2) * 16 * 16
     assert found[0][0] - found[1][0] == 8 * (mlp + norms)
     torch.testing.assert_close(found[1][1], found[0][1], rtol=0, atol=0)
 

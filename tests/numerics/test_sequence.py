@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.data import default_collate
 
 import ntp
+from ntp.job.activations import Measurement
 from ntp.parallel.layers.split import Split
 from tests.support import families, together
 from tests.support.parity import llama, randomized, tokens
@@ -187,6 +188,23 @@ def test_no_whole_hidden_state_is_saved_in_a_layer(how):
     torch.testing.assert_close(
         got, expected, rtol=0, atol=scale * (1e-5 if how == "float32" else 0.03)
     )
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_what_a_job_measures_at_one_degree_holds_at_another(checkpointing):
+    def measured(degree):
+        model, found = sharded(whole, degree)[0], []
+        measurement = Measurement(model, 1, found.append)
+        with model.context.bound(together.Lone(0, degree)), measurement.hooked():
+            loss = model.module(**BATCH).loss  # noqa: F841 (it keeps the addresses apart)
+            measurement.at_micro_batch(1, split=False)
+        return found[0], lambda activations: activations.of(model.geometry, model.share, degree)
+
+    whole = llama(8, 8, head_dim=2, vocab=68, layers=4, channels=24, checkpointing=checkpointing)()
+    (at_four, _), (at_two, need_at_two) = measured(4), measured(2)
+    assert at_four.token_bytes == at_two.token_bytes >= 4 * 16 * 16 * 8
+    # What a block saves for all its units alike, such as rotary tables, is counted for each.
+    assert 1 <= need_at_two(at_four) / need_at_two(at_two) < 1.05
 
 
 class Block(nn.Module):

@@ -53,6 +53,23 @@ class Member:
         pass
 
 
+class Lone:
+    """A worker whose peers are not there, for what it saves. All that it receives is zeros."""
+
+    def __init__(self, rank, size):
+        self.rank, self.size = rank, size
+
+    def all_reduce(self, tensor):
+        return self
+
+    def all_to_all(self, output, *_):
+        output.zero_()
+        return self
+
+    def wait(self):
+        pass
+
+
 class AutogradOnly:
     def takes(self, weight):
         return False

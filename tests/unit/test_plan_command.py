@@ -1,16 +1,17 @@
 """`ntp plan`, and the models that it reads without building them."""
 
+import contextlib
 import json
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
+import ntp
 from ntp.cli.main import main
 from ntp.config.gpus import GPUS
 from ntp.config.loading import load
@@ -23,10 +24,12 @@ from ntp.recipe.models import BuiltIn
 from ntp.recipe.settings import TrainConfig
 from ntp.recipe.sources import Sources
 from ntp.sim.catalogue import MODELS, find_model, from_config
+from ntp.sim.search import SAVINGS
 from ntp.sim.sizing import Workload, need_bytes, planner_for
 from ntp.state.live.holdings import Holdings
 from ntp.state.live.optimizer import ShardedOptimizer
 from tests.support import families
+from tests.support.together import Lone
 
 CPU = torch.device("cpu")
 LLAMA = {
@@ -84,13 +87,15 @@ def test_adapters_are_the_runtimes(family, stages):
     assert_is_the_runtimes(model, real, "bfloat16")
 
 
+@pytest.mark.parametrize(("split", "selective"), [(0, 0), (1, 0), (0, 1), (1, 1)])
 @pytest.mark.parametrize(("dtype", "rank"), [("float32", 0), ("bfloat16", 0), ("bfloat16", 3)])
-def test_a_layers_activations_are_what_autograd_saves(dtype, rank):
+def test_a_layers_activations_are_what_autograd_saves(dtype, rank, split, selective):
     """In a worker whose query heads need their own copies of K and V."""
     sizes = LLAMA | {"hidden_size": 48, "num_key_value_heads": 3}
     config = transformers.AutoConfig.for_model(**sizes, use_cache=False)
     module = transformers.AutoModelForCausalLM.from_config(config).to(getattr(torch, dtype))
-    real = ShardedModel(families.with_lora(module) if rank else module, None, Grid(2, 2), CPU)
+    wrapped = families.with_lora(module) if rank else module
+    real = ShardedModel(wrapped, None, Grid(2, 2), CPU, sequence_parallel=split)
     real.shard(real.geometry.home[0])
     saved, totals = {}, []
     weights = {p.untyped_storage().data_ptr() for p in module.parameters()}
@@ -102,13 +107,17 @@ def test_a_layers_activations_are_what_autograd_saves(dtype, rank):
 
     for layer in real.layers:
         layer.module.register_forward_hook(lambda *_: totals.append(sum(saved.values())))
-    alone = SimpleNamespace(rank=0, size=2, all_reduce=lambda _: SimpleNamespace(wait=lambda: None))
-    with real.context.bound(alone), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+    with (
+        real.context.bound(Lone(0, 2)),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda x: x),
+        ntp.selective_recomputation() if selective else contextlib.nullcontext(),
+    ):
         module(input_ids=torch.zeros(2, 5, dtype=torch.long))
 
     def counted(layers):
         model = replace(from_config(config.to_dict()), layers=layers, lora=rank)
         work = Workload(model, GPUS["h100"], dtype, seq_len=500, micro_batch=2)
+        work = replace(work, sequence_parallel=split, selective_recomputation=selective)
         planner = planner_for(work, Config(layout=LayoutConfig(2, 2)))
         state = planner.geometry.measure(planner.geometry.home[0], planner.memory.item_bytes)
         return need_bytes(planner) - state - planner.memory.activations[0].whole_bytes
@@ -160,6 +169,9 @@ def test_activations_count_and_follow_the_flags(capsys):
     assert none == 0 and memory == state + one
     assert fullest("--seq-len 4096 --micro-batch 3")[1] == pytest.approx(3 * one, rel=0.01)
     assert one / 4 < fullest("--seq-len 4096 --checkpointing")[1] < one / 2
+    split = fullest("--seq-len 4096 --sequence-parallel")[1]
+    both = fullest("--seq-len 4096 --sequence-parallel --selective-recomputation")[1]
+    assert one / 2 < split < 0.85 * one and split / 2 < both < 0.85 * split
     # The first of 4 stages holds 4 micro-batches of a layer each, if the batch has so many.
     assert one < fullest("--seq-len 4096 --stages 4")[1] < 1.1 * one
     assert fullest("--seq-len 4096 --stages 4 --local-batch 1")[1] < 0.6 * one
@@ -219,12 +231,14 @@ def test_following_the_advice_ends_it(capsys, wide, flags):
 def test_a_search_finds_layouts_that_fit_without_any_one_gpu(capsys, wide):
     words = [wide, "--gpu", "h200", "--seq-len", "8192"]
     layouts = plan(capsys, *words, "--gpus", "16")["layouts"]
-    shapes = [(x["replicas"], x["stages"], x["tp"], x["checkpointing"]) for x in layouts]
-    assert (shapes[0], shapes[-1]) == ((2, 1, 8, False), (1, 8, 2, True))
+    shapes = [(x["replicas"], x["stages"], x["tp"], [y for y in SAVINGS if x[y]]) for x in layouts]
+    assert (shapes[0], shapes[-1]) == ((2, 1, 8, []), (1, 8, 2, list(SAVINGS[:2])))
     assert [x["speed"] for x in layouts] == sorted((x["speed"] for x in layouts), reverse=True)
-    for replicas, stages, tp, checkpointing in shapes:
+    for replicas, stages, tp, savings in shapes:
         assert replicas * stages * tp == 16
-        work = Workload(find_model(wide), GPUS["h200"], seq_len=8192, checkpointing=checkpointing)
+        work = Workload(
+            find_model(wide), GPUS["h200"], seq_len=8192, **dict.fromkeys(savings, True)
+        )
         planner = planner_for(work, Config(layout=LayoutConfig(replicas, tp, stages=stages)))
         for column in range(tp):
             assert need_bytes(planner, range(column, 16, tp)) <= GPUS["h200"].memory_bytes

@@ -22,7 +22,7 @@ from ntp.parallel.layers import saved
 from ntp.parallel.layers.absent import Absent
 from ntp.parallel.layers.split import Split
 
-_LATEST = "_ntp_recomputed"  # in a node's metadata
+_CAST, _EDGE = "ToCopyBackward0", "_EnterBackward"  # a block's entry passes a whole tensor on
 
 # By autograd's name for a node: the function, and the names under which it has saved the operands.
 _CHEAP: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
@@ -46,7 +46,10 @@ def _rule(tensor: Tensor) -> saved.Remake | None:
     node: Any = tensor.grad_fn
     if node is None or isinstance(tensor, Absent | Split) or tensor.storage_offset():
         return None
-    source = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else node
+    source, place = node, tensor.output_nr
+    for kind in (_EDGE, _CAST, _EDGE):  # a second cast might have rounded it
+        if source is not None and source.name() == kind:
+            source, place = source.next_functions[place]
     if source is None or source.name() not in _CHEAP:
         return None
     # A checkpoint's tensors can be unpacked only once, and a product saves only what it needs.
@@ -54,12 +57,12 @@ def _rule(tensor: Tensor) -> saved.Remake | None:
     if not all(map(saved.is_passed_on, operands)):
         return None
     form = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    return functools.partial(_recompute, node, source, form)
+    return functools.partial(_recompute, source, form)
 
 
-def _recompute(node: Any, source: Any, form: Any) -> Tensor:
+def _recompute(source: Any, form: Any) -> Tensor:
     """Several projections may have saved it, and they get one tensor while any still has that."""
-    latest: Tensor | None = node.metadata.get(_LATEST, lambda: None)()
+    latest: Tensor | None = source.metadata.get(form, lambda: None)()
     if latest is None:
         function, names = _CHEAP[source.name()]
         with torch.no_grad():
@@ -67,5 +70,5 @@ def _recompute(node: Any, source: Any, form: Any) -> Tensor:
             if (latest.shape, latest.stride(), latest.dtype, latest.device) != form:
                 into = torch.empty_strided(*form[:2], dtype=form[2], device=form[3])
                 latest = into.copy_(latest)
-        node.metadata[_LATEST] = weakref.ref(latest)
+        source.metadata[form] = weakref.ref(latest)
     return latest
