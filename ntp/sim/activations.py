@@ -127,14 +127,18 @@ class CountedActivations(Activations):
         """The gradients in an MLP; or, once that has freed what it saved, those in its norm."""
         model, size = self.model, _WIDE if self.model.lora else self.size
         in_mlp = 2 * size * (channels + model.hidden * max(1, model.active_experts))
+        in_mlp += bool(model.lora) * 3 * _WIDE * model.hidden  # an adapter's output, scaled, added
         in_mlp += self.selective * size * (2 * channels + model.hidden)
         in_mlp += (part < 1) * 3 * self.size * model.hidden  # what is gathered, and its buffers
         in_norm = (4 * _WIDE + self.size) * model.hidden * part
         return max(in_mlp, in_norm - self._mlp(channels, part))
 
     def _head(self, rows: int, part: float) -> float:
-        """A chunk's logits, and the loss's temporary in float32, after a copy of narrower ones."""
+        """A chunk's logits, and the loss's temporary in float32, after a copy of narrower ones.
+
+        Beside them are the head's input, its gradient, and a chunk's or a sum's copy of each.
+        """
         hidden = self.model.hidden
         logit = self.size + _WIDE * (1 if self.size == _WIDE else 2)
         logits = logit * rows / count_chunks(self.tokens, hidden)
-        return self._norm(hidden) * part + 2 * self.size * hidden + logits
+        return self._norm(hidden) * part + 4 * self.size * hidden + logits

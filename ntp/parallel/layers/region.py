@@ -189,9 +189,6 @@ class Context:
             rows = tokens.scatter_sum(partial)
             return lambda: Split(rows(), tokens, self.splitting)
         total = partial.contiguous().detach()
-        if private.count_dispatch_modes():  # selective checkpointing may have kept `partial`
-            with private.without_dispatch_modes():
-                total = total.clone()
         pending = self.current()[0].all_reduce(total.data)
         return awaiting(pending, total)
 
@@ -249,6 +246,9 @@ class _Leave(torch.autograd.Function):
     ) -> Tensor:
         ctx.splitting, ctx.inputs = context.splitting, len(inputs)
         ctx.save_for_backward(partial.new_empty(0))
+        if tokens is None and private.count_dispatch_modes():
+            with private.without_dispatch_modes():  # selective checkpointing may have kept it
+                partial = partial.clone()
         return context.sum(partial, tokens)()
 
     @staticmethod
