@@ -127,7 +127,7 @@ def too_large(work: Workload, config: Config, need: int) -> str:
 
 
 def shallowest(work: Workload, start: Grid, policy: str, short: int) -> list[Candidate]:
-    """The fewest stages that fit, by doubling; then the same with each saving that makes it fewer."""
+    """The fewest stages that fit, by doubling; then likewise with each saving, if it is fewer."""
     deepest = max(start.stages, min(work.model.layers, MOST_STAGES))
     doubled = (2**n for n in range(deepest.bit_length()) if 2**n > start.stages)
     grids = [replace(start, stages=n) for n in dict.fromkeys([start.stages, *doubled, deepest])]
@@ -199,7 +199,7 @@ def _speed(work: Workload, candidate: Candidate) -> float:
     compute_s = flops * (1 + weight * (uneven - 1)) / (grid.tp * gpu.peak_flops * MFU)
     # Each of a layer's two blocks is summed once in each pass, over a ring.
     ring_bytes = 2 * (grid.tp - 1) / grid.tp * model.hidden * DTYPES[work.dtype][WEIGHT]
-    # A gather is half of that, and comes again if the block's input was neither saved nor recomputed.
+    # A gather is half of that, and comes again if the block's input was not recomputed.
     layer_s = 2 * (2 + (checkpointing or split / 2)) * ring_bytes / gpu.nvlink_bytes_per_s
     counts, shares = model.cut(grid.stages)
     costs = [compute_s * x / sum(shares) + layer_s * n for n, x in zip(counts, shares, strict=True)]

@@ -64,11 +64,11 @@ class HookGuard:
             if not any(map(is_split, private.tree_leaves(value))):
                 return value
             return private.tree_map_only(
-                Tensor, lambda x: _Hidden(x, what) if is_split(x) else x, value
+                Tensor, lambda x: _Unreadable(x, what) if is_split(x) else x, value
             )
 
         def shown(value: Any) -> Any:
-            return private.tree_map_only(_Hidden, lambda x: x.original, value)
+            return private.tree_map_only(_Unreadable, lambda x: x.original, value)
 
         hidden = list(map(hide, given))
         result = hook(module, *hidden)
@@ -88,7 +88,7 @@ class _Guarded:
         return self._call(self._hook, *arguments)
 
 
-class _Hidden(Tensor):
+class _Unreadable(Tensor):
     """Has a shape and a type, and raises at any other use."""
 
     __torch_function__: Any = private.no_torch_function
@@ -96,8 +96,8 @@ class _Hidden(Tensor):
     what: str
 
     @staticmethod
-    def __new__(cls, original: Tensor, what: str) -> "_Hidden":
-        x: _Hidden = private.make_dense_wrapper(
+    def __new__(cls, original: Tensor, what: str) -> "_Unreadable":
+        x: _Unreadable = private.make_dense_wrapper(
             cls, original.shape, original.dtype, original.device
         )
         x.original, x.what = original, what
