@@ -5,6 +5,7 @@ Memory is read from the allocator's events, in one worker of a group whose colle
 
 import contextlib
 import functools
+import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -105,8 +106,10 @@ def _sharded(module: nn.Module, degree: int, plan: Any = None, **options: Any) -
 
 def _live(work: Callable[[], Any]) -> list[int]:
     """The bytes allocated since `work` began, after each change. Its result outlives the last."""
+    gc.collect()  # or an earlier run's garbage would be freed in this one, and count against it
     with torch.profiler.profile(profile_memory=True) as profiler:
         result = work()
+        gc.collect()
     del result
     events = [x for x in profiler.profiler.kineto_results.events() if x.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())

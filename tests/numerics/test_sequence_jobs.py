@@ -10,7 +10,7 @@ from ntp.config.settings import STEP_PHASES
 from ntp.job.handover import Handover
 from ntp.parallel.layers.split import Split
 from tests.support import families, nccl_rules, order, strict_device
-from tests.support.launching import inject, shape
+from tests.support.launching import command, inject, shape
 from tests.support.parity import Case, llama, own, tokens
 
 soak = pytest.mark.soak
@@ -140,6 +140,16 @@ def test_real_processes_under_nccl_rules_read_the_device_once_a_step():
     settings.append("snapshot.every=3")
     assert case.check(*settings, faults=1, setup=nccl_rules.install).degrees == [(2,), (1,)]
     nccl_rules.assert_obeyed()
+
+
+@soak
+def test_the_trainer_with_every_saving():
+    sizes = ["model.dtype=float64", "train.steps=3", "model.selective_recomputation=true"]
+    settings = ["run.dir=run", "run.device=cpu", *SPLIT, *shape(1, 2), *sizes, "train.verify=true"]
+    assert (
+        "differ from one plain process"
+        in command("-m", "ntp", "train", *settings).succeeded().output
+    )
 
 
 def test_a_penalty_on_a_norm_is_refused_before_the_first_update():
