@@ -79,7 +79,8 @@ def logits_loss(model, batch, step):
     logits = model(batch["input_ids"]).logits
     assert getattr(own, "job", None) is None or own.job.stage == 1, "only the last stage is here"
     targets = batch["labels"][:, 1:].flatten()
-    return F.cross_entropy(logits[:, :-1].reshape(-1, logits.size(-1)), targets)
+    each = F.cross_entropy(logits[:, :-1].flatten(0, 1), targets.clamp(min=0), reduction="none")
+    return (each * (targets >= 0)).sum() / (targets >= 0).sum()  # torch's mean would give no NaN
 
 
 def labelled(batch):
