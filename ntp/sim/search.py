@@ -101,7 +101,7 @@ def advice(work: Workload, config: Config, lost: Collection[int] = ()) -> str:
     nearest = shallowest(
         work, Grid(shape.replicas, domain, shape.stages), config.batch.policy, short
     )
-    if named := ", or with ".join(filter(None, map(flags, nearest))):
+    if named := ", or with ".join(filter(None, map(flags, reversed(nearest)))):
         return f"It fits {'one GPU' if short == 1 else f'{short} GPUs'} short with {named}."
     return _hopeless(work, short)
 
@@ -113,8 +113,9 @@ def none_found(work: Workload, gpus: int, policy: str) -> str:
     cause = f"No such layout of {gpus:,} {work.gpu.name} GPUs fits one GPU short."
     if not found:
         return f"{cause} {_hopeless(work, 1)}"
-    stages = found[-1].grid.stages
-    return f"{cause} One does with --gpus {stages * domain} --stages {stages} --tp {domain}."
+    stages, savings = found[-1].grid.stages, map(flag, found[-1].savings)
+    flags = " ".join([f"--gpus {stages * domain} --stages {stages} --tp {domain}", *savings])
+    return f"{cause} One does with {flags}."
 
 
 def too_large(work: Workload, config: Config, need: int) -> str:
