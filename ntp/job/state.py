@@ -110,8 +110,7 @@ class TrainingState(State[Generation]):
         assert generation is not None
         self.holdings.buffers.follow()
         transfer, checks = generation.transfer, Checks([] if corrupt is None else [corrupt])
-        with phase("refresh"):
-            generation.refresh.finish()
+        generation.refresh.finish()
         if transfer is not None:
             with self._stopwatch.on(RECOVERY), phase("transfer"):
                 transfer.finish()

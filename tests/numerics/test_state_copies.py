@@ -10,6 +10,7 @@ import torch
 
 import ntp
 from ntp.cli import operate
+from ntp.comm.group import Group
 from ntp.config.settings import STEP_PHASES
 from ntp.layout import loss_chunks, ranges
 from tests.support import families, nccl_rules, order
@@ -37,7 +38,15 @@ def copies(run, step):
     return {count for units in holders.values() for count in units.values()}
 
 
-def test_a_kill_before_the_new_weights_arrive_and_a_return():
+def test_a_kill_before_the_new_weights_arrive_and_a_return(monkeypatch):
+    def checked_broadcast(group, tensor, source):
+        """An abort may leave garbage in any buffer, so a keeper's weights must be in none."""
+        if group.key.lane == "side" and source == own.worker:
+            assert tensor.data_ptr() not in {p.data_ptr() for p in own.model.parameters()}
+        return broadcast(group, tensor, source)
+
+    broadcast = Group.broadcast
+    monkeypatch.setattr(Group, "broadcast", checked_broadcast)
     case = Case(llama(6, 2, layers=2), steps=4, micro_batch=1, regrown_by=(3,))
     faults = inject((2, 1, "refresh"))
     run = checked(case, *shape(3, 2), TWO, *UNSAVED, "audit.every=1", faults, faults=1)
@@ -88,12 +97,17 @@ def test_a_second_kill_before_the_copy_is_rebuilt_under_nccl_rules():
 
 
 @soak
-def test_every_keeper_lacks_the_same_column():
-    case = Case(llama(6, 2, layers=2), steps=3, micro_batch=1)
-    faults = inject((1, 0, "optimizer"), (4, 1, "optimizer"), (7, 1, "optimizer"))
-    run = case.run(*SMALL_PIECES, *shape(3, 3), TWO, "snapshot.every=1", "audit.every=1", faults)
-    case.compare(run.succeeded(3))
-    assert run.degrees[-1] == (2, 2, 2)
+@pytest.mark.parametrize("nccl", [False, True], ids=["gloo", "NCCL's rules"])
+def test_every_keeper_lacks_the_same_column(nccl):
+    case = Case(llama(6, 2, layers=2), steps=5, global_batch=3, micro_batch=1)
+    faults = inject((1, 0, "optimizer"), (4, 2, "refresh"), (7, 3, "refresh"))
+    settings = [*SMALL_PIECES, *shape(3, 3), TWO, "audit.every=1", faults]
+    if nccl:
+        run = case.check(*settings, *nccl_rules.STRICT, faults=3, setup=nccl_rules.install)
+        nccl_rules.assert_obeyed()
+    else:
+        run = checked(case, *settings, faults=3)
+    assert run.degrees[-1] == (2, 2, 2) and not restores(run)
 
 
 def test_one_copy_is_lost_to_a_snapshot_and_checkpoints_load_under_any_setting():

@@ -92,7 +92,7 @@ def test_two_kills_and_a_return(train, kills):
     ("name", "kills"),
     [
         ("stages", [(2, 1, "handover"), (5, 2, "sync")]),
-        ("step.run", [(0, 1, "backward"), (7, 2, "vote")]),
+        ("step.run", [(0, 1, "backward"), (7, 2, "commit")]),
     ],
     ids=["the loop", "step.run"],
 )
@@ -103,7 +103,7 @@ def test_two_stages_through_two_kills_and_a_return(train, name, kills):
 
 
 def test_two_copies_of_the_state_through_two_kills_and_a_return(train):
-    kills = inject((1, 1, "refresh"), (4, 2, "optimizer"))
+    kills = inject((1, 1, "refresh"), (4, 2, "sync"))
     settings = ["layout.state_copies=2", "snapshot.every=0", "audit.every=1", kills]
     run = train("blocks", *shape(3, 2), *settings, faults=2)
     assert run.degrees[-1] == (2, 2, 2) and not any(e["restored"] for e in run.events("layout"))

@@ -25,14 +25,16 @@ class RouterLogits:
         self._earlier: list[Tensor] = []
         self._own: list[Tensor] | None = None
         models = (x for x in root.modules() if hasattr(type(x), "can_record_outputs"))
-        if not (bodies := [model for model in models if layer in model.modules()]):
+        bodies: list[Any] = [model for model in models if layer in model.modules()]
+        if not bodies:
             return
         self._body: Any = bodies[-1]
-        self._recorder: Any = self._body.can_record_outputs.get("router_logits")
-        recorded = {"attentions", *self._body.can_record_outputs}
+        recorders: dict[str, Any] = self._body.can_record_outputs
+        self._recorder: Any = recorders.get("router_logits")
+        recorded = {"attentions", *recorders}
         self._refused = [f"output_{x}" for x in recorded - {"hidden_states", "router_logits"}]
-        for module in self._body.modules() if self._recorder is not None else ():
-            if isinstance(module, self._recorder.target_class):
+        for module in self._body.modules():
+            if self._recorder is not None and isinstance(module, self._recorder.target_class):
                 module.register_forward_hook(self._note)
         override(self._body, self._run_body, compiles=True)
 

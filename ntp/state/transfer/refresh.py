@@ -7,7 +7,8 @@ Block by block, just ahead of the forward pass:
     pass on     proxies send a damaged group its strays (see `ntp.layout.routes`)
 
 A healthy job only broadcasts. All workers of the stage issue these in one sequence, at the same
-edges. A keeper's weights are never written to, so after a fault it can all be done again.
+edges. A keeper's weights are in no collective, not even as the source, since an abort may leave
+garbage in any buffer. So after a fault it can all be done again.
 """
 
 import itertools
@@ -114,11 +115,13 @@ class Refresh:
             where = self._model.geometry, self._layout, self._groups.span, source
             self._collections[source] = collecting(*where)
         found = self._collections[source]
-        in_place = self._healthy and (source == self._own or not keeps)
+        in_place = self._healthy and not keeps
         for entry in block.entries:
             weights, cut = entry.tensor.data, entry.placement.cut(self._home)
             home = weights if in_place else weights.new_empty(entry.placement.shape_of(cut))
             block.homes[entry] = home
+            if self._healthy and source == self._own:
+                home.copy_(weights)
             block.arriving += [] if in_place or keeps else [(entry, cut, home)]
         if self._mesh.worker in found.members:
             self._collect(block, found)
