@@ -271,7 +271,7 @@ def random_kills(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *map(functools.partial(pytest.param, marks=pytest.mark.soak), range(2, 40))]
+    "seed", [0, *map(functools.partial(pytest.param, marks=pytest.mark.soak), range(1, 40))]
 )
 def test_kills_at_random_points(seed):
     random_kills(seed)

@@ -95,6 +95,7 @@ def test_a_folder_that_is_not_shared_stops_every_node_and_the_store_serves_the_n
     Case(steps=4).compare(run)
 
 
+@pytest.mark.soak
 def test_a_node_that_does_not_belong_is_refused_and_the_job_goes_on(mortal_nodes):
     first, second = mortal_nodes(0), mortal_nodes(1)
     trains_at(1, 1)
@@ -149,6 +150,7 @@ def test_a_node_that_comes_after_a_refusal_is_told_why(nodes):
     nodes(1, before=impatient_in("_await")).wait().refused("Cannot write to run.dir")
 
 
+@pytest.mark.soak
 def test_a_script_with_two_jobs_and_a_node_launched_again_in_the_second(mortal_nodes):
     def slow_to_leave(job):
         Case(llama(layers=2), steps=1).train(job)

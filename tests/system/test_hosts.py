@@ -71,6 +71,7 @@ def test_with_an_outside_store_node_0_dies_and_returns_and_a_partition_heals(net
     preempt_and_compare(nodes[2])
 
 
+@pytest.mark.soak
 def test_a_replica_that_spans_hosts_with_a_slow_link_a_kill_and_a_host_cut_off(network):
     settings = [*SCRIPT, *TIMEOUTS, *shape(1, 3), outside_store(network.build(2))]
     settings += [inject((2, 3, "commit")), "checkpoint.every=5", "recovery.rejoin_after_s=null"]
