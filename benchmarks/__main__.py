@@ -72,6 +72,7 @@ BENCHMARKS = {
     "head-memory": activations.head_memory,
     "head-time": activations.head_time,
     "sequence-step": activations.step,
+    "sequence-overlap": activations.overlap,
     "noise": noise.measure,
     "planning": planning.measure,
     "policies": policies.measure,

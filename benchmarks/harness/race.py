@@ -95,13 +95,18 @@ def race(
     folder: Path,
     peers: Mapping[str, Loop | list[str]],
     overrides: Sequence[str] = (),
+    set_up: Callable[[str], None] = lambda name: None,
 ) -> Race:
-    """A peer is a plain loop, or ntp with other overrides."""
+    """A peer is a plain loop, or ntp with other overrides. `set_up` runs first in each job."""
     load = replace(load, steps=WARM_UP + intervals * INTERVAL, short_steps=WARM_UP - 1)
     mains = {NTP: functools.partial(_ntp, overrides)}
     for name, peer in peers.items():
         mains[name] = functools.partial(_plain if callable(peer) else _ntp, peer)
     gates, jobs, pids = {name: Gate(load, folder / name) for name in mains}, {}, {}
+
+    def start(name: str) -> None:
+        set_up(name)
+        mains[name](load, folder / name, gates[name])
 
     def turn(name: str) -> float:
         sandbox.send(pids[name], signal.SIGCONT)
@@ -113,8 +118,8 @@ def race(
         return seconds
 
     with contextlib.ExitStack() as stack:
-        for name, main in mains.items():
-            bound = functools.partial(main, load, folder / name, gates[name])
+        for name in mains:
+            bound = functools.partial(start, name)
             jobs[name] = stack.enter_context(sandbox.running(bound, folder / name))
         for name in mains:
             gates[name].gather(jobs[name])

@@ -7,7 +7,9 @@ import contextlib
 import functools
 import gc
 import itertools
+import subprocess
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ from benchmarks.harness.common import Figure, estimate
 from benchmarks.harness.race import NTP, race
 from benchmarks.harness.workload import LARGE, Workload
 from ntp.hardware.heap import keep_freed_memory
-from ntp.layout import loss_chunks
+from ntp.layout import bands, loss_chunks
 from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
 from ntp.recipe.llama import Llama, Shape
@@ -31,6 +33,10 @@ from tests.support.together import Lone
 SHAPE, TOKENS = Shape(vocab=8016, hidden=512, layers=80, heads=64, kv_heads=8, channels=1792), 512
 ROWS, LENGTH = 128 << 10, 8 << 10
 STEP, INTERVALS = Workload(LARGE, replicas=1, tp=2, global_batch=4), 2
+BANDED = Workload(Shape(256, 512, 2, 32, 8, 1792), replicas=1, global_batch=16, micro_batch=16)
+# A gather's time over that of a layer's forward products, for Llama 70B at degree 8 on H100s:
+# 117 MB at 450 GB/s, and 1.75 TFLOP at 60% of the peak.
+COLLECTIVES = {"as NVLink": 0.09, "a quarter as fast": 0.36}
 
 
 def saved(folder: Path) -> Iterator[Figure | str]:
@@ -84,6 +90,33 @@ def step(folder: Path) -> Iterator[Figure | str]:
     pairs = list(zip(result.times[NTP], result.times[whole], strict=True))
     name = "a step with sequence parallelism, over one without"
     yield Figure(name, *estimate(pairs, _ratio), at_most=1.03)
+
+
+def overlap(folder: Path) -> Iterator[Figure | str]:
+    for link, collective in COLLECTIVES.items():
+        yield from _overlap(link, collective, folder / str(collective))
+
+
+def _overlap(link: str, collective: float, folder: Path) -> Iterator[Figure | str]:
+    """Real products, on a link that is limited to their pace. The peer has the bands turned off."""
+    whole, shape, tokens = "in one piece", BANDED.shape, BANDED.micro_batch * BANDED.seq_len
+    x, weight = torch.ones(tokens, shape.hidden), torch.ones(shape.hidden, shape.channels)
+    product_s = min(timeit.repeat(lambda: x @ weight, number=1, repeat=10))
+    layer_s = product_s * (3 + 2.5 * shape.hidden / shape.channels) / BANDED.tp
+    rate = x.nbytes / (collective * layer_s)  # loopback carries both directions
+
+    def set_up(name: str) -> None:
+        limit = f"tc qdisc add dev lo root tbf rate {8 * rate:.0f}bit burst 256kb latency 2s"
+        subprocess.run(limit.split(), check=True)
+        bands.MOST_BANDS = 1 if name == whole else bands.MOST_BANDS
+
+    split = ["layout.sequence_parallel=true", "snapshot.every=0"]
+    result = race(BANDED, INTERVALS, folder, {whole: split}, split, set_up)
+    yield f"a link of {rate / 2e6:.0f} MB/s each way, {result}"
+    pairs = list(zip(result.times[NTP], result.times[whole], strict=True))
+    yield Figure(
+        f"a step in bands over one without, {link}", *estimate(pairs, _ratio), at_most=1, paced=True
+    )
 
 
 def _ratio(pairs: list[tuple[float, float]]) -> float:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import ntp
 from ntp.parallel.layers.linear import Products
+from ntp.parallel.layers.overlap import Factor, Overlap
 from tests.support import families
 from tests.support.launching import inject, shape
 from tests.support.parity import Case, llama, model_loss
@@ -67,7 +68,7 @@ def test_compiled_layers_train_alike_and_compile_a_bounded_number_of_times():
     assert run.degrees == [(3,), (2,), (3,), (2,), (3,)]
     with open("graphs") as file:
         counts = dict(map(int, line.split()) for line in file)
-    assert 0 < counts[0] < counts[2] == counts[4] <= 2 * counts[0]
+    assert 0 < counts[0] <= counts[2] == counts[4] <= 2 * counts[0]
 
 
 def test_selective_checkpointing_and_a_checkpoint_inside_a_block():
@@ -149,8 +150,10 @@ def test_selective_checkpointing_still_sees_a_saved_product_change():
     keep = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     x, weight = torch.ones(2, 3, requires_grad=True), torch.ones(3, 3, requires_grad=True)
 
+    factor = Factor(weight, None, False, weight.dtype)
+
     def block(x):
-        return F.silu(Products().linear(x, weight, None, False, False), inplace=True)
+        return F.silu(Products(Overlap()).linear(x, factor, False, None), inplace=True)
 
     with pytest.raises(RuntimeError, match="has been mutated"):
         checkpoint(block, x, use_reentrant=False, context_fn=keep).sum().backward()

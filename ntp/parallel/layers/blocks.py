@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ntp.errors import UsageError
 from ntp.layout import ranges
 from ntp.layout.units import Geometry, Share, block_size
-from ntp.parallel.layers.projection import Projection, override
+from ntp.parallel.layers.projection import Projection, note_trainable, override
 from ntp.parallel.layers.region import Context
 from ntp.parallel.layers.split import by_token
 from ntp.parallel.plans import plan
@@ -62,6 +62,7 @@ class _ColumnRowBlock:
 
     def install(self, context: Context) -> None:
         def block(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+            note_trainable(self.columns)
             given = [*args, *kwargs.values()]
             inputs = context.enter(self.region, given, self.module.training)
             self._entered = inputs
@@ -84,7 +85,7 @@ class _ColumnRowBlock:
         override(self.row.module, row)
         for index, projection in enumerate(self.columns):
             projection.install(context, first=True)
-            override(projection.module, self._column(index))
+            projection.wrap(self._column(index))
 
     def _column(self, index: int) -> Forward:
         def column(forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

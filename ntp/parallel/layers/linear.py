@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ntp import private
+from ntp.parallel.layers.overlap import Factor, Overlap
 
 Product = tuple[Tensor, Tensor, Tensor]  # a weight, and the two factors of its gradient
 
@@ -31,7 +32,8 @@ class Sink(Protocol):
 class Products:
     """The weight gradients of one model's projections."""
 
-    def __init__(self) -> None:
+    def __init__(self, overlap: Overlap) -> None:
+        self.overlap = overlap
         self._sink: Sink | None = None
         self._deferred: list[Product] = []
         self._postponed: list[Product] | None = None
@@ -41,14 +43,23 @@ class Products:
     def in_backward(self) -> bool:
         return self._sink is not None
 
-    def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, defer: bool
-    ) -> Tensor:
-        """The weight is [outputs, inputs], unless `transposed`."""
-        dtype = _autocast_dtype(x)
-        if dtype is not None:  # out here, where a saved tensor can be told to be a cast
-            x = x.to(dtype)
-        return _Linear.apply(x, weight, bias, (self, transposed, defer))
+    def linear(self, x: Tensor, factor: Factor, defer: bool, ready: Tensor | None) -> Tensor:
+        """`ready` is the result, if it has been computed."""
+        if factor.dtype != x.dtype and autocast_dtype(x):
+            x = x.to(factor.dtype)  # out here, where a saved tensor can be told to be a cast
+        return _Linear.apply(x, factor.weight, factor.bias, (self, factor, defer, ready))
+
+    def gradients(
+        self, gradient: Tensor, x: Tensor | None, factor: Factor, defer: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Those of the weight and the bias that are autograd's. A frozen weight has no `x`."""
+        outputs, of_weight = gradient.reshape(-1, gradient.shape[-1]), None
+        if x is not None:
+            inputs = x.reshape(-1, x.shape[-1])
+            left, right = (inputs.t(), outputs) if factor.transposed else (outputs.t(), inputs)
+            of_weight = self.add(factor.weight, left, right, defer)
+        trains = factor.bias is not None and factor.bias.requires_grad
+        return of_weight, outputs.sum(0) if trains else None
 
     @contextlib.contextmanager
     def into(self, sink: Sink, postponed: list[Product] | None = None) -> Iterator[None]:
@@ -94,7 +105,7 @@ def autocast_off(device: torch.device) -> contextlib.AbstractContextManager[Any]
     return torch.autocast(device.type, enabled=False) if known else contextlib.nullcontext()
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
     kind = x.device.type
     casts = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if casts and x.dtype != torch.float64 else None
@@ -102,21 +113,18 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[Products, bool, bool]
-    ) -> Tensor:
-        ctx.weight, ctx.how = weight, how
-        weight = (weight.t() if how[1] else weight).to(_autocast_dtype(x) or weight.dtype)
-        ctx.save_for_backward(x, weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any) -> Tensor:
+        ctx.products, ctx.factor, ctx.defer, ready = how
+        matrix = ctx.factor.matrix()
+        ctx.save_for_backward(x if weight.requires_grad else None, matrix)
         # Not a view of the product, which the model's code could not change in place.
-        return F.linear(x, weight, bias).detach()
+        return (F.linear(x, matrix, bias) if ready is None else ready).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (products, transposed, defer) = ctx.saved_tensors, ctx.how
-        for_input, _, for_bias, _ = ctx.needs_input_grad
-        outputs, inputs = gradient.reshape(-1, gradient.shape[-1]), x.reshape(-1, x.shape[-1])
-        of_input = (outputs @ weight).view(x.shape) if for_input else None
-        left, right = (inputs.t(), outputs) if transposed else (outputs.t(), inputs)
-        of_weight = products.add(ctx.weight, left, right, defer)
-        return of_input, of_weight, outputs.sum(0) if for_bias else None, None
+        (x, matrix), products, factor = ctx.saved_tensors, ctx.products, ctx.factor
+        of_input = products.overlap.input_gradient(gradient, factor.weight)
+        if of_input is None and ctx.needs_input_grad[0]:
+            flat = gradient.reshape(-1, gradient.shape[-1]) @ matrix
+            of_input = flat.view(*gradient.shape[:-1], matrix.shape[1])
+        return of_input, *products.gradients(gradient, x, factor, ctx.defer), None

@@ -1,7 +1,7 @@
 """One view of `nn.Linear`, transformers' `Conv1D`, and either inside a LoRA layer."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -9,7 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ntp.errors import UsageError
+from ntp.parallel.layers.linear import autocast_dtype
+from ntp.parallel.layers.overlap import Factor
 from ntp.parallel.layers.region import Context
+from ntp.parallel.layers.traced import Traced
 
 
 def override(module: nn.Module, replacement: Callable[..., Any], compiles: bool = False) -> None:
@@ -37,6 +40,13 @@ def _refuse_copy(_: object) -> NoReturn:
         "A copy of a parallelized model would still run the original. Copy it before "
         "job.parallelize; to shard both, put them in one module with a plan."
     )
+
+
+@torch.compiler.disable
+def note_trainable(projections: Iterable["Projection"]) -> None:
+    """Before a block's code, which may be compiled."""
+    for projection in projections:
+        projection.traced.follow()
 
 
 class Projection:
@@ -74,15 +84,37 @@ class Projection:
 
     def install(self, context: Context, first: bool) -> None:
         """The `first` projections of a block defer their gradients. The last adds no bias."""
-        base, transposed = self.base, self._transposed
+        base, transposed, overlap = self.base, self._transposed, context.overlap
+        self.traced = traced = Traced(base, transposed, context.products)
 
         def forward(x: Tensor) -> Tensor:
-            weight, bias = base.weight, base.bias if first else None
-            if weight.requires_grad and weight.numel() and torch.is_grad_enabled():
-                return context.products.linear(x, weight, bias, transposed, first)
+            if first and torch.compiler.is_dynamo_compiling():
+                return traced(x)
+            weight, bias, ready = base.weight, base.bias if first else None, None
+            factor = Factor(weight, bias, transposed, autocast_dtype(x) or weight.dtype)
+            if weight.numel() and (first or not self._lora):
+                ready = overlap.first(x, factor) if first else overlap.last(x, factor)
+            trains = weight.requires_grad and weight.numel() and torch.is_grad_enabled()
+            if trains or ready is not None:
+                return context.products.linear(x, factor, first, ready)
             return F.linear(x, weight.t() if transposed else weight, bias)
 
         base.forward = forward
+
+    def wrap(self, replacement: Callable[..., Any]) -> None:
+        """As `override`, for an input projection, which may stay in a compiled graph.
+
+        An adapter's weights would enter the graph with their shapes, so LoRA stays outside.
+        """
+        if self._lora:
+            return override(self.module, replacement)
+        original = self.module.forward
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, *kwargs.values())  # the input's name differs
+
+        self.module.forward = forward
+        vars(self.module)["__deepcopy__"] = _refuse_copy
 
     def refresh(self) -> None:
         """Make the layer's stated sizes those of its shard."""

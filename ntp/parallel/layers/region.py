@@ -25,6 +25,7 @@ from ntp.layout.samples import derive_seed
 from ntp.parallel.layers.absent import Absent, refuse_more
 from ntp.parallel.layers.items import LossItems
 from ntp.parallel.layers.linear import Products
+from ntp.parallel.layers.overlap import Overlap
 from ntp.parallel.layers.split import Split, Splitting, gathered
 from ntp.parallel.layers.tokens import Awaited, Reducer, Tokens, awaiting
 
@@ -83,7 +84,8 @@ class Context:
         self.foreign: dict[int, str] = {}  # the regions of other stages, with their names
         self.inside: tuple[int, torch.Size | None] | None = None  # a region, and its input's shape
         self._halted = False
-        self.products = Products()
+        self.overlap = Overlap()
+        self.products = Products(self.overlap)
         self._outer_stream: Tensor | None = None
         self.splitting = Splitting(lambda: self.current()[0])
         self.split_blocks: Collection[nn.Module] = ()  # those whose sums are scattered
@@ -97,6 +99,7 @@ class Context:
         self._bound, self._neighbours, self._outer_stream = (group, observers), neighbours, None
         self.items.reset()
         self.splitting.reset()
+        self.overlap.reset()
         try:
             yield
         finally:
@@ -140,12 +143,23 @@ class Context:
         kind = self.device.type
         if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
             refuse_fp16(torch.get_autocast_dtype(kind))
-        entered = _whole(inputs)  # first, or it would wait for what the observers issue
+        first = next((place for place, x in enumerate(inputs) if isinstance(x, Tensor)), None)
+        leading = None if first is None else inputs[first]
+        banded = leading if isinstance(leading, Split) and self.splitting.layer else None
+        splits = {id(x): x for x in inputs if isinstance(x, Split)}
+        gathers = {key: x.start_gather(x is banded) for key, x in splits.items()}
+        for gather in gathers.values():
+            if len(gather.bands) == 1:  # first, or it would wait for what the observers issue
+                gather()
         for observer in observers:
             observer.before_forward(region)
+        self.overlap.reset()
+        if banded is not None:
+            self.overlap.enter(region, banded.tokens, gathers[id(banded)])
+        entered = [gathers[id(x)]() if id(x) in gathers else x for x in inputs]
         if random:
             self._outer_stream = self._take_own_stream(group)
-        self.inside = region, next((x.shape for x in inputs if isinstance(x, Tensor)), None)
+        self.inside = region, None if leading is None else leading.shape
         places = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
         if places and torch.is_grad_enabled():
             wholes = [entered[place] for place in places]
@@ -154,6 +168,8 @@ class Context:
                 entered[place] = output
         split = (whole for whole, x in zip(entered, inputs, strict=True) if isinstance(x, Split))
         self.splitting.entered = next(split, None) if self.splitting.layer else None
+        if first is not None:
+            self.overlap.note_input(entered[first])
         return entered
 
     def use_own_stream(self) -> Callable[[], Any]:
@@ -191,14 +207,6 @@ class Context:
         total = partial.contiguous().detach()
         pending = self.current()[0].all_reduce(total.data)
         return awaiting(pending, total)
-
-
-def _whole(inputs: Sequence[Any]) -> list[Any]:
-    """Not differentiable. All the gathers are issued before any is waited for."""
-    pending = {id(x): x for x in inputs if isinstance(x, Split)}
-    awaited = {key: x.start_gather() for key, x in pending.items()}
-    wholes = {key: result() for key, result in awaited.items()}
-    return [wholes.get(id(x), x) for x in inputs]
 
 
 def refuse_fp16(dtype: torch.dtype) -> None:
@@ -244,18 +252,30 @@ class _Leave(torch.autograd.Function):
     def forward(
         ctx: Any, context: Context, tokens: Tokens | None, partial: Tensor, *inputs: Tensor
     ) -> Tensor:
-        ctx.splitting, ctx.inputs = context.splitting, len(inputs)
+        ctx.context, ctx.inputs = context, len(inputs)
         ctx.save_for_backward(partial.new_empty(0))
-        if tokens is None and private.count_dispatch_modes():
+        rows, ctx.factor = context.overlap.leave(partial)
+        if tokens is not None:
+            rows = rows or tokens.scatter_sum(partial, banded=True)
+            return Split(rows(), tokens, context.splitting)
+        if private.count_dispatch_modes():
             with private.without_dispatch_modes():  # selective checkpointing may have kept it
                 partial = partial.clone()
-        return context.sum(partial, tokens)()
+        return context.sum(partial, None)()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors
-        gradient = gathered(gradient)
-        issue, ctx.splitting.after_gather = ctx.splitting.after_gather, None
+        splitting, gather = ctx.context.splitting, None
+        if isinstance(gradient, Split) and not torch.is_grad_enabled():
+            gather = gradient.start_gather(banded=True)
+            if len(gather.bands) == 1:
+                gather()
+        else:
+            gradient = gathered(gradient)
+        issue, splitting.after_gather = splitting.after_gather, None
         if issue is not None:
             issue()
+        if gather is not None:
+            gradient = ctx.context.overlap.gather_gradient(gather, ctx.factor)
         return None, None, gradient, *[None] * ctx.inputs

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ntp import private
 from ntp.errors import UsageError
-from ntp.parallel.layers.tokens import Awaited, Reducer, Tokens
+from ntp.parallel.layers.tokens import Gather, Reducer, Tokens
 
 PARTIAL = "_ntp_partial"  # in a node's metadata: behind it, gradients are sums over own tokens
 
@@ -90,9 +90,11 @@ class Split(Tensor):
     def rows(self) -> Tensor:
         return self.tokens.rows_of(self.stored) if self._stored.gathered else self.stored
 
-    def start_gather(self) -> Awaited:
+    def start_gather(self, banded: bool = False) -> Gather:
         """Into a new tensor."""
-        return self.stored.clone if self._stored.gathered else self.tokens.gather(self.stored)
+        if self._stored.gathered:
+            return Gather(self.stored.clone(), [])
+        return self.tokens.gather(self.stored, banded)
 
     def tolist(self) -> Any:
         return self._whole().tolist()
