@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ntp import private
 from ntp.errors import UsageError
 from ntp.job.generation import Generation
 from ntp.job.losses import WeightedSum, with_weight
@@ -166,7 +167,12 @@ class Passes(Observer):
 
     def after_backward(self, region: int) -> None:
         if not self._in_backward:
-            raise UsageError("Call step.backward(loss) in place of loss.backward().")
+            raise UsageError(
+                "Call step.backward(loss) in place of loss.backward()."
+                if private.accumulates_gradients()
+                else "torch.autograd.grad cannot go through a parallelized model in a step: only "
+                "step.backward may run a backward pass."
+            )
         self._sync.used(region, -1)
         if self._done < len(self._sizes) - 1:
             self._advance_transfer(region - 1)

@@ -1,5 +1,6 @@
 """A worker's training state, as the commit protocol acts on it. `State` describes each method."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -14,6 +15,7 @@ from ntp.control.protocol.commits import witnesses
 from ntp.control.protocol.due_work import DueWork
 from ntp.control.protocol.interfaces import Ballot, State
 from ntp.control.service.client import ControllerClient
+from ntp.errors import UsageError
 from ntp.faults.injector import Injector
 from ntp.job import agreement
 from ntp.job.checks import Checks
@@ -28,6 +30,7 @@ from ntp.layout.units import Holding
 from ntp.state.live.holdings import Holdings
 from ntp.state.storage.parts import UnreadableError
 from ntp.state.transfer.chunks import Corrupt
+from ntp.state.transfer.refresh import CHANGED_LATE
 
 _WORTH_A_LINE_S = 0.05
 
@@ -122,9 +125,16 @@ class TrainingState(State[Generation]):
                 if due.audit:
                     checks.compare_copies(generation.fingerprints)
         with phase("read"):
+            is_step = sums is not None
             sums = sums or {"loss": torch.zeros((), dtype=torch.float64, device=mesh.device)}
-            numbers, evidence, skew = checks.read(list(sums.values()))
+            values, evidence, skew = checks.read([*sums.values(), *generation.refresh.late_changes])
+            numbers, late_changes = values[: len(sums)], values[len(sums) :]
         mesh.check_results()
+        if any(late_changes):
+            raise UsageError(CHANGED_LATE)
+        usual = is_step and not (due.audit or due.checkpoint) and math.isfinite(sum(numbers))
+        if not (usual or evidence.garbled):
+            generation.refresh.check_weights()  # or the audit would blame the device
         if transfer is not None and not evidence.bad_transfers:
             self.holdings.filled()
             generation.transfer = None

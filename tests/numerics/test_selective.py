@@ -100,3 +100,17 @@ def test_an_operand_that_is_changed_later_is_still_an_error():
     y.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()
+
+
+@pytest.mark.parametrize("cast", [torch.Tensor.bfloat16, lambda x: x], ids=["by hand", "autocast"])
+def test_a_change_without_gradients_before_a_cast(cast):
+    def gradient(scope):
+        with scope, torch.autocast("cpu", torch.bfloat16):
+            hidden = F.silu(x)
+            with torch.no_grad():
+                hidden.clamp_(max=0.1)
+            loss = F.linear(cast(hidden), weight).sum()
+        return torch.autograd.grad(loss, weight)[0]
+
+    x, weight = (torch.linspace(-2, 2, 12).view(3, 4).requires_grad_() for _ in "xw")
+    assert torch.equal(gradient(ntp.selective_recomputation()), gradient(contextlib.nullcontext()))

@@ -207,13 +207,20 @@ def test_what_a_job_measures_at_one_degree_holds_at_another(checkpointing):
     assert 1 <= need_at_two(at_four) / need_at_two(at_two) < 1.05
 
 
+def _mixed(scale):
+    """Of a context, which may have any length."""
+    return (
+        scale.mean(1, keepdim=True)[..., :1] if getattr(scale, "shape", ())[2:] == (6,) else scale
+    )
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.up, self.down = nn.Linear(6, 10), nn.Linear(10, 6)
 
     def forward(self, x, scale=1.0, then=lambda y: y):
-        return then(self.down((self.up(x) * scale).cumsum(-2).tanh()))
+        return then(self.down((self.up(x) * _mixed(scale)).cumsum(-2).tanh()))
 
 
 class Layer(nn.Module):
@@ -295,6 +302,10 @@ EXACT = {
         "code": lambda self, x: F.conv1d(x.mT, self.table[:6, :, None] + 1).mT.sin()
     },
     "a norm with no epsilon": {"code": lambda self, x: x / x.std(-1, keepdim=True) + self.gate},
+    "a context with the hidden state's shape": {
+        "code": lambda self, x, context: self.block(x, context),
+        "step": lambda self, layer, x: layer(x, x.flip(1).cos()),
+    },
     "state that the probe must leave alone": {"code": count_calls},
 }
 
@@ -327,6 +338,8 @@ REFUSED = {
     "a dropped layer": (lambda self, x: x * torch.rand(()), "draws random numbers"),
     "a kept tensor": (lambda self, x: self.log.append(x.detach()) or x, "in layers.0.log"),
     "a tensor kept elsewhere": (lambda self, x: KEPT.append(x) or x, "layers.0 keeps"),
+    "mixing only with gradients on": (lambda self, x: x.roll(+torch.is_grad_enabled(), 1), MIXES),
+    "a hook on a gradient": (lambda self, x: x.register_hook(abs) and x, "a hook on the gradient"),
     "two inputs of a block": (lambda self, x: self.block(x, x[..., :1]), "a second tensor"),
 }
 
@@ -352,6 +365,19 @@ def test_mixing_that_only_training_or_a_larger_batch_brings():
     trains, ids = False, BATCH["input_ids"][:, :2]
     by_sample = Own(lambda self, x, y: x + 0 * y, lambda self, layer, x: layer(x, x[:, :1]))
     together.run_together(sharded(by_sample, 1, Own.PLAN), work)
+
+
+def test_an_argument_that_has_the_hidden_states_shape_only_in_a_later_batch():
+    def model(change):
+        context = torch.linspace(0, 1, 96).double().view(2, 8, 6)
+        return Own(lambda self, x, y: self.block(x, change(y)), lambda _, f, x: f(x, context))
+
+    def shorter_first(model):
+        return model(BATCH["input_ids"][:, :5]) + model()
+
+    check(model(lambda y: y), shorter_first, 2, Own.PLAN)
+    with pytest.raises(ntp.UsageError, match="in a tuple"):
+        check(model(torch.sin), shorter_first, 2, Own.PLAN)
 
 
 def test_dropout_and_noise_in_a_layer_and_a_pass_in_inference_mode():
@@ -385,8 +411,16 @@ def reach_out(self, layer, x):
         ({"step": reach_out, "code": lambda self, x: x * self.log[0]}, Own.__call__, "neither"),
         ({"step": keep_between}, lambda m: m() + m.kept.sum(), "was read after the call"),
         ({}, lambda m: m.layers[0].block(torch.ones(2, 6)), "was not called by its layer"),
+        ({}, lambda m: m.layers[0].gate.register_hook(abs) and m(), "0.gate has a hook"),
     ],
-    ids=["a penalty", "before a layer", "an outer parameter", "a kept state", "a block alone"],
+    ids=[
+        "a penalty",
+        "before a layer",
+        "an outer parameter",
+        "a kept state",
+        "a block alone",
+        "a hook",
+    ],
 )
 def test_other_refusals(options, loss, words):
     models = sharded(Own(**options), 2, Own.PLAN)

@@ -205,6 +205,50 @@ def test_stale_weights_cannot_be_used_unnoticed():
     launch(train, *shape(2, 1), "layout.state_copies=1").refused("not every replica had")
 
 
+def merge(job, model):
+    first, second = (layer.mlp.up_proj.weight.data for layer in model.model.layers)
+    first.add_(second)
+
+
+def back_up_and_restore(job, model):
+    kept = [parameter.data.clone() for parameter in model.parameters()]
+    job.evaluate(lambda batch: model(**batch).loss, tokens(2), micro_batch=1)
+    for parameter, values in zip(model.parameters(), kept, strict=True):
+        parameter.data.copy_(values)
+
+
+def clamp_in_a_hook(job, model):
+    def clamp(layer, _):
+        layer.self_attn.q_proj.weight.data.clamp_(-0.01, 0.01)
+        layer.mlp.up_proj.weight.data.clamp_(-0.01, 0.01)
+
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(clamp)
+
+
+@pytest.mark.parametrize(
+    ("change", "audit", "words"),
+    [
+        (merge, 1, "has a NaN"),
+        (back_up_and_restore, 0, "has a NaN"),
+        (clamp_in_a_hook, 0, "as by a pre-hook"),
+    ],
+)
+def test_changes_that_other_replicas_would_miss_are_refused(change, audit, words):
+    def train(job):
+        model = job.parallelize(llama(layers=2)())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in job.steps(tokens(), optimizer, count=3, global_batch=2, micro_batch=1):
+            with step:
+                step.run(lambda batch: model(**batch).loss)
+            if step.index == 0:
+                change(job, model)
+
+    run = launch(train, *shape(2, 1), "layout.state_copies=1", f"audit.every={audit}")
+    run.refused(words, "layout.state_copies")
+    assert [event["step"] for event in run.events("step")] == [0]
+
+
 @pytest.mark.parametrize("settings", [[TWO], pytest.param([], marks=soak)], ids=["two", "all"])
 def test_gradients_summed_in_bf16_leave_all_copies_alike(settings):
     case = Case(llama(4, 1), steps=2, optimize=lambda m: (torch.optim.SGD(m.parameters()), None))

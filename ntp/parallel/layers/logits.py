@@ -5,7 +5,7 @@ from collections.abc import MutableMapping
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ntp.errors import UsageError
 
@@ -15,6 +15,24 @@ def _refuse(*_args: object, **_kwargs: object) -> NoReturn:
         "Each worker has only its part of the logits. Use the model's own loss (pass it labels), "
         "or call job.parallelize(model, gather_logits=True) to get whole, differentiable logits."
     )
+
+
+def refuse_other_gradients(logits: Tensor, region: int, head: nn.Module) -> None:
+    """Whatever else a shard of the logits comes from would get only that shard's gradient."""
+    own, nodes, seen = set(map(id, head.parameters())), list[Any]([logits.grad_fn]), set()
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        entered, leaf = getattr(node, "region", None), getattr(node, "variable", None)
+        if entered not in (None, region) or (leaf is not None and id(leaf) not in own):
+            raise UsageError(
+                "Between its head and its loss, the model combines the logits with a tensor that "
+                "has a gradient, such as a learned scale. Each worker has only its part of them: "
+                "apply that before the head, or call job.parallelize with gather_logits=True."
+            )
+        if entered is None and node.name() != "CheckpointFunctionBackward":  # which hides the head
+            nodes += [earlier for earlier, _ in node.next_functions]
 
 
 class _Withheld:

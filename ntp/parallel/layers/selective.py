@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ntp import private
 from ntp.parallel.layers import saved
@@ -23,6 +24,8 @@ from ntp.parallel.layers.absent import Absent
 from ntp.parallel.layers.split import Split
 
 _CAST, _EDGE = "ToCopyBackward0", "_EnterBackward"  # a block's entry passes a whole tensor on
+_CASTS = (Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.bfloat16, Tensor.double)
+_OF_UNCHANGED = "_ntp_of_unchanged"
 
 # By autograd's name for a node: the function, and the names under which it has saved the operands.
 _CHEAP: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
@@ -38,8 +41,24 @@ def selective_recomputation() -> Iterator[None]:
 
     The gradients keep their bits. Inside an activation checkpoint it changes nothing.
     """
-    with contextlib.nullcontext() if saved.in_checkpoint() else saved.leaving_out(_rule):
+    if saved.in_checkpoint():
         yield
+        return
+    with saved.leaving_out(_rule), _NotingCasts():
+        yield
+
+
+class _NotingCasts(TorchFunctionMode):
+    """Autograd does not record a change without gradients, and a cast's counter starts anew."""
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if torch.compiler.is_dynamo_compiling() or op not in _CASTS or type(result) is not Tensor:
+            return result
+        node: Any = result.grad_fn
+        if node is not None and result is not args[0] and not private.count_changes(args[0]):
+            node.metadata[_OF_UNCHANGED] = True
+        return result
 
 
 def _rule(tensor: Tensor) -> saved.Remake | None:
@@ -49,6 +68,8 @@ def _rule(tensor: Tensor) -> saved.Remake | None:
     source, place = node, tensor.output_nr
     for kind in (_EDGE, _CAST, _EDGE):  # a second cast might have rounded it
         if source is not None and source.name() == kind:
+            if kind == _CAST and _OF_UNCHANGED not in source.metadata:
+                return None
             source, place = source.next_functions[place]
     if source is None or source.name() not in _CHEAP:
         return None

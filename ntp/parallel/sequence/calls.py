@@ -22,6 +22,7 @@ from ntp.parallel.sequence.regather import Regathered
 
 Arguments = tuple[list[Any], dict[str, Any]]
 Answer = Callable[[Tensor], Any]  # a block's result, given the sum that is part of it
+_WHOLE = "_ntp_whole"
 
 
 class LayerCall:
@@ -41,7 +42,8 @@ class LayerCall:
         self.tokens = Tokens(tuple(self.hidden[0].shape[:-1]), context.current()[0])
         self._leaves = list(map(_leaves, self._given))
         # What the layer's code may branch on, or broadcast.
-        self.kind = *self._names, *(_kind(x) for leaves in self._leaves for x in leaves)
+        kinds = (_kind(x) for leaves in self._leaves for x in leaves)
+        self.kind = *self._names, *self._places, *kinds
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
 
     def on_rows(self) -> Arguments:
@@ -52,6 +54,8 @@ class LayerCall:
                 self._context.check_whole(x)
             if place in self._places:
                 given[place] = _shaped(rows_of(value, self.tokens, splitting), self.tokens)
+                if place != self._places[0]:
+                    note_whole(given[place], value)
             elif any(_trains(x) or isinstance(x, Split) for x in tensors):
                 given[place] = private.tree_map_only(Tensor, self._enter, value)
         return _arguments(given, self._names)
@@ -60,6 +64,8 @@ class LayerCall:
         given = list(self._given)
         for place, x in zip(self._places, hidden, strict=True):
             given[place] = x
+            if place != self._places[0]:
+                note_whole(x, self._given[place])
         return _arguments(given, self._names)
 
     def result(self, output: Any, with_tokens: list[bool] | None) -> Any:
@@ -114,6 +120,8 @@ class BlockCall:
                 if id(x) not in split:
                     split[id(x)] = joined(self._rows, self._tokens, splitting)
                 given[place] = split[id(x)]
+            elif (whole := whole_of(x)) is not None:
+                given[place] = whole
             elif _trains(x):
                 given[place] = into_block(x, layer.group.rank)
         self.arguments = _arguments(given, list(kwargs))
@@ -142,6 +150,21 @@ class BlockCall:
             _refuse(f"{self._name} returns neither a tensor nor a tuple that starts with one")
         kind, others = type(output), list(map(gathered, output[1:]))
         return output[0], lambda x: kind([x, *others])
+
+
+def note_whole(rows: Tensor, whole: Tensor) -> None:
+    """A context or a mask may have the hidden state's shape by chance, and a block needs it all."""
+    vars(rows)[_WHOLE] = whole, torch.is_grad_enabled(), _changes(rows)
+
+
+def whole_of(x: Any) -> Tensor | None:
+    """Not inside a reentrant checkpoint, whose recomputation would get a copy without the note."""
+    whole, *then = getattr(x, _WHOLE, [None])
+    return whole if whole is not None and then == [torch.is_grad_enabled(), _changes(x)] else None
+
+
+def _changes(x: Tensor) -> int:
+    return 0 if x.is_inference() else private.count_changes(x)
 
 
 def _arguments(given: list[Any], names: list[str]) -> Arguments:

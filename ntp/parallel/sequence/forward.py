@@ -72,6 +72,7 @@ class SequenceForward:
         self._guard = HookGuard(root, on_rows, self._splitting)
         self._tables = {x: self._guard.tables(x.modules()) for x in (root, *own)}
         self._root = root
+        self._partial_tensors = [x for x in root.parameters() if id(x) in partial]
         for block in blocks:
             override(block, functools.partial(self._run_block, block), compiles=True)
         for dropout in (part for part in whole if type(part) is nn.Dropout):
@@ -95,6 +96,12 @@ class SequenceForward:
     def _enter_part(self) -> bool:
         if outermost := not (self._splitting.depth or private.in_backward()):
             self._guard.cover(self._tables[self._root])
+            for hooked in filter(private.has_gradient_hooks, self._partial_tensors):
+                raise UsageError(
+                    f"{self._partial[id(hooked)]} has a hook on its gradient, of which each worker "
+                    "has only its own tokens' part with layout.sequence_parallel=true. Use a step "
+                    "pre-hook of the optimizer, which sees the sum, or turn the setting off."
+                )
         self._splitting.depth += 1
         return outermost
 
@@ -117,7 +124,8 @@ class SequenceForward:
         self._guard.cover(self._tables[layer.module])  # transformers adds its own in a pass
         call = LayerCall(layer.name, args, kwargs, self._context)
         arguments = call.on_rows()
-        known = _key(layer, call) in self._probed or private.in_backward()
+        known = (_key(layer, call), torch.is_grad_enabled()) in self._probed
+        known = known or private.in_backward()
         self._splitting.forward, self._answers = call.tokens, None if known else {}
         restore_stream = self._context.use_own_stream()  # or all would draw the same masks
 
@@ -130,9 +138,13 @@ class SequenceForward:
 
     @torch.compiler.disable
     def _leave_layer(self, layer: Layer, forward: Forward, call: LayerCall, output: Any) -> Any:
-        if self._answers is not None:
-            self._probed[_key(layer, call)] = self._run_probe(layer, forward, call)
-        return call.result(output, self._probed.get(_key(layer, call)))
+        key, grad = _key(layer, call), torch.is_grad_enabled()
+        # A reentrant checkpoint runs a layer without gradients, and later with them.
+        later = layer.module.training and not torch.is_inference_mode_enabled()
+        for mode in sorted({grad, grad or later}) if self._answers is not None else ():
+            with torch.set_grad_enabled(mode):
+                self._probed[key, mode] = self._run_probe(layer, forward, call)
+        return call.result(output, self._probed.get((key, grad), self._probed.get((key, False))))
 
     @torch.compiler.disable
     def _explain(self, layer: Layer, forward: Forward, call: LayerCall, error: Exception) -> None:

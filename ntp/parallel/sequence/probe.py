@@ -21,7 +21,7 @@ from ntp import private
 from ntp.errors import UsageError
 from ntp.faults.errors import is_device_error
 from ntp.hardware.device import generator
-from ntp.parallel.sequence.calls import Answer
+from ntp.parallel.sequence.calls import Answer, whole_of
 from ntp.parallel.sequence.comparison import ALL, MIXES, SOME, Comparison, Recording
 
 _one_at_a_time = threading.Lock()  # the compiler's stance is the whole process's
@@ -64,23 +64,22 @@ class Probe:
         """In place of a block, of whose arguments those at the places `split` would be gathered."""
         inputs = [given[place] for place in split]
         self._compare("the input of a block", given)
-        rest = [x for place, x in enumerate(given) if place not in split]
+        rest = [x for place, x in enumerate(given) if place not in split and whole_of(x) is None]
         if any(self._has_tokens(x) for x in private.tree_leaves(rest)):
             self._refuse(
-                f"gives {self._names[block]} a second tensor that has a row for each token"
+                f"gives {self._names[block]} a second tensor that has a row for each token, or "
+                "that comes from an argument with the hidden state's shape (in a tuple, that "
+                "would stay whole)"
             )
         if block not in self._answers:
             raise _Unanswered
         width, answer = self._answers[block]
-        return answer(inputs[0].new_empty(*inputs[0].shape[:-1], width))
+        return answer(_blank(*inputs[0].shape[:-1], width, like=inputs[0]))
 
     def _once(self, call: Callable[..., Any], hidden: Sequence[Tensor], shape: Any) -> Any:
         try:
-            with _Unchecked(self._refuse), self._run:
-                made = [
-                    torch.empty(*shape, x.shape[-1], dtype=x.dtype, device=x.device) for x in hidden
-                ]
-                output = call(*(x.requires_grad_() for x in made))
+            with _Unchecked(self._refuse, self._has_tokens), self._run:
+                output = call(*(_blank(*shape, x.shape[-1], like=x) for x in hidden))
                 self._compare("the layer's output", leaves := private.tree_leaves(output))
         except (UsageError, _Unanswered):
             raise
@@ -160,9 +159,11 @@ class Probe:
 class _Unchecked(TorchFunctionMode):
     """For what torch does before it dispatches: `one_hot` checks its ids, and a read is direct."""
 
-    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
+    def __init__(
+        self, refuse: Callable[[str], NoReturn], has_tokens: Callable[[Any], bool]
+    ) -> None:
         super().__init__()
-        self._refuse = refuse
+        self._refuse, self._has_tokens = refuse, has_tokens
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -170,13 +171,21 @@ class _Unchecked(TorchFunctionMode):
             return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()
         if op in (Tensor.tolist, Tensor.numpy) and args[0].dim():
             args[0].sum()  # which is refused if it has tokens
+        if op is Tensor.register_hook and self._has_tokens(args[0]):
+            self._refuse("has a hook on the gradient of a tensor that has a row for each token")
         return op(*args, **kwargs)
+
+
+def _blank(*shape: int, like: Tensor) -> Tensor:
+    """Which the comparison fills with noise. It needs a gradient, and is no leaf."""
+    return torch.empty(shape, dtype=like.dtype, device=like.device).requires_grad_().clone()
 
 
 @contextlib.contextmanager
 def _isolated(device: torch.device) -> Iterator[None]:
     streams = {torch.default_generator, generator(device)}
-    with _one_at_a_time, torch.no_grad(), private.without_dispatch_modes():
+    unsaved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
+    with _one_at_a_time, unsaved, private.without_dispatch_modes():
         states, caches = (
             [stream.get_state() for stream in streams],
             torch.is_autocast_cache_enabled(),

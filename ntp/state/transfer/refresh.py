@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ntp.comm.group import Group, GroupKey, Pending
 from ntp.comm.mesh import Mesh
+from ntp.errors import UsageError
 from ntp.hardware.streams import side_stream
 from ntp.layout import ranges
 from ntp.layout.layout import Layout, Move
@@ -30,8 +31,14 @@ from ntp.parallel.gradients.rounds import SyncGroups
 from ntp.parallel.model import ShardedModel, store
 from ntp.parallel.plans.placement import Cut, copy_all
 from ntp.parallel.plans.registry import Entry
+from ntp.state.checksum import checksum, flat_bytes
 
 _Piece = tuple[Entry, Cut, Tensor]
+CHANGED_LATE = (
+    "A weight was changed in the forward pass, before its block was called, as by a pre-hook. With "
+    "layout.state_copies it had been sent to the other replicas by then. Change it between steps, "
+    "or leave that setting null."
+)
 
 
 @dataclass
@@ -44,6 +51,7 @@ class _Block:
     homes: dict[Entry, Tensor] = field(default_factory=dict)  # shaped as the column's home share
     pending: list[Pending] = field(default_factory=list)
     arriving: list[_Piece] = field(default_factory=list)  # to be copied to the weights
+    sent: Tensor | None = None  # in the source: the weights' checksums, when they were sent
 
 
 class Refresh:
@@ -69,10 +77,13 @@ class Refresh:
         self._planned: deque[_Block] = deque()
         self._in_flight: deque[_Block] = deque()
         self.due = False  # alike in all stages
+        self.dealt = own.keeps is not None
+        self.late_changes: list[Tensor] = []  # counts of weights that changed after they were sent
+        self._stale: Collection[Entry] = ()
 
     def begin(self, stale: Collection[Entry]) -> None:
         """After each vote. It only plans, so that the script may still change the weights."""
-        self.due = bool(stale) and self._copies[self._own].keeps is not None
+        self.due, self._stale, self.late_changes = bool(stale) and self.dealt, stale, []
         blocks: dict[tuple[int, int, torch.dtype], list[Entry]] = {}
         for entry in filter(stale.__contains__, self._model.parameters if self.due else ()):
             if (block := self._model.block_of(entry)) in self._keepers:
@@ -84,6 +95,8 @@ class Refresh:
         """Send for the weights up to that region's."""
         while self._planned and self._planned[0].region <= region:
             self._in_flight.append(block := self._planned.popleft())
+            if self._source(block) == self._own:
+                block.sent = _checksums(block)
             with self._stream.entered():
                 self._issue(block)
             self._on_block()
@@ -94,12 +107,33 @@ class Refresh:
             self.prefetch(waiting[0].region)
             with self._stream.entered():
                 self._receive(self._in_flight[0])
-            self._in_flight.popleft()
+            block = self._in_flight.popleft()
             self._stream.join()
+            if block.sent is not None:
+                self.late_changes.append((_checksums(block) != block.sent).sum())
 
     def finish(self) -> None:
         self.require(len(self._model.regions))
         self.due = False
+
+    def check_weights(self) -> None:
+        """Refuse a NaN that the script has copied from stale weights. It reads from the device."""
+        held = (e for e in self._model.parameters if self.dealt and e.placement.segments)
+        own = [e for e in held if e.tensor.numel() and not self._was_refreshed(e)]
+        found = torch.stack([e.tensor.data.max().isnan() for e in own]).tolist() if own else []
+        for entry in itertools.compress(own, found):
+            raise UsageError(
+                f"{entry.name} has a NaN. With layout.state_copies, that marks the weights that "
+                "are out of date between two steps, so the script has probably copied or combined "
+                "them. Call job.evaluate or job.full_state_dict first, which bring them up to date."
+            )
+
+    def _was_refreshed(self, entry: Entry) -> bool:
+        keepers = self._keepers.get(self._model.block_of(entry), [self._own])
+        return entry in self._stale and self._own not in keepers
+
+    def _source(self, block: _Block) -> int:
+        return min(block.keepers, key=lambda index: self._copies[index].shares is not None)
 
     def close(self) -> None:
         """A collective that was cut short may yet write to its buffer, so that is replaced."""
@@ -110,7 +144,7 @@ class Refresh:
 
     def _issue(self, block: _Block) -> None:
         copies, keeps = self._copies, self._own in block.keepers
-        source = min(block.keepers, key=lambda index: copies[index].shares is not None)
+        source = self._source(block)
         if source not in self._collections:
             where = self._model.geometry, self._layout, self._groups.span, source
             self._collections[source] = collecting(*where)
@@ -178,6 +212,10 @@ class Refresh:
         for entry, cut, values in pieces if self._own not in block.keepers else ():
             placement = entry.placement
             copy_all(placement.views(entry.tensor.data, placement.cut(share), values, cut))
+
+
+def _checksums(block: _Block) -> Tensor:
+    return torch.cat([checksum(flat_bytes(entry.tensor.data)) for entry in block.entries])
 
 
 def _carve(
