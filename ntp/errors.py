@@ -17,6 +17,10 @@ class NoLayoutError(StateLostError):
     """No replica can run on these workers. With more of them, one might."""
 
 
+class DataEnded(Exception):
+    """An iterable dataset has no sample left for the next step."""
+
+
 class Interrupted(BaseException):
     """The generation was halted, usually for a lost peer.
 

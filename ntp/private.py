@@ -37,6 +37,13 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
 
+def swap_worker_info(info: Any) -> Any:
+    """Set what `torch.utils.data.get_worker_info` returns. Returns what it was."""
+    worker = torch.utils.data._utils.worker
+    before, worker._worker_info = worker._worker_info, info
+    return before
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     inner = next((child for name, child in module.named_children() if name in _WRAPPED), None)
     return module if inner is None else unwrapped(inner)

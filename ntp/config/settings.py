@@ -104,6 +104,8 @@ class BatchConfig:
 @dataclass
 class LoaderConfig:
     prefetch: int = at_least(0, 2)
+    streams: int = positive(1)
+    shuffle_window: int = positive(1000)
 
 
 @dataclass

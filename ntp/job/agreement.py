@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from ntp.control.protocol.messages import Totals
 from ntp.errors import UsageError
@@ -18,6 +19,19 @@ def digest_sums(digest: int, unsure: bool) -> dict[str, float]:
     """The numbers are all equal if, and only if, their variance is 0. The sums are exact."""
     digest %= 2**16
     return {"voters": 1, "digests": digest, "squared_digests": digest**2, "unsure": unsure}
+
+
+def with_batch(totals: Totals, samples: int) -> Totals:
+    samples %= 2**16
+    return replace(totals, batches=samples, squared_batches=samples**2)
+
+
+def check_batches(totals: Totals, workers: int) -> None:
+    if workers * round(totals.squared_batches) != round(totals.batches) ** 2:
+        raise UsageError(
+            "global_batch gave the workers different sizes for one step. It must be a function of "
+            "the step's index, and not of the worker, a clock or a random draw."
+        )
 
 
 def check_objects(totals: Totals, names: Collection[str]) -> None:

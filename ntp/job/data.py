@@ -6,31 +6,36 @@ Python are seeded by a sample's place in the job, so its draws do not depend on 
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from ntp.errors import UsageError
 from ntp.layout.samples import derive_seed, sample_order
 from ntp.state import codec
 
 Collate = Callable[[list[Any]], Any]
+EMPTY = "The dataset is empty: give it at least one sample."
 
 
-def check_dataset(dataset: Any) -> int:
+def dataset_size(dataset: Any) -> int | None:
+    """None for one that is read as a stream."""
     sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset | Mapping) or not sized:
+    wrong = isinstance(dataset, Mapping | DataLoader | str | bytes)
+    if wrong or not (sized or isinstance(dataset, Iterable)):
         raise UsageError(
             f"The dataset is a {type(dataset).__name__}, and ntp needs a map-style one, with "
-            "len(dataset) and dataset[i], to deal its samples anew after a fault. Pass a "
-            "DataLoader's dataset or one split; load a Hugging Face dataset without streaming."
+            "len(dataset) and dataset[i], or an iterable of samples. Pass a DataLoader's dataset, "
+            "or one split."
         )
+    if isinstance(dataset, IterableDataset) or not sized:
+        return None
     if len(dataset) == 0:
-        raise UsageError("The dataset is empty: give it at least one sample.")
+        raise UsageError(EMPTY)
     return len(dataset)
 
 
@@ -55,13 +60,17 @@ class Samples:
         """The micro-batches at those positions of the job's stream, encoded."""
         seed = self.seed if self.shuffle else None
         indices = sample_order(len(self.dataset), start, count, seed=seed)
+        return self.collated(start, count, lambda at: self.dataset[indices[at]])
+
+    def collated(self, start: int, count: int, sample: Callable[[int], Any]) -> bytes:
+        """`sample` gives each of them by its place, from 0."""
         batches = []
-        with _streams_restored():
+        with streams_restored():
             for at in range(0, count, self.micro_batch):
                 samples = []
-                for position, index in enumerate(indices[at : at + self.micro_batch], start + at):
-                    seed_host(derive_seed(self.seed, "sample", position))
-                    samples.append(self.dataset[index])
+                for place in range(at, min(count, at + self.micro_batch)):
+                    seed_host(derive_seed(self.seed, "sample", start + place))
+                    samples.append(sample(place))
                 batches.append((self.collate or _collate)(samples))
         return codec.encode(batches, "step.batches")
 
@@ -80,7 +89,7 @@ def _collate(samples: list[Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _streams_restored() -> Iterator[None]:
+def streams_restored() -> Iterator[None]:
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()
     try:
         yield

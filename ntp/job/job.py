@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -14,19 +13,23 @@ from torch import Tensor, nn
 
 from ntp.config import hub
 from ntp.config.rules import require, require_positive
-from ntp.config.settings import Config, check_batch
+from ntp.config.settings import Config
 from ntp.control.protocol.interfaces import Ballot
 from ntp.control.protocol.messages import JobShape, Remark
 from ntp.errors import StateLostError, UsageError
 from ntp.hardware.heap import keep_freed_memory
-from ntp.job.data import Collate, Samples, check_dataset
+from ntp.job.batch_sizes import BatchSizes, whole
+from ntp.job.data import Collate, Samples, dataset_size
 from ntp.job.evaluation import evaluate
+from ntp.job.feed import Feed, IndexedFeed
 from ntp.job.generation import Generation
-from ntp.job.loader import Loader
+from ntp.job.loader import Helpers
 from ntp.job.resuming import ScriptSetup
 from ntp.job.runtime import Runtime
 from ntp.job.step import Step, Work, check_left_after, check_outside_step, is_idle
 from ntp.job.stopwatch import DATA, EVALUATION, LOOP, SAVING, STEP
+from ntp.job.streams import positions
+from ntp.job.streams.feed import StreamFeed
 from ntp.layout.grid import Grid
 from ntp.layout.schedule import bubble_warning
 from ntp.parallel.model import ShardedModel
@@ -39,6 +42,7 @@ from ntp.state.live.elementwise import has_modes
 from ntp.state.live.optimizer import ShardedOptimizer
 from ntp.state.transfer.chunks import Corrupt
 from ntp.state.transfer.gather import gather_weights
+from ntp.terminal import say
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -129,7 +133,7 @@ class Job:
         optimizer: torch.optim.Optimizer,
         *,
         count: int,
-        global_batch: int,
+        global_batch: int | Callable[[int], int],
         micro_batch: int,
         scheduler: Any = None,
         clip: float | None = None,
@@ -139,6 +143,7 @@ class Job:
     ) -> Iterator[Step]:
         """Yield steps up to index `count - 1`. An index comes again until it has committed.
 
+        The loop also ends when an iterable dataset does, after a step with whatever was left.
         Parked and joining workers wait in here; if the job ends meanwhile, they never return.
         """
         if self._model is None:
@@ -148,22 +153,25 @@ class Job:
                 "job.steps is called once a job, since a replacement must know which loop to "
                 "join. Choose each phase of the training by step.index, inside one loop."
             )
-        count = _whole("count", count)
+        count = whole("count", count)
         require(count >= 0, "count", count, "0 or more")
-        global_batch = _whole("global_batch", global_batch)
-        micro_batch = _whole("micro_batch", micro_batch)
-        check_batch(global_batch, micro_batch, self.config.layout.replicas)
+        micro_batch = whole("micro_batch", micro_batch)
+        batches = BatchSizes(global_batch, count, micro_batch, self.config)
         if clip is not None:
             require(clip > 0, "clip", clip, "above 0, or None")
         self._model.check_tensors()
         export_plan(self._model)  # what cannot be saved is refused now, and not at a checkpoint
         spaces, work = self._model.geometry.spaces, self._model.spans.work
         piped = micro_batch if self._grid.stages > 1 else 1  # with no bubble, replicas may differ
-        shape = JobShape(spaces, check_dataset(dataset), count, global_batch, work, piped)
-        if warning := bubble_warning(self._grid, global_batch, micro_batch):
+        shape = JobShape(spaces, dataset_size(dataset), count, batches.largest, work, piped)
+        if warning := bubble_warning(self._grid, batches.largest, micro_batch):
             self._runtime.warn(warning)
         objects = {} if state is None else state
-        sharded = ShardedOptimizer(self._model, optimizer, scheduler, objects)
+        cursors = self._cursors(shuffle) if shape.dataset_size is None else None
+        own = {} if cursors is None else {positions.NAME: cursors}
+        sharded = ShardedOptimizer(self._model, optimizer, scheduler, objects, own)
+        if cursors is not None and any(thing is dataset for thing in objects.values()):
+            raise UsageError("ntp saves an iterable dataset's position. Leave it out of state=.")
         sizes = self.config.layout
         if has_modes(optimizer) and (sizes.state_copies or sizes.replicas) < sizes.replicas:
             raise UsageError(
@@ -177,8 +185,9 @@ class Job:
                 "which would miss changes to their state. Set loader.prefetch=0."
             )
         self._samples = Samples(dataset, collate, micro_batch, self.config.run.seed, shuffle)
-        setup = ScriptSetup(self._samples, shape, clip, fixed=not carried)
-        return self._loop(sharded, shape, self._samples, setup, clip)
+        setup = ScriptSetup(self._samples, shape, batches.described, clip, not carried, cursors)
+        feed = functools.partial(self._feed, self._samples, batches, setup)
+        return self._loop(sharded, shape, self._samples, setup, feed, clip)
 
     def evaluate(self, fn: Callable[[Any], Any], dataset: Any, *, micro_batch: int) -> float:
         """The weighted mean of `fn(batch)` over the dataset, in eval mode and without gradients.
@@ -187,8 +196,12 @@ class Job:
         `step.backward`, or a pair (mean, weight). A worker that is parked meanwhile gets NaN.
         """
         samples = self._between_steps("job.evaluate")
-        check_dataset(dataset)
-        require_positive("micro_batch", _whole("micro_batch", micro_batch))
+        if dataset_size(dataset) is None:
+            raise UsageError(
+                "job.evaluate needs a map-style dataset. Of a stream, pass "
+                "list(itertools.islice(stream, count))."
+            )
+        require_positive("micro_batch", whole("micro_batch", micro_batch))
         samples = replace(samples, dataset=dataset, micro_batch=micro_batch, shuffle=False)
         with self._watching_for_restores(), self._runtime.stopwatch.on(EVALUATION):
             return evaluate(self._runtime, fn, samples)
@@ -259,22 +272,35 @@ class Job:
         check_outside_step(self._step, what)
         return self._samples
 
+    def _cursors(self, shuffle: bool) -> positions.Cursors:
+        loader = self.config.loader
+        window = loader.shuffle_window if shuffle else 1
+        order = positions.Order(loader.streams, self.config.run.seed, window)
+        return positions.Cursors(order, lambda: self._member.progress.cursor)
+
+    def _feed(self, samples: Samples, batches: BatchSizes, setup: ScriptSetup) -> Feed:
+        runtime, send = self._runtime, self._runtime.client.send
+        helpers = Helpers(self.config.loader.prefetch, runtime.mesh, lambda x: send(Remark(x)))
+        if setup.cursors is None:
+            return IndexedFeed(samples, batches, setup, helpers, runtime.stopwatch)
+        return StreamFeed(samples, batches, setup.cursors, helpers, runtime.stopwatch)
+
     def _loop(
         self,
         optimizer: ShardedOptimizer,
         shape: JobShape,
         samples: Samples,
         setup: ScriptSetup,
+        start_feed: Callable[[], Feed],
         clip: float | None,
     ) -> Iterator[Step]:
         runtime, stopwatch = self._runtime, self._runtime.stopwatch
-        prefetch, send = self.config.loader.prefetch, runtime.client.send
-        loader = Loader(samples, prefetch, runtime.mesh, lambda text: send(Remark(text)))
+        feed = start_feed()
         if self.device.type == "cpu":  # only now: loading should leave nothing behind
             keep_freed_memory()
         runtime.join(optimizer, shape, setup)
         stopwatch.switch(STEP)
-        load = functools.partial(self._load, loader, samples, setup, clip)
+        load = functools.partial(self._load, feed, samples, clip)
         for work in self._member.tries(shape.count, load, lambda: stopwatch.on(SAVING)):
             self._stage_degrees = self._member.record.layout.stage_degrees
             self._step = Step(runtime, work)
@@ -295,31 +321,21 @@ class Job:
             if self._rewound is not None:  # the user's code after that call is about to run again
                 optimizer.adopt_settings(self._rewound)
                 self._rewound = None
-        self._step, self._reached = None, shape.count
+        progress = self._member.progress
+        self._step, self._reached = None, min(shape.count, progress.step)
+        if progress.step < shape.count and self.is_leader:
+            say(f"the dataset has ended, after {progress.cursor:,} samples")
         self._left_with = runtime.state.holdings.digest()
         stopwatch.switch(LOOP)
 
-    def _load(
-        self, loader: Loader, samples: Samples, setup: ScriptSetup, clip: float | None
-    ) -> Work:
+    def _load(self, feed: Feed, samples: Samples, clip: float | None) -> Work:
         """Take up the layout if it is new, and get this replica's batches from its first worker."""
-        member, stopwatch = self._member, self._runtime.stopwatch
+        member = self._member
         generation = member.adopt(overlap=self.config.reshard.mode == "overlapped")
-        layout, host, replica = (
-            member.record.layout,
-            generation.replica_group,
-            generation.seat.replica,
-        )
-        data, own = b"", layout.replicas[replica].samples
-        start = member.progress.cursor + layout.first_sample(replica)
-        if host.rank == 0:
-            with stopwatch.on(DATA):
-                data = loader.take(start, own, layout.samples, setup.count - member.progress.step)
-        data = host.share_bytes(data, host.members[0])
-        setup.batches = start, own, data
-        with stopwatch.on(DATA):
+        data, own, total = feed.take(generation, member.record, member.progress)
+        with self._runtime.stopwatch.on(DATA):
             batches = codec.decode(data, self.device, True)
-        return Work(generation, batches, samples.sizes(own), clip)
+        return Work(generation, batches, samples.sizes(own), total, clip)
 
     @contextlib.contextmanager
     def _watching_for_restores(self) -> Iterator[None]:
@@ -351,10 +367,3 @@ class Job:
                 "run.dir, to resume from its latest checkpoint."
             )
         return went_back
-
-
-def _whole(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise UsageError(f"{name}={value!r} is not valid: it must be a whole number.") from None

@@ -9,90 +9,135 @@ import gc
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, Protocol
 
 import torch
 
 from ntp.comm.mesh import Mesh
 from ntp.config.settings import NOTICES
-from ntp.job.data import Samples
+
+Serve = Callable[[bytes], bytes]
+
+
+class Helper(Protocol):
+    """Answers requests in order."""
+
+    def ask(self, request: bytes) -> Future[bytes]: ...
+
+    def close(self) -> None: ...
+
+
+class Helpers:
+    """Starts a worker's helpers: child processes, or with no `prefetch` plain calls."""
+
+    def __init__(self, prefetch: int, mesh: Mesh, warn: Callable[[str], None]) -> None:
+        self.prefetch, self.warn, self.worker, self._mesh = prefetch, warn, mesh.worker, mesh
+        self._inherited = set(_sockets().values()) if prefetch else set()
+
+    def start(self, serve: Serve) -> Helper:
+        return ForkedHelper(serve, self._inherited) if self.prefetch else InlineHelper(serve)
+
+    def result(self, answer: Future[bytes]) -> bytes | None:
+        """None if the helper died. If it hangs, the controller finds this worker stuck."""
+        while not (answer.done() or wait([answer], timeout=0.02).done):
+            self._mesh.check()
+        return None if answer.exception() else answer.result()
 
 
 class Loader:
-    def __init__(
-        self, samples: Samples, prefetch: int, mesh: Mesh, warn: Callable[[str], None]
-    ) -> None:
-        self._samples, self._prefetch, self._mesh, self._warn = samples, prefetch, mesh, warn
-        self._ahead: dict[tuple[int, int], Future[bytes]] = {}
-        if prefetch:  # now, while the worker is small: any may come to be its replica's first
-            self._asker = ThreadPoolExecutor(1, "ntp-load")
-            self._inherited = set(_sockets().values())
-            self._fork()
+    def __init__(self, load: Serve, helpers: Helpers) -> None:
+        """It forks now, while the worker is small: any may come to be its replica's first."""
+        self._load, self._helpers = load, helpers
+        self._ahead: dict[bytes, Future[bytes]] = {}
+        self._helper = helpers.start(self._try_to_load)
 
-    def take(self, start: int, count: int, stride: int, steps_left: int) -> bytes:
-        """Later steps are expected to take `count` samples too, each `stride` further on."""
-        if not self._prefetch:
-            return self._samples.load(start, count)
-        depth = min(1 + self._prefetch, steps_left)
-        wanted = [(start + step * stride, count) for step in range(depth)]
-        for key in self._ahead.keys() - wanted:
-            self._ahead.pop(key).cancel()
-        for key in wanted:
-            if key not in self._ahead:
-                self._ahead[key] = self._asker.submit(_ask, self._pipe, key)
-        future = self._ahead[start, count]  # if it hangs, the controller finds this worker stuck
-        while not wait([future], timeout=0.02).done:
-            self._mesh.check()
-        if future.exception() is None and (data := future.result()):
-            return data
-        data = self._samples.load(start, count)
+    def take(self, requests: Sequence[bytes]) -> bytes:
+        """The answer to the first. The others are expected next."""
+        if not self._helpers.prefetch:
+            return self._load(requests[0])
+        for request in self._ahead.keys() - requests:
+            self._ahead.pop(request).cancel()
+        for request in requests:
+            if request not in self._ahead:
+                self._ahead[request] = self._helper.ask(request)
+        if answer := self._helpers.result(self._ahead[requests[0]]):
+            return answer
+        data = self._load(requests[0])
         how = "raised an error that did not come again"
-        if future.exception() is not None:
+        if answer is None:
             how = "died, and was started again"
-            wait(self._ahead.values())
             self._ahead.clear()
-            self._pipe.close()
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(self._pid, 0)
-            self._fork()
-        self._warn(f"the loader of worker {self._mesh.worker} {how}")
+            self._helper.close()
+            self._helper = self._helpers.start(self._try_to_load)
+        self._helpers.warn(f"the loader of worker {self._helpers.worker} {how}")
         return data
 
-    def _fork(self) -> None:
+    def _try_to_load(self, request: bytes) -> bytes:
+        """Empty if the dataset raised."""
+        with contextlib.suppress(Exception):
+            return self._load(request)
+        return b""
+
+
+class InlineHelper(Helper):
+    def __init__(self, serve: Serve) -> None:
+        self._serve = serve
+
+    def ask(self, request: bytes) -> Future[bytes]:
+        answer: Future[bytes] = Future()
+        answer.set_result(self._serve(request))
+        return answer
+
+    def close(self) -> None:
+        pass
+
+
+class ForkedHelper(Helper):
+    """A child process. Of the worker's sockets it keeps only those that are `inherited`."""
+
+    def __init__(self, serve: Serve, inherited: set[str]) -> None:
+        self._asker = ThreadPoolExecutor(1, "ntp-load")
         self._pipe, far_end = multiprocessing.Pipe()
-        if not (pid := os.fork()):
-            self._serve(far_end)
-        self._pid = pid
+        self._pid = os.fork()
+        if not self._pid:
+            _serve(serve, far_end, inherited)
         far_end.close()
 
-    def _serve(self, pipe: Connection) -> NoReturn:
-        try:
-            gc.freeze()
-            for number in (*NOTICES, signal.SIGHUP):  # the last step needs its batch
-                signal.signal(number, signal.SIG_IGN)
-            nothing = os.open(os.devnull, os.O_RDWR)
-            for descriptor, name in _sockets().items():  # or an aborted group would stay open
-                if name not in self._inherited and descriptor != pipe.fileno():
-                    os.dup2(nothing, descriptor)
-            torch.set_num_threads(1)
-            while True:
-                (start, count), data = map(int, pipe.recv_bytes().split()), b""
-                with contextlib.suppress(Exception):
-                    data = self._samples.load(start, count)
-                pipe.send_bytes(data)
-        finally:
-            os._exit(0)
+    def ask(self, request: bytes) -> Future[bytes]:
+        return self._asker.submit(self._exchange, request)
+
+    def close(self) -> None:
+        if pid := self._pid:
+            self._pid = 0
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            self._asker.submit(self._pipe.close)
+            self._asker.submit(os.waitpid, pid, 0)
+            self._asker.shutdown(wait=False)
+
+    def _exchange(self, request: bytes) -> bytes:
+        self._pipe.send_bytes(request)
+        return self._pipe.recv_bytes()
 
 
-def _ask(pipe: Any, key: tuple[int, int]) -> bytes:
-    """Empty if the dataset raised."""
-    pipe.send_bytes(b"%d %d" % key)
-    data: bytes = pipe.recv_bytes()
-    return data
+def _serve(serve: Serve, pipe: Connection, inherited: set[str]) -> NoReturn:
+    try:
+        gc.freeze()
+        for number in (*NOTICES, signal.SIGHUP):  # the last step needs its batch
+            signal.signal(number, signal.SIG_IGN)
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for descriptor, name in _sockets().items():  # or an aborted group would stay open
+            if name not in inherited and descriptor != pipe.fileno():
+                os.dup2(nothing, descriptor)
+        torch.set_num_threads(1)
+        while True:
+            pipe.send_bytes(serve(pipe.recv_bytes()))
+    finally:
+        os._exit(0)
 
 
 def _sockets() -> dict[int, str]:

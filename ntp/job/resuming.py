@@ -13,7 +13,9 @@ from ntp.control.protocol import messages as m
 from ntp.control.protocol.commits import witnesses
 from ntp.control.service.assignment import Assignment
 from ntp.control.service.channel import Channel
+from ntp.errors import UsageError
 from ntp.job.data import Samples
+from ntp.job.streams.positions import Cursors
 from ntp.state.live.holdings import Holdings
 from ntp.state.storage import contents, remote, snapshots
 from ntp.state.storage.checkpoints import Checkpoints
@@ -24,16 +26,22 @@ class ScriptSetup:
     """What a resumed job takes from its script, and not from the checkpoint."""
 
     def __init__(
-        self, samples: Samples, shape: m.JobShape, clip: float | None, fixed: bool
+        self,
+        samples: Samples,
+        shape: m.JobShape,
+        global_batch: str,
+        clip: float | None,
+        fixed: bool,
+        cursors: Cursors | None,
     ) -> None:
         """`fixed` is whether a sample is the same each time that it is read."""
         self._samples, self._fixed, self.count = samples, fixed, shape.count
+        self.cursors = cursors  # of an iterable dataset
         self.batches: tuple[int, int, bytes] | None = None  # the latest: where, how many, and what
-        values = {
-            **{"count": shape.count, "global_batch": shape.global_batch, "clip": clip},
-            **{"run.seed": samples.seed, "shuffle": samples.shuffle},
-            "the dataset's length": shape.dataset_size,
-        }
+        values = {"count": shape.count, "global_batch": global_batch, "clip": clip}
+        values["run.seed"] = samples.seed
+        if cursors is None:
+            values |= {"shuffle": samples.shuffle, "the dataset's length": shape.dataset_size}
         self.values = {name: str(value) for name, value in values.items()}
 
     def describe(self) -> dict[str, Any]:
@@ -43,12 +51,26 @@ class ScriptSetup:
             samples = self._samples
             data = [start, count, samples.micro_batch, samples.seed, samples.shuffle]
             data.append(zlib.crc32(encoded))
-        return {"values": self.values, "data": data}
+        return {"values": self.values, "data": data} | ({"stream": True} if self.cursors else {})
+
+    def check_kind(self, saved: Mapping[str, Any], where: str) -> None:
+        kinds = ["a map-style", "an iterable"]
+        then, now = kinds["stream" in saved], kinds[self.cursors is not None]
+        if then != now:
+            raise UsageError(
+                f"{where} is of a job with {then} dataset, and this has {now} one. Run the same "
+                "job; or `ntp export` those weights, and start from them in another run.dir."
+            )
 
     def differences(self, saved: Mapping[str, Any]) -> Iterator[m.Difference]:
         for name, value in self.values.items():
             if (old := saved.get("values", {}).get(name, value)) != value:
                 yield m.Difference(name, old, value, "script")
+        if self.cursors is not None:  # a position means nothing in another order
+            ours = self.cursors.scripted.settings()
+            for name, old in self.cursors.committed.order.settings().items():
+                if old != ours[name]:
+                    yield m.Difference(name, old, ours[name], "checkpoint")
         if saved.get("data") and self._fixed:
             start, count, micro_batch, seed, shuffle, old = saved["data"]
             same = replace(self._samples, micro_batch=micro_batch, seed=seed, shuffle=shuffle)
@@ -76,6 +98,8 @@ class Restorer:
         else:
             parts = Checkpoints(assignment.folder.path).open(archive)
             where = str(Checkpoints(Path(assignment.folder.name)).folder(archive.step))
+            if "job" in parts.about:
+                self._setup.check_kind(parts.about.get("setup", {}), where)
         wanted = record.layout.holding(model.geometry, assignment.worker)
         script_wins = self._config.resume.settings == "script"
         found = contents.restore(self._holdings, wanted, parts, where, script_wins, archive.step)

@@ -31,7 +31,7 @@ from ntp.state.live.holdings import Holdings
 from ntp.state.storage import contents, frozen, snapshots
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.mapping import Mapping
-from ntp.state.storage.parts import FROZEN, aligned, check_dtype, map_part
+from ntp.state.storage.parts import FROZEN, STREAM_FORMAT, aligned, check_dtype, map_part
 from ntp.state.storage.writing import StagedPart
 
 
@@ -145,6 +145,8 @@ class Saver:
 
     def _about(self, archive: m.Archive, described: bool) -> dict[str, Any]:
         about = {"step": archive.step, "cursor": archive.cursor, "generation": archive.generation}
+        if described and self._setup.cursors is not None:
+            about["format"] = STREAM_FORMAT
         return {**about, **({"job": self._job} if described else {})}
 
     def _copy(self, job: Callable[[], None]) -> None:

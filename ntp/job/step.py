@@ -13,7 +13,7 @@ from torch import Tensor
 from ntp.control.protocol.messages import StepResult, Totals
 from ntp.errors import Interrupted, UsageError
 from ntp.faults.errors import is_device_error
-from ntp.job.agreement import check_losses
+from ntp.job.agreement import check_batches, check_losses, with_batch
 from ntp.job.generation import Generation
 from ntp.job.injection import FaultPoints
 from ntp.job.meter import Meter
@@ -38,6 +38,7 @@ class Work:
     generation: Generation
     batches: list[Any]
     sizes: list[int]  # in samples
+    samples: int  # in all replicas
     clip: float | None
 
 
@@ -177,9 +178,9 @@ class Step:
             warmed_up = self.index > member.record.progress.step  # past a layout's first step
             times = passes.meter.read() if warmed_up else ballot.times
             reach("commit")
-            audited = member.due.audit
+            audited, own = member.due.audit, with_batch(ballot.totals, work.samples)
             # Vote: once it has passed in one worker, every worker must go on to apply.
-            totals = member.vote(replace(ballot, is_step=True, times=times))
+            totals = member.vote(replace(ballot, totals=own, is_step=True, times=times))
         except Interrupted:
             with phase("recovery"):
                 halted = time.monotonic()
@@ -187,6 +188,7 @@ class Step:
                 verdict_s = time.monotonic() - halted
         if totals is not None:
             check_losses(totals, member.progress.votes == 1, audited, runtime.warn)
+            check_batches(totals, len(member.record.layout.seats))
             scale = self._take_totals(totals, work.clip)
             reach("optimizer")
             if not self.skipped:
@@ -197,7 +199,7 @@ class Step:
                     state.optimizer.publish()
             self.committed = True
             state.keep_step()
-            member.committed(self._result(totals, verdict_s))
+            member.committed(self._result(totals, work.samples, verdict_s))
         member.follow_verdict()
         member.note_leader()
 
@@ -209,7 +211,7 @@ class Step:
         clipping = 1.0 if clip is None else min(1.0, clip / (self.grad_norm + 1e-6))
         return 0.0 if self.skipped else clipping / totals.weight
 
-    def _result(self, totals: Totals, verdict_s: float) -> StepResult:
+    def _result(self, totals: Totals, samples: int, verdict_s: float) -> StepResult:
         """The wait for a verdict counts as the incident's time, and not as the step's."""
         record = self._runtime.member.record
         return StepResult(
@@ -221,7 +223,7 @@ class Step:
             loss=self.loss,
             grad_norm=self.grad_norm,
             tokens=round(totals.tokens) if math.isfinite(totals.tokens) else 0,
-            samples=record.layout.samples,
+            samples=samples,
             skipped=self.skipped,
             duration_s=time.monotonic() - verdict_s - self._began,
             received_bytes=round(totals.received_bytes),

@@ -154,10 +154,6 @@ class Layout:
             found.update(zip(group.workers, group.holdings(geometry), strict=True))
         return found
 
-    def first_sample(self, replica: int) -> int:
-        """Where that replica's samples start within a step's."""
-        return sum(earlier.samples for earlier in self.replicas[:replica])
-
 
 @dataclass(frozen=True)
 class Move:

@@ -66,6 +66,17 @@ def deal(
     return counts
 
 
+def deal_alike(batch: int, usual: Sequence[int], usual_batch: int, policy: str) -> list[int]:
+    """Samples for each replica, where `deal` gave them `usual` of another global batch."""
+    if batch == usual_batch:
+        return list(usual)
+    if policy == "keep" or batch < len(usual):
+        return deal(batch, [ReplicaTime(1 / count) if count else None for count in usual], policy)
+    parts, usual_parts = (deal(n, [ONE_STAGE] * len(usual), "keep") for n in (batch, usual_batch))
+    sizes = zip(parts, usual, usual_parts, strict=True)
+    return [max(1, part * count // healthy) if count else 0 for part, count, healthy in sizes]
+
+
 def least_samples(global_batch: int, kinds: Mapping[ReplicaTime, int]) -> dict[ReplicaTime, int]:
     """What so many replicas of each pace get if all are to end at once, rounded down."""
     work, speed, end = float(global_batch), 0.0, math.inf

@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections import Counter, OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Mapping
+from datetime import date, datetime, time
 from enum import Enum
 from typing import Any
 
@@ -23,6 +24,8 @@ _SEQUENCES: dict[str, Any] = {c.__name__: c for c in (list, tuple, set, frozense
 _MAPPINGS: dict[str, Any] = {c.__name__: c for c in (dict, OrderedDict, Counter)}
 _FACTORIES = {"NoneType": None, **_SEQUENCES, **_MAPPINGS, "int": int, "float": float, "str": str}
 _EXACT = (type(None), bool, int, float, str, bytes, deque, Tensor, torch.nn.Parameter, np.ndarray)
+_PLAIN = {type(None), bool, int, float, str}
+_DATES: dict[str, Any] = {c.__name__: c for c in (date, datetime, time)}
 _MAX_DEPTH = 64
 
 
@@ -48,6 +51,10 @@ def encode(value: Any, what: str, exact: bool = False, ordered: bool = False) ->
 
         if depth > _MAX_DEPTH:
             raise UsageError(f"{what} is nested more than {_MAX_DEPTH} deep, or contains itself.")
+        if type(item) in (int, float, str):
+            return item
+        if type(item) is list and set(map(type, item)) <= _PLAIN:  # as token ids are
+            return ["sequence", "list", item]
         name = [type(item).__module__, type(item).__qualname__]
         if isinstance(item, Enum) and _find(*name) is type(item):
             return ["enum", name, pack(item.value, path, depth + 1)]
@@ -75,6 +82,11 @@ def encode(value: Any, what: str, exact: bool = False, ordered: bool = False) ->
                 item.device.type != "cpu",
                 blob(data),
             ]
+        if type(item) in _DATES.values():
+            return ["date", type(item).__name__, item.isoformat()]
+        if isinstance(item, _find("PIL.Image", "Image") or ()):
+            palette = item.palette and [item.palette.mode, item.getpalette(None)]
+            return ["image", item.mode, item.size, palette, blob(item.tobytes())]
         if isinstance(item, bytes):
             return ["bytes", blob(item)]
         if isinstance(item, Mapping):
@@ -128,8 +140,12 @@ def decode(data: bytes, device: torch.device, all_to_device: bool = False) -> An
                 return defaultdict(_FACTORIES[factory], unpack(pairs))
             case ["bytes", size]:
                 return bytes(take(size))
+            case ["date", kind, text]:
+                return _DATES[kind].fromisoformat(text)
+            case ["image", mode, shape, palette, size]:
+                return _image(mode, shape, palette, bytes(take(size)))
             case ["sequence", kind, items]:
-                return _SEQUENCES[kind](map(unpack, items))
+                return _SEQUENCES[kind](map(unpack, items) if list in map(type, items) else items)
             case ["deque", maxlen, items]:
                 return deque(map(unpack, items), maxlen)
             case ["mapping", kind, name, keys, values]:
@@ -148,6 +164,16 @@ def _find(module: str, name: str) -> Any:
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     return found if isinstance(found, type) else None
+
+
+def _image(mode: str, shape: list[int], palette: Any, pixels: bytes) -> Any:
+    """Only its pixels: no decoder of a file format runs."""
+    from PIL import Image
+
+    image = Image.frombytes(mode, (shape[0], shape[1]), pixels)
+    if palette:
+        image.putpalette(palette[1], palette[0])
+    return image
 
 
 def _order(item: Any) -> str:

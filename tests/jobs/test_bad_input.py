@@ -114,11 +114,6 @@ def optimizer(kind, matrices=False):
     return lambda model: (kind([p for p in model.parameters() if p.dim() > matrices]), None)
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(tokens())
-
-
 def under_fp16(job):
     with torch.autocast("cpu", torch.float16):
         loop(job, build=llama(dtype=torch.float32))
@@ -160,7 +155,7 @@ MISTAKES = {
     "did not see": lambda job: loop(job, optimize=lambda model: adamw(nn.Linear(2, 2))),
     "cannot be dealt": lambda job: loop(job, global_batch=1),
     "cannot be saved": lambda job: loop(job, build=lambda: with_buffers(torch.complex128)),
-    "map-style": lambda job: loop(job, dataset=Stream()),
+    "map-style": lambda job: loop(job, dataset=torch.utils.data.DataLoader(tokens())),
     "dataset is empty": lambda job: loop(job, dataset=[]),
     "cannot send": lambda job: loop(job, collate=lambda samples: {"x": object()}),
     "disagree on the count": lambda job: loop(job, count=job.worker),

@@ -350,9 +350,9 @@ def test_a_different_job_in_the_same_folder_is_refused_by_name(changes, words):
 def test_a_newer_format_is_refused_by_name(name):
     Case(steps=1).run(*shape(1, 1)).succeeded()
     path = Path("run", name)
-    path.write_text(re.sub(r'"format": \d', '"format": 3', path.read_text()))
+    path.write_text(re.sub(r'"format": \d', '"format": 9', path.read_text()))
     Path("run.log").unlink()
-    Case(steps=2).run(*shape(1, 1)).refused("format 3", path.name)
+    Case(steps=2).run(*shape(1, 1)).refused("format 9", path.name)
 
 
 @pytest.mark.parametrize(

@@ -262,7 +262,7 @@ class Controller:
             if self._now - self._finished_at >= self._config.recovery.patience_s / 2:
                 self._end(*self._last_save.end(ending, "the disk did not answer"))
             return None
-        if self.record.stop and self._commits.next < count:
+        if self.record.stop and self._commits.next < count and not any(x.over for x in done):
             return self._end_preempted(saved=self._restore_points.saved_step >= self._commits.next)
         self._warn_of_late_losses()
         if (holder := self.record.notes.holder) is not None:

@@ -111,7 +111,7 @@ def decide(config: Config, now: Situation, count: int) -> Record | None:
     if _needs_healing(now):
         return _parking_all(replace(now, fallback=None)) if record.layout.groups else None
     left_loop = not record.layout.groups and bool(roster.finished)  # and cannot come back to it
-    if left_loop and record.progress.step < count:  # by a `break`, which others would train past
+    if left_loop and not record.progress.is_over(count):  # by a `break`: others would train on
         raise StateLostError(explain.LOST_AFTER_LOOP)
     rejoins = config.recovery.rejoin_after_s is not None
     anyone = any(worker not in roster.barred for worker in roster.members)
@@ -136,9 +136,9 @@ def decide(config: Config, now: Situation, count: int) -> Record | None:
             if returning or could_improve(planner, roster, parked):
                 return parked
             raise
-        if not (regroup := successor.progress.step < count):
+        if not (regroup := not successor.progress.is_over(count)):
             raise
-    if regroup and successor.progress.step < count:
+    if regroup and not successor.progress.is_over(count):
         return replace(successor, regroup=True, state=PAUSE)
     return successor
 

@@ -27,7 +27,7 @@ from ntp.control.protocol import messages as m
 from ntp.control.protocol.commits import witnesses
 from ntp.control.protocol.due_work import DueWork, due_work
 from ntp.control.protocol.interfaces import Ballot, Client, G, Groups, State
-from ntp.errors import Interrupted, InvariantError, JobEnded
+from ntp.errors import DataEnded, Interrupted, InvariantError, JobEnded
 
 W = TypeVar("W")
 LEFT_ALONE = (
@@ -80,10 +80,10 @@ class Member(Generic[G]):
         between steps runs equally often in all.
         """
         while True:
-            self._await_turn(steps_remain=self.progress.step < count)
+            self._await_turn(steps_remain=not self.progress.is_over(count))
             work = []  # emptied by the yield: a try must not be kept alive from here
             if self._caught_up:
-                if self.progress.step >= count or self.record.stop:
+                if self.progress.is_over(count) or self.record.stop:
                     with closing():
                         if self._end_loop(count):
                             return
@@ -93,6 +93,9 @@ class Member(Generic[G]):
                     self._fail_if_peer_returned(self._client.record)
                     work.append(load())
                 except Interrupted:
+                    continue
+                except DataEnded:  # all find that at the same load, or hear it in a verdict
+                    self.progress = replace(self.progress, data_end=self.progress.cursor)
                     continue
                 finally:
                     self._loading = False
@@ -224,11 +227,9 @@ class Member(Generic[G]):
         if self.record.generation >= 0:
             self._state.await_disk()
         progress = self.progress
-        self._client.send(
-            m.Finished(
-                *self._who, progress.votes, self._last_step, progress.step, altered, progress.yields
-            )
-        )
+        finished = m.Finished(*self._who, progress.votes, self._last_step, progress.step, altered)
+        over = progress.cursor == progress.data_end
+        self._client.send(replace(finished, yields=progress.yields, over=over))
         if self.record.generation < 0:
             self._client.wait(lambda _: False, None, "the end")
         while True:
@@ -293,7 +294,7 @@ class Member(Generic[G]):
 
     def _end_loop(self, count: int) -> bool:
         """Save, and vote once more. False if interrupted, since a restore may have undone steps."""
-        finished, in_last_vote = self.progress.step >= count, False
+        finished, in_last_vote = self.progress.is_over(count), False
         try:
             self.adopt()
             self._begin_due_work(final=True)

@@ -35,6 +35,8 @@ class Totals:
     drift: float = 0.0
     divisors: float = 0.0  # each `num_items_in_batch` that only the global batch can explain
     odd_divisors: float = 0.0  # how many those are
+    batches: float = 0.0  # of the global batch, as each worker has it
+    squared_batches: float = 0.0
     used: str = ""  # "1" for each parameter that got a gradient anywhere
 
 
@@ -70,6 +72,10 @@ class Progress:
     saved_step: int = 0  # of the latest checkpoint begun
     audited_step: int | None = None  # None at the start, and after going back to an archive
     copied: bool = False  # units have moved since then
+    data_end: int | None = None  # the samples in an iterable dataset, once a load has found no more
+
+    def is_over(self, count: int) -> bool:
+        return self.step >= count or self.cursor == self.data_end
 
 
 @dataclass(frozen=True)
@@ -100,9 +106,9 @@ class JobShape:
     """What all workers must agree on."""
 
     spaces: tuple[Space, ...]
-    dataset_size: int
+    dataset_size: int | None  # None for a stream
     count: int
-    global_batch: int
+    global_batch: int  # the largest, if it follows a schedule
     stage_work: tuple[float, ...] = ()
     micro_batch: int = 1  # which sets the bubble, if there are stages
 
@@ -237,6 +243,7 @@ class Finished(FromWorker):
     step: int = 0  # the next that it would have trained
     altered: bool = False  # the script has changed its weights since the loop
     yields: int = 0
+    over: bool = False  # its dataset has ended
 
 
 @dataclass(frozen=True)

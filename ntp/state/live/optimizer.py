@@ -33,16 +33,23 @@ class ShardedOptimizer:
     """Steps the user's optimizer on this worker's shards, with fp32 masters for bf16 weights."""
 
     def __init__(
-        self, model: ShardedModel, optimizer: Any, scheduler: Any, objects: Mapping[str, Any]
+        self,
+        model: ShardedModel,
+        optimizer: Any,
+        scheduler: Any,
+        objects: Mapping[str, Any],
+        own: Mapping[str, Any] | None = None,
     ) -> None:
+        """`own` are ntp's own objects, which travel with the user's."""
         _check(model, optimizer, scheduler, objects)
         self.model = model
         self.optimizer: Optimizer = optimizer
         self._scheduler = scheduler
         self.names = sorted(objects)  # of the user's objects
-        self._objects = {**objects, **_extra_states(model)}
+        compared = {**objects, **_extra_states(model)}
+        self._objects = {**compared, **(own or {})}
         # A module's extra state is saved from one stage, and another might have changed it.
-        self.alike = sorted(self._objects) if model.spans.stages > 1 else self.names
+        self.alike = sorted(compared) if model.spans.stages > 1 else self.names
         self._masters: dict[Tensor, Tensor] = {}
         self._stepping = False
         self._stepped: list[Tensor] = []  # parameters whose masters the latest step changed

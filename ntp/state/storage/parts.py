@@ -23,7 +23,8 @@ from ntp.layout import ranges
 from ntp.state.checksum import checksum, flat_bytes, raw
 from ntp.state.storage.mapping import Mapping
 
-FORMAT = 2
+FORMAT = 3
+STREAM_FORMAT = 3  # of a part whose description has an iterable dataset's position
 FROZEN, DIGEST = (
     "frozen",
     "digest",
@@ -66,7 +67,7 @@ def check_format(found: object, path: Path) -> None:
         raise UsageError(
             f"{path} has checkpoint format {found}, and this ntp reads up to {FORMAT}. Upgrade ntp."
         )
-    if found not in (1, 2):
+    if found not in range(1, FORMAT + 1):
         raise UnreadableError(f"{path} states no format")
 
 
