@@ -8,20 +8,24 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from ntp import UsageError
+from ntp.recipe.chats import Chat, Template
 from ntp.recipe.settings import DataConfig
 from ntp.recipe.text import Passage, passages, suffix
-from ntp.recipe.tokens import TOKEN_SUFFIXES, TokenFile
+from ntp.recipe.tokens import STARTS, TOKEN_SUFFIXES, UNLABELLED, TokenFile
 
+D = TypeVar("D", Passage, Chat)
 _CACHE_FORMAT = 3  # in every key, so that a change of the reading rules makes new files
 _BATCH_CHARS = 1 << 20
 _LINE_BEFORE = "a\n"
+_MARKED = np.dtype("<u4")
 
 
 class Tokenizer:
@@ -38,11 +42,21 @@ class Tokenizer:
             rules = backend.to_str() if backend else repr(sorted(inner.get_vocab().items()))
             self.identity = _digest(rules, inner.eos_token_id)
 
-    def encode(self, batch: list[Passage]) -> np.ndarray:
+    def encode(self, batch: list[Passage], marked: bool = False) -> np.ndarray:
         """A document ends with the end-of-text token or, in bytes, with a newline."""
         if self.inner is None:
-            texts = (t + "\n" if ends and not t.endswith("\n") else t for t, _, ends in batch)
-            return np.frombuffer("".join(texts).encode(), np.uint8)
+            texts = [(p.text + "\n" * (p.ends and p.text[-1:] != "\n")).encode() for p in batch]
+            ids, lengths = np.frombuffer(b"".join(texts), np.uint8), [*map(len, texts)]
+        else:
+            rows = self._rows(batch)
+            ids = np.fromiter(itertools.chain.from_iterable(rows), self.dtype)
+            lengths = [*map(len, rows)]
+        if marked:
+            ids, starts = ids.astype(_MARKED), np.cumsum([0, *lengths[:-1]])
+            ids[starts[[p.begins and n > 0 for p, n in zip(batch, lengths, strict=True)]]] |= STARTS
+        return ids
+
+    def _rows(self, batch: list[Passage]) -> list[list[int]]:
         # A tokenizer may mark the start of a text, so a later passage gets a line before it.
         padded = [_LINE_BEFORE, *(_LINE_BEFORE * (not p.begins) + p.text for p in batch)]
         before, *encoded = self._ids(padded)
@@ -53,7 +67,7 @@ class Tokenizer:
                 ids = ids[len(before) :] if apart else self._ids([passage.text])[0]
             closed = passage.ends and self.inner.eos_token_id is not None
             rows.append(ids + [self.inner.eos_token_id] * closed)
-        return np.fromiter(itertools.chain.from_iterable(rows), self.dtype)
+        return rows
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return list(self.inner(texts, add_special_tokens=False, verbose=False).input_ids)
@@ -65,7 +79,7 @@ def prepare(
     """`tokenizer` is called only if there is text. With no paths, that is Python's manual."""
     cache = cache_dir(data)
     if not paths:
-        return [_python_manual(cache, tokenizer(), vocab)]
+        return [_python_manual(cache, tokenizer(), vocab, data.position_ids)]
     files = []
     with _progress(sum(path.stat().st_size for path in paths)) as on_read:
         for path in paths:
@@ -73,10 +87,16 @@ def prepare(
             stamp = (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             if path.suffix.lower() in TOKEN_SUFFIXES:
                 file = TokenFile.open(path, data.token_dtype)
+                file = replace(file, eos=_eos(tokenizer(), path)) if data.position_ids else file
             else:
+                first = next(passages(path, data.field, lambda _: None), None)
                 text = passages(path, data.field, on_read)
-                key = (stamp, suffix(path), data.field)
-                file = _tokenized(cache, key, text, tokenizer(), str(path))
+                key, name = (stamp, suffix(path), data.field), str(path)
+                if isinstance(first, Chat):
+                    file = _chats(cache, key, _only(Chat, text), tokenizer(), name)
+                else:
+                    only = _only(Passage, text)
+                    file = _tokenized(cache, key, only, tokenizer(), name, data.position_ids)
             if file.length == 0:
                 raise UsageError(f"{path} is empty. Give data.path files that have text in them.")
             _check_ids(cache, (stamp, file.path.name), file, vocab, on_read)
@@ -90,25 +110,58 @@ def cache_dir(data: DataConfig) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ntp")
 
 
-def _python_manual(cache: Path, tokenizer: Tokenizer, vocab: int) -> TokenFile:
+def _python_manual(cache: Path, tokenizer: Tokenizer, vocab: int, marked: bool) -> TokenFile:
     from pydoc_data.topics import topics
 
     text = map(Passage, topics.values())
-    file = _tokenized(cache, ("pydoc", sys.version), text, tokenizer, "Python's manual")
+    file = _tokenized(cache, ("pydoc", sys.version), text, tokenizer, "Python's manual", marked)
     _check_ids(cache, file.path.name, file, vocab, lambda _: None)
     return file
 
 
 def _tokenized(
-    cache: Path, key: object, text: Iterable[Passage], tokenizer: Tokenizer, name: str
+    cache: Path, key: object, text: Iterable[Passage], tokenizer: Tokenizer, name: str, marked: bool
 ) -> TokenFile:
     def write(file: IO[bytes]) -> None:
         for batch in _batches(text):
-            file.write(tokenizer.encode(batch).tobytes())
+            file.write(tokenizer.encode(batch, marked).tobytes())
 
-    path = _cached(cache / f"{_digest(key, tokenizer.identity)}.bin", write)
-    dtype = tokenizer.dtype
-    return TokenFile(path, dtype, 0, path.stat().st_size // dtype.itemsize, name)
+    path = _cached(cache / f"{_digest(key, tokenizer.identity, *['marked'] * marked)}.bin", write)
+    dtype = _MARKED if marked else tokenizer.dtype
+    return TokenFile(path, dtype, 0, path.stat().st_size // dtype.itemsize, name, marked)
+
+
+def _chats(
+    cache: Path, key: object, chats: Iterable[Chat], tokenizer: Tokenizer, name: str
+) -> TokenFile:
+    template = Template(tokenizer.inner, name)
+
+    def write(file: IO[bytes]) -> None:
+        for ids, labelled in map(template.encode, chats):
+            marked = np.array(ids, _MARKED)
+            marked[~labelled] |= UNLABELLED
+            marked[0] |= STARTS | UNLABELLED
+            file.write(marked.tobytes())
+
+    path = _cached(cache / f"{_digest(key, tokenizer.identity, template.identity)}.bin", write)
+    length = path.stat().st_size // _MARKED.itemsize
+    return TokenFile(path, _MARKED, 0, length, name, marked=True, chats=True)
+
+
+def _only(kind: type[D], documents: Iterable[Passage | Chat]) -> Iterator[D]:
+    for document in documents:
+        if not isinstance(document, kind):
+            raise UsageError(f"{document.where}: the file has text and chats. Put them in two.")
+        yield document
+
+
+def _eos(tokenizer: Tokenizer, path: Path) -> int:
+    if tokenizer.inner is None or tokenizer.inner.eos_token_id is None:
+        raise UsageError(
+            f"data.position_ids finds the documents in {path} by the end-of-text token. Name a "
+            "tokenizer that has one in data.tokenizer."
+        )
+    return int(tokenizer.inner.eos_token_id)
 
 
 def _check_ids(

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ntp import UsageError
+from ntp.recipe.tables import TABLE_SUFFIXES, is_saved_dataset, saved_files
 from ntp.recipe.text import JSON_SUFFIXES, suffix
 from ntp.recipe.tokens import TOKEN_SUFFIXES
 
@@ -19,20 +20,26 @@ _NO_DATA = re.compile(
     r"|(md5|sha1|sha256)sums?(\.txt)?|.*(\.(crc|md5|sha1|sha256|lock|idx)|~)",
     re.IGNORECASE,
 )
+_SPLIT = re.compile(r"(train|test|validation|valid|val|dev|eval)(?![a-z])")  # in a name
+
+
+def entries(setting: str) -> list[str]:
+    if setting.startswith("[") and setting.endswith("]") and not os.path.exists(setting):
+        return [part.strip().strip("'\"") for part in setting[1:-1].split(",")]
+    return [setting]
 
 
 def find(setting: str, own: Collection[Path]) -> tuple[list[Path], list[Path]]:
     """The data and the skipped files. `own` are the folders that the job writes to."""
-    parts = [setting]
-    if setting.startswith("[") and setting.endswith("]") and not os.path.exists(setting):
-        parts = [part.strip().strip("'\"") for part in setting[1:-1].split(",")]
     paths, skipped = list[Path](), list[Path]()
-    for part in map(os.path.expanduser, parts):
+    for part in map(os.path.expanduser, entries(setting)):
         stem = part.removesuffix(".idx")
         if os.path.isfile(f"{stem}.idx") and os.path.isfile(f"{stem}.bin"):  # as Megatron names it
             paths.append(Path(f"{stem}.bin"))
         elif os.path.isfile(part):
             paths.append(Path(part))
+        elif is_saved_dataset(Path(part)):
+            paths += saved_files(Path(part))
         else:
             found = _matches(part, own)
             data = _data_among(found)
@@ -56,12 +63,16 @@ def _matches(part: str, own: Collection[Path]) -> list[Path]:
 
 
 def _data_among(files: list[Path]) -> set[Path]:
-    """Beside token ids or JSON Lines, a script or a note is no data either."""
+    """Beside token ids, tables or JSON Lines, a script or a note is no data either."""
     kept = [path for path in files if path.stat().st_size and not _NO_DATA.fullmatch(path.name)]
-    structured = (*TOKEN_SUFFIXES, *JSON_SUFFIXES)
+    structured = (*TOKEN_SUFFIXES, *JSON_SUFFIXES, *TABLE_SUFFIXES)
     if any(suffix(path) in structured and suffix(path) != ".json" for path in kept):
         notes = (".md", ".rst", ".py", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".log")
         kept = [path for path in kept if suffix(path) not in notes]
+    splits = {path: _SPLIT.match(path.name) for path in kept if suffix(path) in TABLE_SUFFIXES}
+    names = {path: found[1] for path, found in splits.items() if found}
+    if "train" in names.values():
+        kept = [path for path in kept if names.get(path, "train") == "train"]
     return set(kept)
 
 

@@ -1,5 +1,7 @@
 """The built-in trainer's settings, beside the runtime's."""
 
+import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +67,12 @@ class DataConfig:
     seq_len: int = at_least(2, 64)
     validation: float = _fraction(0.0)
     cache_dir: str | None = None
+    weights: list[float] = dataclasses.field(default_factory=list)  # for the entries of `path`
+    position_ids: bool = False
+
+    def validate(self) -> None:
+        sound = all(0 <= weight < math.inf for weight in self.weights) and any(self.weights)
+        require(sound or not self.weights, "data.weights", self.weights, "0 or more, and not all 0")
 
 
 @dataclass
@@ -88,6 +96,16 @@ class LoopConfig:
     eval_every: int = positive(100)
     save: bool = True
     verify: bool = False
+    epochs: float | None = positive(None)  # either takes the place of `steps`
+    tokens: float | None = positive(None)
+    first_batch: int = positive(1)
+    ramp_steps: int = at_least(0, 0)
+
+    def validate(self) -> None:
+        one = self.epochs is None or self.tokens is None
+        require(one, "train.tokens", self.tokens, f"null with train.epochs={self.epochs}")
+        used = self.ramp_steps > 0 or self.first_batch == 1
+        require(used, "train.ramp_steps", 0, f"above 0 with train.first_batch={self.first_batch}")
 
 
 @dataclass
@@ -103,12 +121,16 @@ class TrainConfig(Config):
         check_batch(loop.global_batch, loop.micro_batch, self.layout.replicas, "train.")
         if self.model.name is None:
             check_stages(self.layout, self.model.layers, "the built-in Llama (model.layers)")
-        for index, fault in enumerate(self.faults.inject):
-            key = f"faults.inject[{index}].step"
-            reached = (fault.step or 0) < loop.steps
-            require(reached, key, fault.step, f"below train.steps={loop.steps}")
+        if loop.epochs is None and loop.tokens is None:
+            self.check_faults()
         if loop.verify:
             policy, dtype, name = self.batch.policy, self.model.dtype, self.model.name
             require(policy == "keep", "batch.policy", policy, "keep with train.verify=true")
             require(dtype == "float64", "model.dtype", dtype, "float64 with train.verify=true")
             require(name is None, "model.name", name, "null with train.verify=true")
+
+    def check_faults(self) -> None:
+        """Once the count of steps is known."""
+        for index, fault in enumerate(self.faults.inject):
+            key, steps = f"faults.inject[{index}].step", self.train.steps
+            require((fault.step or 0) < steps, key, fault.step, f"below train.steps={steps}")

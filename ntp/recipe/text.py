@@ -1,15 +1,18 @@
-"""Reading users' text files: plain, or JSON Lines."""
+"""Reading users' text files: plain, JSON Lines, or tables."""
 
+import contextlib
 import gzip
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ntp import UsageError
 from ntp.decoding import is_text, open_text
+from ntp.recipe import tables
+from ntp.recipe.chats import CHAT_FIELDS, Chat, parse_chat
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MAX_LINE_CHARS = 64 << 20
@@ -24,6 +27,7 @@ class Passage(NamedTuple):
     text: str
     begins: bool = True
     ends: bool = True
+    where: str = ""
 
 
 def refuse_pointer(path: Path) -> NoReturn:
@@ -36,14 +40,26 @@ def suffix(path: Path) -> str:
     return Path(name).suffix
 
 
-def passages(path: Path, field: str, on_read: Callable[[int], None]) -> Iterator[Passage]:
-    """A text file is one document, and each line of JSON is one. `on_read` gets bytes consumed."""
-    lines = _lines(path, on_read)
-    if suffix(path) in JSON_SUFFIXES:
-        for number, line in lines:
-            if line.strip() and (text := _field(line, field, f"{path}, line {number}")):
-                yield Passage(text)
-        return
+def passages(path: Path, field: str, on_read: Callable[[int], None]) -> Iterator[Passage | Chat]:
+    """A text file is one document, and so is a row or a line of JSON. `on_read` gets bytes read."""
+    if path.suffix.lower() in tables.TABLE_SUFFIXES:
+        found = _rows(path, field, on_read)
+    elif suffix(path) in JSON_SUFFIXES:
+        found = _records(path, field, on_read)
+    else:
+        found = _plain(_lines(path, on_read))
+    return (one for one in found if isinstance(one, Chat) or one.text)
+
+
+def _records(path: Path, field: str, on_read: Callable[[int], None]) -> Iterator[Passage | Chat]:
+    for number, line in _lines(path, on_read):
+        if line.strip():
+            record = _object(line, field, where := f"{path}, line {number}")
+            name = _field_among(record, field, where)
+            yield _document(record[name], record.get("tools"), name, where, name != field)
+
+
+def _plain(lines: Iterator[tuple[int, str]]) -> Iterator[Passage]:
     block: list[str] = []
     size, blank, begins = 0, True, True
     for _, line in lines:
@@ -101,7 +117,7 @@ def _not_text(path: Path, number: int) -> UsageError:
     )
 
 
-def _field(line: str, field: str, where: str) -> str:
+def _object(line: str, field: str, where: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except RecursionError:
@@ -112,10 +128,43 @@ def _field(line: str, field: str, where: str) -> str:
         raise UsageError(f"{where}: not JSON ({reason}). {remedy}") from None
     if not isinstance(record, dict):
         raise UsageError(f'{where}: not an object. Each line must be like {{"{field}": "..."}}.')
-    if field not in record:
-        names = ", ".join(map(repr, list(record)[:10])) or "none"
-        raise UsageError(f"{where}: no field {field!r}. Set data.field; its fields are: {names}.")
-    text = record[field]
-    if not (isinstance(text, str) and is_text(text)):
-        raise UsageError(f"{where}: the field {field!r} is not text. Mend or remove the line.")
-    return text
+    return record
+
+
+def _rows(path: Path, field: str, on_read: Callable[[int], None]) -> Iterator[Passage | Chat]:
+    def choose(names: Sequence[str]) -> list[str]:
+        name = _field_among(names, field, str(path), "column")
+        if names.count(name) > 1:
+            raise UsageError(f"{path} has two columns named {name!r}. Remove one.")
+        return [name, *["tools"] * ("tools" in names and name != "tools")]
+
+    with contextlib.suppress(OSError), path.open("rb") as file:  # which the reader reports
+        if file.read(len(LFS_POINTER)) == LFS_POINTER.encode():
+            refuse_pointer(path)
+    for number, row in enumerate(tables.rows(path, choose, on_read), 1):
+        name, value = next(iter(row.items()))
+        if isinstance(value, bytes):  # as older writers store strings
+            value = value.decode(errors="surrogateescape")
+        if name in CHAT_FIELDS or isinstance(value, list):
+            value = tables.plain(value)
+        tools = tables.plain(row.get("tools"))
+        yield _document(value, tools, name, f"{path}, row {number}", name != field)
+
+
+def _field_among(names: Collection[str], field: str, where: str, kind: str = "field") -> str:
+    """Where there is no `text`, a chat's usual field serves."""
+    for name in (field, *CHAT_FIELDS) if field == "text" else (field,):
+        if name in names:
+            return name
+    listed = ", ".join(map(repr, list(names)[:10])) or "none"
+    raise UsageError(f"{where}: no {kind} {field!r}. Set data.field; its {kind}s are: {listed}.")
+
+
+def _document(value: Any, tools: Any, field: str, where: str, chat: bool) -> Passage | Chat:
+    if isinstance(value, list) and (field in CHAT_FIELDS or dict in map(type, value)):
+        return parse_chat(value, tools, where)
+    if chat:
+        raise UsageError(f"{where}: the field {field!r} is no list of messages. Mend or remove it.")
+    if not (isinstance(value, str) and is_text(value)):
+        raise UsageError(f"{where}: the field {field!r} is not text. Mend or remove it.")
+    return Passage(value, where=where)

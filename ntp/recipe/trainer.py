@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -12,16 +13,17 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import default_collate
 
 import ntp
 from ntp.config.hub import TOKENIZER_FOLDER
 from ntp.config.loading import load
+from ntp.config.rules import require
 from ntp.recipe import corpus, data_files, outputs
+from ntp.recipe.budget import Budget
 from ntp.recipe.models import BuiltIn, HuggingFace
+from ntp.recipe.samples import Corpus, collate
 from ntp.recipe.settings import TrainConfig
 from ntp.recipe.sources import Sources
-from ntp.recipe.tokens import pack
 from ntp.terminal import say
 
 VERIFY_TOLERANCE = 1e-5
@@ -37,16 +39,21 @@ class Recipe:
         self.sources = Sources(config.run.dir)
         kind = BuiltIn if config.model.name is None else HuggingFace
         self.model = kind(config, self.sources)
-        data, paths, self._skipped = config.data, list[Path](), list[Path]()
+        data, loop = config.data, config.train
+        if any(override.lstrip("+").startswith("train.steps=") for override in overrides):
+            alone = loop.epochs is None and loop.tokens is None
+            require(alone, "train.steps", loop.steps, "left out with train.epochs or train.tokens")
         run_dir = None if config.run.dir is None else Path(config.run.dir).expanduser()
-        if data.path is not None:
-            own = [folder.resolve() for folder in (run_dir, corpus.cache_dir(data)) if folder]
-            paths, self._skipped = data_files.find(data.path, own)
+        sources = self._find_data(run_dir)
         self._copies_tokenizer = data.tokenizer is not None  # for `ntp export`
         if run_dir is not None:
-            self._check_outputs(run_dir, paths)
-        files = corpus.prepare(data, paths, lambda: self.model.tokenizer, self.model.vocab)
-        self.training, self.validation = pack(files, config.data.seq_len, config.data.validation)
+            self._check_outputs(run_dir, [path for paths in sources for path in paths])
+        tokens = (lambda: self.model.tokenizer), self.model.vocab
+        files = [corpus.prepare(data, paths, *tokens) for paths in sources]
+        self.data = Corpus(files, data, config.run.seed)
+        self.budget = Budget(loop, self.data.epoch, self.data.sample_tokens)
+        loop.steps = self.budget.steps
+        config.check_faults()
         return config
 
     def train(self, job: ntp.Job) -> None:
@@ -57,6 +64,8 @@ class Recipe:
                 len(self._skipped) > _MOST_NAMED
             )
             say(f"skipped as no data: {', '.join(map(str, self._skipped[:_MOST_NAMED]))}{more}")
+        for note in self.data.notes[:_MOST_NAMED] if job.is_leader else ():
+            say(note)
         if job.worker == 0 and self._copies_tokenizer:
             outputs.replace(
                 job.run_dir / TOKENIZER_FOLDER, self.model.tokenizer.inner.save_pretrained
@@ -71,13 +80,15 @@ class Recipe:
                 return model(**batch, **self.model.forward_options).loss
 
         for step in job.steps(
-            self.training,
+            self.data.training,
             optimizer,
             scheduler=scheduler,
             count=loop.steps,
-            global_batch=loop.global_batch,
+            global_batch=self.budget.global_batch,
             micro_batch=loop.micro_batch,
             clip=config.optim.clip,
+            shuffle=self.data.shuffle,
+            collate=collate,
         ):
             with step:
                 step.run(loss_of)
@@ -89,8 +100,8 @@ class Recipe:
                 line = f"step {step.index:>4}/{loop.steps}  loss {step.loss:.4f}  degrees {degrees}"
                 goodput = job.goodput
                 _say(line if math.isnan(goodput) else f"{line}  goodput {goodput:.1%}")
-            if len(self.validation) and (done % loop.eval_every == 0 or done == loop.steps):
-                loss = job.evaluate(loss_of, self.validation, micro_batch=loop.micro_batch)
+            if len(self.data.validation) and (done % loop.eval_every == 0 or done == loop.steps):
+                loss = job.evaluate(loss_of, self.data.validation, micro_batch=loop.micro_batch)
                 if job.is_leader:
                     _say(f"step {step.index:>4}/{loop.steps}  validation loss {loss:.4f}")
 
@@ -104,6 +115,21 @@ class Recipe:
             _say(f"saved the weights in {folder}")
         if weights is not None and loop.verify:
             self._verify(weights)
+
+    def _find_data(self, run_dir: Path | None) -> list[list[Path]]:
+        """The files of each source that has a weight; without weights, of the one source."""
+        data, sources = self.config.data, []
+        self._skipped: list[Path] = []
+        entries = [] if data.path is None else data_files.entries(data.path)
+        wanted = f"one number for each of the {len(entries)} entries of data.path=[a,b]"
+        require(len(data.weights) in (0, len(entries)), "data.weights", data.weights, wanted)
+        weighted = list(itertools.compress(entries, data.weights))
+        own = [folder.resolve() for folder in (run_dir, corpus.cache_dir(data)) if folder]
+        for entry in weighted or ([] if data.path is None else [data.path]):
+            paths, skipped = data_files.find(entry, own)
+            sources.append(paths)
+            self._skipped += skipped
+        return sources or [[]]
 
     def _check_outputs(self, run_dir: Path, data: Sequence[Path]) -> None:
         config = self.config
@@ -145,13 +171,15 @@ class Recipe:
 
     def _verify(self, weights: dict[str, Tensor]) -> None:
         """Train again in this one process, unsharded and with no fault."""
-        config, batch_size = self.config, self.config.train.global_batch
-        torch.manual_seed(seed := config.run.seed)
+        config, data, start = self.config, self.data.training, 0
+        torch.manual_seed(config.run.seed)
+        seed = config.run.seed if self.data.shuffle else None
         model = self.model.build()
         optimizer, scheduler = self._optimizer(model)
         for step in range(config.train.steps):
-            order = ntp.sample_order(len(self.training), step * batch_size, batch_size, seed=seed)
-            model(**default_collate([self.training[index] for index in order])).loss.backward()
+            order = ntp.sample_order(len(data), start, self.budget.at(step), seed=seed)
+            start += len(order)
+            model(**collate([data[index] for index in order])).loss.backward()
             if config.optim.clip is not None:
                 nn.utils.clip_grad_norm_(model.parameters(), config.optim.clip)
             optimizer.step()
