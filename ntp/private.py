@@ -212,6 +212,15 @@ def set_experts_implementation(experts: Any, name: str) -> None:
     experts.config._experts_implementation = name
 
 
+def attention_in(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention(config: Any, name: str) -> None:
+    """Unlike a model's `set_attn_implementation`, it works for any model."""
+    config._attn_implementation = name
+
+
 def set_expert_parallel(experts: Any) -> bool:
     """Make transformers mask the routes to other workers. False if it has no such flag."""
     if has_flag := hasattr(experts, "_is_expert_parallel"):

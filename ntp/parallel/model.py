@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from ntp import private
-from ntp.errors import UsageError
+from ntp.errors import InvariantError, UsageError
 from ntp.layout.grid import Grid
 from ntp.layout.units import REPLICATED, Geometry, Share, Span
 from ntp.parallel.identity import STARTING_NAME, STARTING_WEIGHTS, identify_model
-from ntp.parallel.layers.blocks import ShardedAttention, ShardedMLP
-from ntp.parallel.layers.experts import ShardedExperts
+from ntp.parallel.layers.attention import ShardedAttention
+from ntp.parallel.layers.blocks import ShardedMLP
+from ntp.parallel.layers.experts import ShardedDenseExperts, ShardedExperts
 from ntp.parallel.layers.items import counter_for
+from ntp.parallel.layers.packing import keep_documents_apart
 from ntp.parallel.layers.projection import override
 from ntp.parallel.layers.region import Context, refuse_fp16
 from ntp.parallel.layers.vocabulary import (
@@ -29,10 +31,17 @@ from ntp.parallel.layers.vocabulary import (
     has_standard_loss,
 )
 from ntp.parallel.plans import plan as forms
-from ntp.parallel.plans.families import plan_for, refuse_old_transformers, unwrap
+from ntp.parallel.plans.families import (
+    DerivedPlan,
+    is_pretrained,
+    plan_for,
+    refuse_old_transformers,
+    unwrap,
+)
 from ntp.parallel.plans.placement import Cut
 from ntp.parallel.plans.registry import Entry, Registry, matching
 from ntp.parallel.plans.spans import Spans
+from ntp.parallel.replicated import describe_replicated
 from ntp.parallel.sequence.calls import BlockEdges
 from ntp.parallel.sequence.forward import SequenceForward, split_layers
 from ntp.parallel.stages.forward import StageForward
@@ -75,7 +84,17 @@ class ShardedModel:
         self.context = Context(device, warn)
         registry = Registry(self.module, grid.tp, grid.stages)
         plan = plan_for(self.root) if plan is None else plan
+        if plan is None:
+            raise InvariantError(f"the plan of {type(self.root).__name__} has not been checked")
+        self._derived = plan if isinstance(plan, DerivedPlan) else DerivedPlan()
+        if self._derived.no_layers and (grid.stages > 1 or sequence_parallel):
+            setting = f"stages={grid.stages}" if grid.stages > 1 else "sequence_parallel=true"
+            raise UsageError(
+                f"layout.{setting} needs layers that follow one another, and in "
+                f"{type(self.root).__name__}, {self._derived.no_layers}. Leave the setting out."
+            )
         self._blocks = _blocks(registry, self.root, plan, gather_logits)
+        self.rewritten = self._modules_of(ShardedDenseExperts)  # they take other arguments now
         self.heads = self._modules_of(ShardedHead)
         ends, experts = (
             self._modules_of(ShardedEmbedding) + self.heads,
@@ -129,6 +148,13 @@ class ShardedModel:
             override(self.root, counter, compiles=True)
         elif not self.heads and has_standard_loss(self.root):
             count_tokens(self.root, self.context)
+        if is_pretrained(self.root):
+            keep_documents_apart(self.root, self._derived.packs, self.context.warn)
+        if self._derived.notice:
+            self.context.warn(self._derived.notice)
+        if self._derived.checked:
+            whole = self._derived.left_whole
+            self.context.warn(describe_replicated(self.entries, self.layers, whole))
         if self.split_layers:
             self._split_tokens()
         if self.spans.stages > 1:
@@ -267,6 +293,7 @@ def _blocks(registry: Registry, root: nn.Module, plan: forms.Plan, gather: bool)
         forms.Attention: ShardedAttention,
         forms.MLP: ShardedMLP,
         forms.Experts: ShardedExperts,
+        forms.DenseExperts: ShardedDenseExperts,
     }
     embeddings = [ShardedEmbedding(registry, *matching(root, v.embedding)[0]) for v in vocabularies]
     blocks: list[Sharded] = [*embeddings]

@@ -1,4 +1,4 @@
-"""Sharded attention and MLP. Each keeps the model's own forward code.
+"""Sharded MLPs, and what attention has in common with them. Each keeps the model's forward code.
 
 A worker with no head or channel of a block still runs that code, on one of zeros that the output
 projection ignores. So no forward code or kernel ever meets an empty dimension.
@@ -18,30 +18,37 @@ from ntp.parallel.layers.projection import Projection, note_trainable, override
 from ntp.parallel.layers.region import Context
 from ntp.parallel.layers.split import by_token
 from ntp.parallel.plans import plan
-from ntp.parallel.plans.registry import Registry, submodule
+from ntp.parallel.plans.registry import Registry, parameters_of, submodule
 
 Forward = Callable[..., Any]
+Segments = Sequence[tuple[int, int]]  # of a split dimension: each one's space, and an item's width
 
 
-class _ColumnRowBlock:
+class ColumnRowBlock:
     """Input projections split by output, then an output projection split by input."""
 
     token_inputs = 1  # how many of its first tensors have a row for each token
 
     def __init__(
-        self, registry: Registry, name: str, module: nn.Module, spec: plan.Attention | plan.MLP
+        self,
+        registry: Registry,
+        name: str,
+        module: nn.Module,
+        spec: plan.Attention | plan.MLP,
+        more: Sequence[str] = (),
     ) -> None:
+        """`more` names input projections beyond the plan's `inputs`."""
         names = [spec.inputs] if isinstance(spec.inputs, str) else spec.inputs
         *self.columns, self.row = (
             Projection(f"{name}.{part}", submodule(module, part, name))
-            for part in (*names, spec.output)
+            for part in (*names, *more, spec.output)
         )
         self.module = module
         self.region = registry.region(name, module)
         self._empty = False
         self._entered: Sequence[Any] | None = None
         for part in spec.shared:
-            for tensor in submodule(module, part, name).parameters():
+            for tensor in parameters_of(module, part, name):
                 registry.claim(tensor, self.region, None, ())
         if self.row.base.bias is not None:
             registry.leave_whole(self.row.base.bias)
@@ -51,14 +58,13 @@ class _ColumnRowBlock:
         """The parameters whose gradients are computed from the block's input."""
         return [tensor for column in self.columns for tensor, _ in column.by_output()]
 
-    def claim(self, registry: Registry, columns: Sequence[Sequence[tuple[int, int]]]) -> None:
-        """`columns` has each input projection's (space, width) pairs; the first is the row's."""
+    def claim(self, registry: Registry, columns: Sequence[Segments], row: Segments) -> None:
         self._widths = [sum(width for _, width in segments) for segments in columns]
         for projection, segments in zip(self.columns, columns, strict=True):
             for tensor, dim in projection.by_output():
                 registry.claim(tensor, self.region, dim, segments)
         for tensor, dim in self.row.by_input():
-            registry.claim(tensor, self.region, dim, columns[0][:1])
+            registry.claim(tensor, self.region, dim, row)
 
     def install(self, context: Context) -> None:
         def block(forward: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +110,7 @@ class _ColumnRowBlock:
             projection.refresh()
 
 
-class ShardedMLP(_ColumnRowBlock):
+class ShardedMLP(ColumnRowBlock):
     def __init__(self, registry: Registry, name: str, module: nn.Module, spec: plan.MLP) -> None:
         super().__init__(registry, name, module, spec)
         size = self.row.inputs
@@ -115,58 +121,11 @@ class ShardedMLP(_ColumnRowBlock):
                     f"{size} inputs of {self.row.name}. Check the plan's inputs and output."
                 )
         self._space = registry.space(f"{name} channels", size, block_size(size, registry.tp))
-        self.claim(registry, [[(self._space, 1)] * (c.outputs // size) for c in self.columns])
+        row = [(self._space, 1)]
+        self.claim(registry, [row * (column.outputs // size) for column in self.columns], row)
 
     def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
         self._resized(ranges.count(share[self._space]))
-
-
-class ShardedAttention(_ColumnRowBlock):
-    def __init__(
-        self, registry: Registry, name: str, module: nn.Module, spec: plan.Attention
-    ) -> None:
-        super().__init__(registry, name, module, spec)
-        dim = spec.head_dim
-        if isinstance(dim, str) and not hasattr(module, dim):
-            raise UsageError(f"{name} has no attribute {dim}: give ntp.Attention the head_dim.")
-        self._dim: int = getattr(module, dim) if isinstance(dim, str) else dim
-        sizes, query = [column.outputs for column in self.columns], self.row.inputs
-        kv = (sum(sizes) - query) // 2
-        fits = sizes in ([query, kv, kv], [query + 2 * kv]) and kv > 0 and self._dim > 0
-        if not fits or kv % self._dim or query % kv:
-            raise UsageError(
-                f"{name} has input projections with {sizes} outputs and an output projection with "
-                f"{query} inputs, which are not whole query, key and value heads of size "
-                f"{self._dim}. Check the plan's inputs, output and head_dim."
-            )
-        self._heads = registry.space(f"{name} heads", query // self._dim)
-        self._kv = registry.space(f"{name} KV heads", kv // self._dim, follows=self._heads)
-        self._group = query // kv
-        self._resize = spec.resize
-        self._picks: list[Tensor | None] = []
-        qkv = [(self._heads, self._dim), (self._kv, self._dim), (self._kv, self._dim)]
-        self.claim(registry, [qkv] if len(sizes) == 1 else [[segment] for segment in qkv])
-
-    def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
-        place = {kv: i for i, kv in enumerate(ranges.members(share[self._kv]))}
-        needs = [place[head // self._group] for head in ranges.members(share[self._heads])]
-        heads, kv_heads = len(needs), len(place)
-        self._picks = [None] * len(self.columns)
-        if any(needs.count(i) * kv_heads != heads for i in range(kv_heads)):
-            # Kernels take only equal groups, so each query head gets its own copy of K and V.
-            fused = [*range(heads), *(heads + at + i for at in (0, kv_heads) for i in needs)]
-            picks = [fused] if len(self.columns) == 1 else [None, needs, needs]
-            self._picks = [None if p is None else torch.tensor(p).to(device) for p in picks]
-            kv_heads = heads
-        self._resized(heads)
-        if self._resize is not None:
-            self._resize(self.module, max(heads, 1), max(kv_heads, 1))
-
-    def _arrange(self, index: int, output: Tensor) -> Tensor:
-        pick = self._picks[index]
-        if pick is None:
-            return output
-        return output.unflatten(-1, (-1, self._dim)).index_select(-2, pick).flatten(-2)
 
 
 def local_index(geometry: Geometry, space: int, share: Share, absent: int) -> Tensor:

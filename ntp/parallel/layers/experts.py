@@ -109,6 +109,43 @@ class ShardedExperts:
         return by_route.unflatten(0, ids.shape).sum(dim=1).to(rows.dtype)
 
 
+class ShardedDenseExperts(ShardedExperts):
+    """Llama 4's mixture copies all tokens for each expert before it calls them.
+
+    Those copies would cross the region's edges. So this takes the place of its forward code, and
+    makes them inside, for the worker's own experts alone.
+    """
+
+    token_inputs = 2
+
+    def __init__(
+        self, registry: Registry, name: str, module: nn.Module, spec: plan.Experts
+    ) -> None:
+        super().__init__(registry, name, module, spec)
+        self._mixture: Any = registry.parent_of(module)
+
+    def install(self, context: Context) -> None:
+        def mixture(_: Forward, hidden: Tensor) -> tuple[Tensor, Tensor]:
+            hidden = hidden.reshape(-1, hidden.shape[-1])
+            scores, logits = self._mixture.router(hidden)
+            return self.module(hidden, scores) + self._mixture.shared_expert(hidden), logits
+
+        def experts(forward: Forward, *given: Tensor) -> Tensor:
+            hidden, scores = inputs = context.enter(self.region, given, self.module.training)
+            if self._count == 0:
+                return context.leave(torch.zeros_like(hidden), self.module, inputs)
+            copies = hidden * scores.index_select(1, self._held).t().contiguous()[..., None]
+            rows = forward(copies.flatten(0, 1)).view(copies.shape)
+            return context.leave(rows.sum(dim=0), self.module, inputs)
+
+        override(self._mixture, mixture, compiles=True)
+        override(self.module, experts)
+
+    def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
+        self._count = ranges.count(share[self._space])
+        self._held = torch.tensor(list(ranges.members(share[self._space]))).long().to(device)
+
+
 def is_stock(module: nn.Module) -> bool:
     """Whether these are experts that transformers runs by its `experts_implementation`."""
     return private.has_experts_implementation(module) and hasattr(module, "is_transposed")

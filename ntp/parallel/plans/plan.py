@@ -4,7 +4,7 @@ A block's `module` is its name in `named_modules()`, where `*` stands for one le
 are relative to it. The block's output must be a sum over its units.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -15,11 +15,18 @@ class Attention:
 
     module: str
     _: KW_ONLY
-    # The query, key and value projections; or one name, if their outputs are concatenated in one.
+    # The query, key and value projections; or one name, if their outputs are concatenated in one;
+    # or none, if `per_head` has them all.
     inputs: str | Sequence[str] = ("q_proj", "k_proj", "v_proj")
     output: str = "o_proj"
-    head_dim: int | str = "head_dim"  # or the attribute that holds it
-    shared: Sequence[str] = ()  # submodules that all heads use, such as per-head norms
+    head_dim: int | str = "head_dim"  # as `output` takes a head; or the attribute that holds that
+    heads: int | str | None = None  # their count or its attribute, in place of `head_dim`
+    shared: Sequence[str] = ()  # submodules and parameters that all heads use
+    # Submodules and parameters with an equal part for each query head, as a gate or sinks have. A
+    # mapping also gives the sizes, or their attributes, of the stretches that one concatenates.
+    per_head: Sequence[str] | Mapping[str, Sequence[int | str]] = ()
+    per_kv_head: Sequence[str] = ()  # the same for each KV head, but for projections
+    full_norms: Sequence[str] = ()  # RMS norms across all heads: the queries', then the keys'
     # Called with (module, heads, kv_heads) whenever a worker's counts change, to set whatever the
     # forward code reads. Both are 1 or more, and kv_heads divides heads.
     resize: Callable[[Any, int, int], None] | None = None
@@ -47,6 +54,11 @@ class Experts:
     module: str
     _: KW_ONLY
     resize: Callable[[Any, int], None] | None = None  # called with (module, experts)
+
+
+@dataclass(frozen=True)
+class DenseExperts(Experts):
+    """Llama 4's: each expert takes every token, scaled by its score from the `router` beside it."""
 
 
 @dataclass(frozen=True)

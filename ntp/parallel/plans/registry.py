@@ -14,6 +14,10 @@ from ntp.layout.units import REPLICATED, Space, Span
 from ntp.parallel.plans.placement import Placement, Segment
 from ntp.parallel.plans.spans import Spans
 
+_OF_PEFT = re.compile("lora_|modules_to_save|original_module|trainable_tokens")
+_PEFT = "Of peft's options, only plain LoRA on linear layers is supported."
+_SHARED = "If all of the block's heads or channels use the whole of it, name it in `shared`."
+
 
 @dataclass(frozen=True, eq=False)
 class Entry:
@@ -102,8 +106,19 @@ class Registry:
             )
         claim.regions.append(region)
 
+    def parent_of(self, module: nn.Module) -> nn.Module:
+        return next(x for x in self._model.modules() if module in x.children())
+
     def leave_whole(self, tensor: Tensor) -> None:
         self._whole.add(id(tensor))
+
+    def unclaimed(self, module: nn.Module) -> list[tuple[str, Tensor]]:
+        """Its parameters that the plan has left over so far, but for peft's."""
+        named = module.named_parameters()
+        return [(n, x) for n, x in named if not (self._is_claimed(x) or _OF_PEFT.search(n))]
+
+    def _is_claimed(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._claims or id(tensor) in self._whole
 
     def finish(self, spans: Spans, split: Sequence[Layer]) -> tuple[list[Space], list[Entry]]:
         """`split` has the layers that run on a worker's own tokens."""
@@ -157,12 +172,9 @@ class Registry:
         for name, module in self.regions:
             inside.update(module.modules())
             for part, tensor in module.named_parameters():
-                if id(tensor) not in self._claims and id(tensor) not in self._whole:
-                    raise UsageError(
-                        f"The plan does not say how to split {name}.{part}. If all of the block's "
-                        "heads or channels use the whole of it, name its module in `shared`. Of "
-                        "peft's options, only plain LoRA on linear layers is supported."
-                    )
+                if not self._is_claimed(tensor):
+                    advice = _PEFT if _OF_PEFT.search(part) else _SHARED
+                    raise UsageError(f"The plan does not say how to split {name}.{part}. {advice}")
         for name, module in self._model.named_modules():
             for part, tensor in module.named_parameters(recurse=False):
                 if module not in inside and id(tensor) in self._claims:
@@ -180,6 +192,12 @@ def submodule(parent: nn.Module, name: str, parent_name: str) -> nn.Module:
         raise UsageError(
             f"The plan names {name}, but {parent_name} has no such module. It has: {known}."
         ) from None
+
+
+def parameters_of(parent: nn.Module, name: str, parent_name: str) -> list[Tensor]:
+    """A submodule's, or the one of that name."""
+    own = dict(parent.named_parameters()).get(name)
+    return list(submodule(parent, name, parent_name).parameters()) if own is None else [own]
 
 
 def matching(model: nn.Module, pattern: str) -> list[tuple[str, nn.Module]]:
