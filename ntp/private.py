@@ -4,6 +4,7 @@ tests/unit/test_private.py pins each, so a release that changes one fails there 
 """
 
 import atexit
+import copy
 import importlib
 import sys
 from collections.abc import Callable, Mapping
@@ -198,6 +199,45 @@ def as_saved(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Under the names and in the shapes that a transformers model's `save_pretrained` writes."""
     loading = importlib.import_module("transformers.core_model_loading")
     return dict(loading.revert_weight_conversion(model, tensors))
+
+
+def loading_rules(model: nn.Module) -> Callable[[str], tuple[str, Any]]:
+    """What a transformers model's `from_pretrained` does with a stored name.
+
+    The function gives its new name, and what `convert` needs if the values change too, or None.
+    """
+    loading = importlib.import_module("transformers.core_model_loading")
+    mapping = importlib.import_module("transformers.conversion_mapping")
+    rules = mapping.get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+
+    def apply(key: str) -> tuple[str, Any]:
+        renamed = loading.rename_source_key(key, renamings, [])[0]
+        for converter in converters:
+            target, pattern = loading.rename_source_key(renamed, [], [converter])
+            if pattern is not None:
+                return renamed, (converter, pattern, target)
+        return renamed, None
+
+    return apply
+
+
+def conversion_targets(conversion: Any) -> list[str]:
+    """The names of the tensors that it makes."""
+    converter, _, first = conversion
+    patterns = converter.target_patterns
+    return [first.replace(patterns[0], pattern) for pattern in patterns]
+
+
+def convert(model: Any, sources: list[tuple[str, Any, Tensor]]) -> dict[str, Tensor]:
+    """From each stored tensor's name, conversion and values, in the order of their numbers."""
+    rule, _, target = sources[0][1]
+    converter = copy.deepcopy(rule)
+    for key, (_, pattern, _), values in sources:
+        converter.add_tensor(target, key, pattern, values)
+    made = converter.convert(target, model=model, config=model.config)
+    return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
 
 
 def experts_implementation(experts: Any) -> str | None:

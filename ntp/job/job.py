@@ -32,6 +32,7 @@ from ntp.job.streams import positions
 from ntp.job.streams.feed import StreamFeed
 from ntp.layout.grid import Grid
 from ntp.layout.schedule import bubble_warning
+from ntp.parallel.checked import checked_plan
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.plan import Plan
 from ntp.parallel.saved_form import adapter_tensors, export_plan
@@ -120,6 +121,7 @@ class Job:
             )
         layout = self.config.layout
         options = gather_logits, self._runtime.warn, layout.stage_layers, layout.sequence_parallel
+        plan = checked_plan(model, gather_logits, self.run_dir) if plan is None else plan
         sharded = ShardedModel(model, plan, self._grid, self.device, *options)
         share = sharded.geometry.built_by(self.worker).weights
         weights = None if weights is None else hub.pinned(weights, self.run_dir)

@@ -11,6 +11,7 @@ from typing import Any
 from ntp.config import hub
 from ntp.parallel.layers.experts import is_stock
 from ntp.parallel.model import ShardedModel
+from ntp.parallel.plans.families import text_config
 
 
 def export_plan(model: ShardedModel) -> dict[str, Any]:
@@ -89,10 +90,11 @@ def _base_folder(model: ShardedModel) -> Path | None:
 @functools.cache
 def _was_resized(model: ShardedModel) -> bool:
     """Whether its vocabulary is not that of the model that it was loaded from."""
-    size = getattr(getattr(model.root, "config", None), "vocab_size", None)
+    size = getattr(text_config(model.root), "vocab_size", None)
     if size is None or (folder := _base_folder(model)) is None:
         return False
     try:
-        return json.loads((folder / "config.json").read_bytes()).get("vocab_size", size) != size
+        stored = json.loads((folder / "config.json").read_bytes())
+        return (stored.get("text_config") or stored).get("vocab_size", size) != size
     except (OSError, ValueError, AttributeError):
         return True

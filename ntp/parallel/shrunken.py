@@ -217,7 +217,7 @@ def _filled(model: Any) -> nn.Module:
 
 
 def _copy_code(real: Any, small: Any, anatomy: Anatomy, in_block: bool = False) -> None:
-    """Gives the copy's blocks the classes and forward methods that the script gave the real ones."""
+    """Gives the copy's blocks any class or forward method that the script gave the real ones."""
     if in_block and own_parameters(real) == own_parameters(small):
         if type(real) is not type(small) and not isinstance(real, nn.Linear):
             small.__class__ = type(real)

@@ -39,13 +39,14 @@ class LlamaAttention(nn.Module):
         self.v_proj = nn.Linear(shape.hidden, kv, shape.bias)
         self.o_proj = nn.Linear(shape.hidden, shape.hidden, shape.bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None = None) -> Tensor:
         # Head counts come from the projections' outputs, so they follow a resize.
         projected = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         q, k, v = (y.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for y in projected)
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
-        grouped = q.shape[1] != k.shape[1]
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
+        mixed = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, enable_gqa=True
+        )
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -68,8 +69,8 @@ class LlamaLayer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden, eps=1e-6)
         self.mlp = LlamaMLP(shape)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), cos, sin)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -81,19 +82,22 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(LlamaLayer(shape) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.hidden, eps=1e-6)
 
-    def forward(self, input_ids: Tensor) -> Tensor:
+    def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
         x: Tensor = self.embed_tokens(input_ids)
         dim = self.shape.hidden // self.shape.heads
         wide = torch.promote_types(x.dtype, torch.float32)
         exponents = torch.arange(0, dim, 2, dtype=wide, device=x.device) / -dim
         rates = self.shape.rope_base**exponents
-        angles = torch.outer(torch.arange(x.shape[1], dtype=wide, device=x.device), rates)
+        positions, mask = torch.arange(x.shape[1], device=x.device), None
+        if position_ids is not None:
+            positions, mask = position_ids[:, None], _within_documents(position_ids)
+        angles = positions[..., None].to(wide) * rates
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for layer in self.layers:
             if self.checkpointing:
-                x = checkpoint(layer, x, cos, sin, use_reentrant=False)
+                x = checkpoint(layer, x, cos, sin, mask, use_reentrant=False)
             else:
-                x = layer(x, cos, sin)
+                x = layer(x, cos, sin, mask)
         return self.norm(x)
 
 
@@ -124,9 +128,17 @@ class Llama(nn.Module):
             ntp.MLP("model.layers.*.mlp"),
         ]
 
-    def forward(self, input_ids: Tensor, labels: Tensor | None = None) -> Output:
-        logits = self.lm_head(self.model(input_ids))
+    def forward(
+        self, input_ids: Tensor, labels: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Output:
+        logits = self.lm_head(self.model(input_ids, position_ids))
         return Output(None if labels is None else self.loss_function(logits, labels), logits)
+
+
+def _within_documents(position_ids: Tensor) -> Tensor:
+    """A causal mask of [batch, 1, seq, seq]. A document ends where the positions do not go on."""
+    documents = (position_ids.diff(prepend=position_ids[:, :1]) != 1).cumsum(dim=-1)
+    return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

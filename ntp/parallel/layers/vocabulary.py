@@ -15,7 +15,7 @@ from ntp.parallel.layers.blocks import Forward, local_index
 from ntp.parallel.layers.chunks import in_chunks
 from ntp.parallel.layers.deferred import Deferred, Formula, deferred
 from ntp.parallel.layers.items import Items
-from ntp.parallel.layers.logits import withhold
+from ntp.parallel.layers.logits import refuse_other_gradients, withhold
 from ntp.parallel.layers.projection import Projection, override
 from ntp.parallel.layers.region import Context
 from ntp.parallel.plans.families import from_transformers
@@ -130,6 +130,7 @@ class ShardedHead:
         def sharded_loss(logits: Tensor, labels: Tensor, *_: Any, **options: Any) -> Tensor:
             if not self._split:
                 return loss.causal_lm_loss(logits, labels, **options)
+            refuse_other_gradients(logits, self.region, self.module)
             summed = loss.sharded(context.current()[0], rows.local)
             if isinstance(logits, Deferred) and logits.is_pending:
                 summed = in_chunks(summed, logits.formula, context.products)

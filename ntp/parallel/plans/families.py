@@ -55,7 +55,7 @@ class Kind:
 
 
 class Anatomy:
-    """A transformers model's `body`, which has the token embedding and the layers, and its blocks."""
+    """A transformers model's blocks, and its `body`: the part with the embedding and the layers."""
 
     def __init__(self, root: Any) -> None:
         self.root, self.name = root, type(root).__name__
@@ -155,6 +155,12 @@ def is_pretrained(module: nn.Module) -> bool:
     return any(
         x.__name__ == "PreTrainedModel" and from_transformers(x) for x in type(module).__mro__
     )
+
+
+def text_config(model: nn.Module) -> Any:
+    """Its config, or the language model's if it has one inside it. None if it has none."""
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
 def bare(module: Any) -> Any:

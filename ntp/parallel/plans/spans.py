@@ -5,7 +5,8 @@
     the head, and modules after the layers      the last
     any other, such as learned positions        all, since each runs the code before the layers
 
-"After" goes by the order of definition, as the forward code cannot be seen.
+"After" goes by the order of definition, as the forward code cannot be seen. But a vision
+tower and its projector come before the layers, wherever they are defined.
 """
 
 from collections import defaultdict
@@ -16,6 +17,7 @@ from torch import nn
 from ntp.errors import UsageError
 from ntp.layout.cut import LOOKUP_COST, cut_layers, stage_work
 from ntp.layout.units import Span
+from ntp.parallel.plans.families import is_pretrained, text_config
 
 
 class Spans:
@@ -36,7 +38,7 @@ class Spans:
         self.work: tuple[float, ...] = (1.0,)
         self._held: dict[nn.Module, set[int]] = defaultdict(set)
         self._experts = experts
-        self._chosen = getattr(getattr(root, "config", None), "num_experts_per_tok", None)
+        self._chosen = getattr(text_config(root), "num_experts_per_tok", None)
         if stages == 1 and not given:
             return
         if not layers:
@@ -49,6 +51,7 @@ class Spans:
         defined = list(root.modules())
         later = defined[defined.index(layers[-1]) :]
         last = {x for x in later if x not in inside and not isinstance(x, nn.Embedding)} - first
+        last -= _beside_the_text(root, layers[0])
         last |= {part for head in ends[1:] for part in head.modules()}
         costs = [self._cost(list(layer.modules())) for layer in layers]
         outer = self._cost(first), self._cost(last)
@@ -74,3 +77,11 @@ class Spans:
                     used = self._chosen / len(tensor)
                 total += tensor.numel() * used
         return total
+
+
+def _beside_the_text(root: nn.Module, layer: nn.Module) -> set[nn.Module]:
+    """In a model of transformers that has a language model inside it, all the rest."""
+    if not is_pretrained(root) or text_config(root) is root.config:
+        return set()
+    owners = [x for x in root.modules() if is_pretrained(x) and layer in x.modules()]
+    return set(root.modules()) - set(owners[-1].modules())

@@ -14,6 +14,7 @@ from ntp.errors import UsageError
 from ntp.layout.samples import derive_seed
 from ntp.layout.units import Share
 from ntp.parallel.model import ShardedModel, Source, as_built, store
+from ntp.parallel.plans.families import is_pretrained
 from ntp.parallel.plans.placement import Cut
 from ntp.parallel.plans.registry import Entry
 from ntp.parallel.weights import meta_loads
@@ -92,10 +93,16 @@ def source_for(
 
 
 def _own_init(model: ShardedModel) -> Callable[[nn.Module], None]:
+    owners = {  # the innermost, as a vision tower is
+        module: owner
+        for owner in (model.root, *filter(is_pretrained, model.root.modules()))
+        for module in owner.modules()
+    }
+
     def init(module: Any) -> None:
         if hasattr(module, "reset_lora_parameters"):
             reset_adapters(model, module)
-        elif init_weights := private.weights_initializer(model.root):
+        elif init_weights := private.weights_initializer(owners.get(module, model.root)):
             init_weights(module)
         elif hasattr(module, "reset_parameters"):
             module.reset_parameters()

@@ -12,18 +12,19 @@ from ntp import private
 from ntp.errors import UsageError
 from ntp.layout import ranges
 from ntp.parallel.model import ShardedModel
-from ntp.parallel.plans.families import from_transformers
+from ntp.parallel.plans.families import from_transformers, is_pretrained
 from ntp.parallel.plans.placement import Cut
 from ntp.parallel.plans.registry import Entry
+from ntp.parallel.weights.conversions import Conversions
 from ntp.parallel.weights.files import settings_beside
 from ntp.parallel.weights.stored import UNQUANTIZE, StoredTensors
 
 # transformers stacks a layer's experts in memory, and stores each by itself, under older names.
 _EXPERT_PARTS: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
+    "up_proj": [("up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],
 }
-_MOE_NAMES = (".mlp.", ".block_sparse_moe.")
 _OF_PEFT = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 # Buffers that older versions stored, and the scales of quantized activations.
 _NO_WEIGHTS = (
@@ -42,6 +43,8 @@ class Pretrained:
         self._names: dict[int, list[str]] = {}
         for name, tensor in root.state_dict(keep_vars=True).items():
             self._names.setdefault(id(tensor), []).append(name)
+        own = set(self._spellings(name for names in self._names.values() for name in names))
+        self._conversions = Conversions(root if is_pretrained(root) else None, self._stored, own)
         self._check_unused()
         self._check_layers()
         names_a_file = os.path.isfile(os.path.expanduser(weights))
@@ -54,7 +57,7 @@ class Pretrained:
             )
 
     def has(self, entry: Entry) -> bool:
-        return bool(self._keys(entry) or self._expert_keys(entry))
+        return bool(self._keys(entry) or self._expert_keys(entry) or self._converted(entry))
 
     def missing(self, entry: Entry) -> UsageError:
         return UsageError(
@@ -64,6 +67,9 @@ class Pretrained:
         )
 
     def read(self, entry: Entry, cut: Cut) -> Tensor:
+        if (target := self._converted(entry)) and not self._expert_keys(entry):
+            whole = self._conversions.read(target, entry.tensor, entry.placement.shape)
+            return entry.placement.extract(whole, entry.placement.whole, cut)
         if keys := self._keys(entry):
             shard, *others = (self._read(key, entry, cut) for key in keys)
             if not all(torch.equal(shard, other) for other in others):
@@ -109,7 +115,7 @@ class Pretrained:
         model, stored, used = self._model, self._stored, set[str]()
         for entry in model.entries:
             experts = range(entry.placement.shape[0]) if entry.placement.segments else ()
-            used.update(self._keys(entry))
+            used.update(self._keys(entry), self._conversions.sources(self._converted(entry)))
             used.update(p.format(expert) for p in self._expert_keys(entry) for expert in experts)
         used &= stored.places.keys()
         if not used:
@@ -149,14 +155,18 @@ class Pretrained:
         return [
             prefixed
             for name in plain
-            for renamed in (name, name.replace(*_MOE_NAMES))
-            for prefixed in (renamed, renamed.removeprefix(self._prefix), self._prefix + renamed)
+            for prefixed in (name, name.removeprefix(self._prefix), self._prefix + name)
         ]
 
     def _keys(self, entry: Entry) -> list[str]:
         """Several, if the files have each name of a tied tensor."""
         spellings = dict.fromkeys(self._spellings(self._names[id(entry.tensor)]))
         return [name for name in spellings if name in self._stored.places]
+
+    def _converted(self, entry: Entry) -> str:
+        """Its name, if transformers computes it from stored tensors."""
+        spellings = self._spellings(self._names[id(entry.tensor)])
+        return next(filter(self._conversions.sources, spellings), "")
 
     def _expert_keys(self, entry: Entry) -> list[str]:
         """Patterns for the stored tensors that make up one expert of a stacked parameter."""

@@ -43,7 +43,8 @@ class StoredTensors:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a dict)
                         view = file.get_slice(key)
-                        self._add(_Place(path, key, tuple(view.get_shape()), view.get_dtype()))
+                        place = _Place(path, key, tuple(view.get_shape()), view.get_dtype())
+                        self.add(private.plain_name(key), place)
             except (OSError, SafetensorError) as error:
                 raise UsageError(f"Cannot read {path}: {error}. Fetch or save it again.") from None
 
@@ -76,8 +77,8 @@ class StoredTensors:
             )
         return values
 
-    def _add(self, place: _Place) -> None:
-        known = self.places.setdefault(private.plain_name(place.key), place)
+    def add(self, name: str, place: _Place) -> None:
+        known = self.places.setdefault(name, place)
         if known is not place:
             raise UsageError(
                 f"{known.path} and {place.path} both have {place.key}. Name one file, or an index."
