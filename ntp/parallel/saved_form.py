@@ -11,7 +11,7 @@ from typing import Any
 from ntp.config import hub
 from ntp.parallel.layers.experts import is_stock
 from ntp.parallel.model import ShardedModel
-from ntp.parallel.plans.families import text_config
+from ntp.parallel.plans.families import TESTED, from_transformers, text_config
 
 
 def export_plan(model: ShardedModel) -> dict[str, Any]:
@@ -34,7 +34,9 @@ def export_plan(model: ShardedModel) -> dict[str, Any]:
         config: Any = copy.deepcopy(root.config)
         config.architectures, config.dtype = [type(root).__name__], model.entries[0].tensor.dtype
         plan["files"]["config.json"] = config.to_json_string()
-        plan["stacked_experts"] = any(map(is_stock, root.modules()))
+        # Whether transformers may store its tensors in another form, as it does a model's experts.
+        renames = from_transformers(type(root)) and config.model_type not in TESTED
+        plan["stacked_experts"] = renames or any(map(is_stock, root.modules()))
         if getattr(root, "generation_config", None) is not None:
             plan["files"]["generation_config.json"] = root.generation_config.to_json_string()
     if (origin := model.origin or _base_folder(model)) and not _was_resized(model):

@@ -19,7 +19,7 @@ from ntp.config.settings import Config, LayoutConfig
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
 from ntp.parallel.model import ShardedModel
-from ntp.parallel.plans.families import FAMILIES
+from ntp.parallel.plans.families import TESTED
 from ntp.recipe.models import BuiltIn
 from ntp.recipe.settings import TrainConfig
 from ntp.recipe.sources import Sources
@@ -62,7 +62,7 @@ def plan(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TESTED)
 @pytest.mark.parametrize("sparse", [False, True], ids=["as saved, in stages", "keys left out"])
 def test_spaces_and_memory_are_the_runtimes(family, sparse):
     sizes = {"vocab_size": 9} if sparse else {"vocab_size": 4099, "num_hidden_layers": 2}

@@ -37,7 +37,9 @@ class FullNorm:
             by_head = wide.unflatten(-1, (len(self._counted), -1)).square().sum(dim=-1)
             # A worker whose own part needs no gradient must still meet its peers.
             anchor = x.new_empty(0, requires_grad=has_gradient())
-            total = _Summed.apply(context, (by_head * self._counted).sum(-1, keepdim=True), anchor)
+            total = _SummedBothWays.apply(
+                context, (by_head * self._counted).sum(-1, keepdim=True), anchor
+            )
             normalized = wide * torch.rsqrt(total / self._size + self._eps)
             result: Tensor = (self._module.weight * normalized).to(x.dtype)
             return result
@@ -49,7 +51,7 @@ class FullNorm:
         self._counted = torch.tensor(counted).to(device)
 
 
-class _Summed(torch.autograd.Function):
+class _SummedBothWays(torch.autograd.Function):
     """Each worker uses the sum for its own heads, so the gradient is summed too."""
 
     @staticmethod
