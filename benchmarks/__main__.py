@@ -38,6 +38,7 @@ from benchmarks.suites import (
     stage_step,
     stall,
     state_copies,
+    streams,
 )
 
 BENCHMARKS = {
@@ -49,6 +50,8 @@ BENCHMARKS = {
     "saving": saving.measure,
     "loading": loading.measure,
     "data": data.measure,
+    "stream-wait": streams.waiting,
+    "stream-resume": streams.resuming,
     "fits": fits.measure,
     "memory": memory.measure,
     "goodput": goodput.measure,
