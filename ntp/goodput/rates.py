@@ -16,12 +16,13 @@ _BINS = 200  # for each factor of e in a step's time
 
 @dataclass
 class _LaunchWork:
-    """The work of one launch, and a histogram of its healthy steps' times, for their median."""
+    """The work of one launch, and a histogram of its healthy steps' times a sample."""
 
     shape: tuple[int, int, int, int] = (0, 1, 0, 0)  # replicas, stages, degree and all workers
     wall_s: float = 0.0
     steps: int = 0
     tokens: int = 0
+    samples: float = 0
     bins: dict[int, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0, 0.0]))
 
     @property
@@ -32,7 +33,7 @@ class _LaunchWork:
         below = 0.0
         for _, (count, seconds) in sorted(self.bins.items()):
             if (below := below + count) >= self.steps / 2:
-                return self.tokens / self.steps / (seconds / count)
+                return self.tokens / self.samples / (seconds / count)
         return None
 
 
@@ -54,12 +55,14 @@ class Rates:
         """Call this after the ledger and the worker states have been given the event."""
         kind, workers = event["event"], self._workers
         if kind == "step":
-            seconds, launch = self._ledger.last_step_s, self._launch
+            samples = max(1.0, finite(event.get("samples")) or 1.0)  # which may follow a schedule
+            seconds, launch = self._ledger.last_step_s / samples, self._launch
             if workers.healthy and not self._fresh and seconds > 1e-9:
                 entry = launch.bins[round(math.log(seconds) * _BINS)]
                 entry[0] += 1
                 entry[1] += seconds
                 launch.steps += 1
+                launch.samples += samples
                 launch.tokens += event["tokens"]
             self._fresh = False
             self._samples += event.get("samples", 0)

@@ -116,6 +116,14 @@ def test_a_job_that_never_trained():
     assert (found["goodput"], found["effective_goodput"], found["mfu"]) == (0, None, None)
 
 
+def test_a_growing_batch_leaves_the_healthy_rate_as_it_is():
+    log = Log().start(startup=0).steps(20, tokens=100)
+    for step in range(20, 25):
+        log.write("step", 8, step=step, tokens=800, samples=8, degrees=log.degrees, productive_s=8)
+    found = log.end(0).report()
+    assert (found["effective_goodput"], found["healthy_tokens_per_s"]) == approx((1, 100))
+
+
 @pytest.mark.parametrize("slowed", ["degraded", "straggler"])
 def test_a_slowed_job_is_productive_and_short_of_tokens(slowed):
     log = Log().start(startup=0).steps(10, tokens=100)
