@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from ntp import UsageError
 from ntp.decoding import is_text
 
 CHAT_FIELDS = ("messages", "conversations")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+_ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
 _STAND_IN = "\ue000"  # for a message's content; of private use, so no template has it
 _GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
@@ -28,8 +30,7 @@ def parse_chat(messages: list[Any], tools: Any, where: str) -> Chat:
     found = []
     for number, message in enumerate(messages, 1):
         if isinstance(message, dict) and "role" not in message and "value" in message:
-            role = message.get("from")
-            message = {"role": _SHAREGPT_ROLES.get(str(role), role), "content": message["value"]}
+            message = {"role": message.get("from"), "content": message["value"]}
         if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
             raise UsageError(
                 f"{where}: item {number} is no message. The field must be text, or a list of "
@@ -42,7 +43,8 @@ def parse_chat(messages: list[Any], tools: Any, where: str) -> Chat:
             content = ""
         if not (isinstance(content, str) and is_text(content)):
             raise UsageError(f"{where}: the content of message {number} is not text. Mend it.")
-        found.append(message | {"content": content})
+        typed = unicodedata.normalize("NFKC", message["role"]).strip(" .:").lower()
+        found.append(message | {"role": _ROLES.get(typed, message["role"]), "content": content})
     if not any(message["role"] == "assistant" for message in found):
         roles = ", ".join(dict.fromkeys(repr(message["role"]) for message in found)) or "none"
         raise UsageError(

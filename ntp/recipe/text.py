@@ -17,6 +17,7 @@ from ntp.recipe.chats import CHAT_FIELDS, Chat, parse_chat
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MAX_LINE_CHARS = 64 << 20
 _PASSAGE_CHARS = 64 << 10
+_FROM_ARRAY = " `jq -c '.[]'` makes such lines of one array."
 
 LFS_POINTER = "version https://git-lfs."
 
@@ -124,10 +125,11 @@ def _object(line: str, field: str, where: str) -> dict[str, Any]:
         raise UsageError(f"{where}: nested too deeply. Keep only the text's field.") from None
     except ValueError as error:
         reason = f"{error.msg}, column {error.colno}" if hasattr(error, "msg") else error  # type: ignore[attr-defined]
-        remedy = "Each line must be one whole object."
+        remedy = "Each line must be one whole object." + _FROM_ARRAY * line.startswith("[")
         raise UsageError(f"{where}: not JSON ({reason}). {remedy}") from None
     if not isinstance(record, dict):
-        raise UsageError(f'{where}: not an object. Each line must be like {{"{field}": "..."}}.')
+        remedy = f'Each line must be like {{"{field}": "..."}}.'
+        raise UsageError(f"{where}: not an object. {remedy}{_FROM_ARRAY * line.startswith('[')}")
     return record
 
 

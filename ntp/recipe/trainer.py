@@ -148,8 +148,8 @@ class Recipe:
     def _optimizer(self, model: nn.Module) -> tuple[torch.optim.Optimizer, LambdaLR]:
         """Weight decay on matrices alone; a linear warm-up, then a cosine."""
         optim, steps = self.config.optim, self.config.train.steps
-        matrices = [p for p in model.parameters() if p.dim() > 1]
-        others = [p for p in model.parameters() if p.dim() <= 1]
+        trained = [p for p in model.parameters() if p.requires_grad]
+        matrices, others = [p for p in trained if p.dim() > 1], [p for p in trained if p.dim() <= 1]
         groups: list[dict[str, Any]] = [
             {"params": matrices, "weight_decay": optim.weight_decay},
             {"params": others, "weight_decay": 0.0},

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -16,7 +18,7 @@ from ntp.job import loader
 from ntp.job.streams import feed
 from ntp.job.streams.drawn import Copies
 from tests.support.iterables import Plain, Resumable
-from tests.support.launching import inject, read_warnings, shape
+from tests.support.launching import inject, read_warnings, shape, wait_until
 from tests.support.parity import Case, llama, own, tokens
 
 ROWS = tokens(93)
@@ -180,3 +182,31 @@ def test_a_fault_at_any_phase_up_to_the_end(fault, streams, policy):
 def test_other_layouts_and_faults(layout, faults):
     case = streamed(Resumable(ROWS), build=llama(layers=2))
     check(case, *layout, "loader.streams=4", AHEAD, inject(*faults), faults=len(faults))
+
+
+@pytest.mark.soak
+def test_parquet_in_real_processes_with_a_buffer_that_its_state_lacks():
+    rows = [{key: ids.tolist() for key, ids in row.items()} for row in ROWS]
+    for shard in range(3):
+        pq.write_table(pa.Table.from_pylist(rows[shard::3]), f"{shard}.parquet")
+    stream = datasets.IterableDataset.from_parquet([f"{shard}.parquet" for shard in range(3)])
+    stream = stream.shuffle(seed=1, buffer_size=10).with_format("torch")
+    turns = itertools.zip_longest(*(stream.shard(2, index) for index in range(2)))
+    order = [row for turn in turns for row in turn if row is not None]
+    case = streamed(stream, processes=True, regrown_by=(6,))
+    check(case, *shape(2, 2), "loader.streams=2", inject((2, 4)), faults=1, rows=order)
+    assert len(order) == 93 and "is replayed from its start" in read_warnings("run")[0]
+
+
+@pytest.mark.soak
+def test_a_preemption_saves_the_position():
+    def preempt(job, step):
+        if step.index == 2 and job.worker == 0 and not Path("told").exists():
+            Path("told").touch()
+            os.kill(os.getppid(), signal.SIGTERM)
+            wait_until(lambda: job._runtime.client.record.notes.preempted, "the notice")
+
+    case = streamed(Resumable(ROWS), processes=True, after_step=preempt)
+    assert case.run(*shape(2, 1), "loader.streams=2").code == 75
+    run, _ = check(case, *shape(1, 2), faults=0)
+    assert 3 <= run.events("resume")[0]["step"] < 8

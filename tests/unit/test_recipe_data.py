@@ -20,6 +20,7 @@ from ntp.recipe import corpus, data_files
 from ntp.recipe.budget import Budget
 from ntp.recipe.samples import Corpus, Mixture, collate
 from ntp.recipe.settings import DataConfig, LoopConfig
+from ntp.recipe.text import passages
 from ntp.recipe.trainer import Recipe
 from tests.support.chats import CHATML, chat, chat_tokenizer, sums
 from tests.support.launching import ROOT, command, inject, shape
@@ -144,7 +145,7 @@ def test_chats_read_alike_in_every_form():
     pq.write_table(pa.table({"messages": structs}), "structs.parquet")
     pq.write_table(pa.table({"messages": [*map(json.dumps, chats)]}), "strings.parquet")
     shared = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
-    parts = [{"role": "user", "content": [{"type": "text", "text": "c"}]}, call]
+    parts = [{"role": "user", "content": [{"text": "c"}]}, call | {"role": "Assistant "}]
     write_lines("other.jsonl", [{"conversations": shared}, {"conversations": parts}])
     for name in ("a.jsonl", "structs.parquet", "strings.parquet", "other.jsonl"):
         answers = [labelled(sample, tokenizer) for sample in load(name, tokenizer).training]
@@ -281,3 +282,31 @@ def test_the_example_of_chat_fine_tuning_through_a_kill():
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(load_file("tuned/model.safetensors"), model.state_dict())
+
+
+@pytest.mark.soak
+def test_packed_chats_and_text_on_stages_through_a_kill():
+    chat_tokenizer().save_pretrained("tokenizer")
+    write_lines("chats.jsonl", [{"messages": one} for one in sums(30)])
+    write_lines("text.jsonl", [{"text": "x" * n} for n in range(1, 30)])
+    run = command(
+        *("-m", "ntp", "train", "run.dir=run", *shape(1, 2, 2), inject((1, 1))),
+        *("data.path=[chats.jsonl,text.jsonl]", "data.tokenizer=tokenizer", "train.tokens=1e3"),
+        *("data.position_ids=true", "train.global_batch=6", "train.micro_batch=2"),
+        *("train.verify=true", "model.dtype=float64", "layout.sequence_parallel=true"),
+    ).succeeded(1)
+    assert len(run.events("step")) == 3 and "differ from one plain process's" in run.output
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_no_damaged_byte_of_a_table_gives_a_traceback(name):
+    WRITERS[name](name)
+    whole, refused = Path(name).read_bytes(), 0
+    for place in range(len(whole)):
+        Path(name).write_bytes(whole[:place] + bytes([whole[place] ^ 0x41]) + whole[place + 1 :])
+        try:
+            list(passages(Path(name), "text", lambda _: None))
+        except ntp.UsageError:
+            refused += 1
+    assert refused > 100
