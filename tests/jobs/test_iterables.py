@@ -54,11 +54,12 @@ def streamed(dataset, **options):
 
 
 def test_the_reader_dies_and_returns_and_the_end_is_saved():
-    case = streamed(Resumable(ROWS), regrown_by=(7,))
+    case = streamed(Resumable(ROWS, note_read), regrown_by=(7,))
     run, sizes = check(case, *shape(2, 2), AHEAD, inject((0, 5)), faults=1)
     assert sizes == [13] * 7 + [2] and run.degrees == [(2, 2), (1, 2), (2, 2)]
     assert [event["step"] for event in run.events("checkpoint")] == [8]
     assert run.output.count("the dataset has ended, after 93 samples") == 1
+    assert reads()[30] == 1 < reads()[64]  # it went on from a state
 
 
 def test_each_sample_is_read_once_through_a_fault_with_stages():
@@ -69,10 +70,11 @@ def test_each_sample_is_read_once_through_a_fault_with_stages():
 
 
 def test_a_restore_from_a_snapshot_goes_back_in_the_stream():
-    case = streamed(Resumable(ROWS))
+    case = streamed(Resumable(ROWS, note_read))
     settings = "snapshot.every=4", "recovery.rejoin_after_s=null", inject((0, 6))
     run, _ = check(case, *shape(1, 2), *settings, faults=1)
     assert [event["step"] for event in run.events("layout") if event["restored"]] == [4]
+    assert reads()[30] == 1 < reads()[64]  # it went on from a state
 
 
 def hub_like():
@@ -121,10 +123,10 @@ def test_a_stream_that_raises_ends_the_job_when_that_sample_is_due():
 def test_a_stream_that_differs_when_read_again_is_refused():
     class Unseeded:
         def __iter__(self):
-            return iter(random.SystemRandom().sample(ROWS, len(ROWS)))
+            return iter(ROWS[:1] + random.SystemRandom().sample(ROWS, len(ROWS)))
 
     run = streamed(Unseeded()).run(*shape(2, 1), inject((0, 2)))
-    run.refused("not the same when it is read again", "sort any list of files")
+    run.refused("not the same when it is read again", "first 26 samples")
 
 
 def ramp(step):
