@@ -133,7 +133,7 @@ def ramp(step):
     return 1 + 5 * step
 
 
-@pytest.mark.parametrize("kind", [list, Resumable])
+@pytest.mark.parametrize("kind", [list, pytest.param(Resumable, marks=pytest.mark.soak)])
 def test_the_global_batch_follows_a_schedule(kind):
     case = Case(data=kind(ROWS), steps=5, global_batch=ramp, micro_batch=6)
     _, sizes = check(case, *shape(2, 2), AHEAD, inject((3, 2)), faults=1)

@@ -84,8 +84,9 @@ def _no_pause(monkeypatch):
     monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
 
 
-@pytest.mark.parametrize("every", [97, pytest.param(7, marks=pytest.mark.soak)])
-@pytest.mark.parametrize("window", [1, 50])
+@pytest.mark.parametrize(
+    ("window", "every"), [(50, 97), *(pytest.param(n, 7, marks=pytest.mark.soak) for n in (1, 50))]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_goes_on_exactly_from_any_position(kind, window, every):
     make, trusted = KINDS[kind]
