@@ -84,8 +84,13 @@ class Template:
         """Its ids, and for each whether it is the assistant's."""
         template = self._tokenizer.get_chat_template(None, chat.tools or None)
         if _GENERATION.search(template):  # the template marks them itself
-            found = self._apply(chat, return_dict=True, return_assistant_tokens_mask=True)
+            offsets = {"return_offsets_mapping": True}
+            found = self._apply(chat, return_assistant_tokens_mask=True, tokenizer_kwargs=offsets)
             ids, labelled = found["input_ids"], np.array(found["assistant_masks"], bool)
+            starts, stops = np.array(found["offset_mapping"]).reshape(-1, 2).T
+            # transformers 5.17 marks only the first token of a turn's last character.
+            for place in np.flatnonzero(starts[1:] < stops[:-1]):
+                labelled[place + 1] |= labelled[place]
         else:
             text = self._text(chat, chat.messages)
             options = {"add_special_tokens": False, "verbose": False}
