@@ -6,7 +6,7 @@ OLDEST_TORCH := torch==2.11.0
 OLDEST_TRANSFORMERS := transformers==5.17.0
 PYTEST := -m pytest --numprocesses=2 --dist=worksteal -m "not soak"
 
-.PHONY: demo quick test lint pytest pytest-experts test-oldest simulate soak bench finetune
+.PHONY: demo quick test lint pytest pytest-experts test-oldest simulate soak families bench finetune
 .PHONY: gpu-demo gpu-test gpu-bench wheels
 
 demo: .venv/.runtime
@@ -47,6 +47,10 @@ soak: .venv/.dev
 	$(BIN)/python -m tests.soak.injected 1 2
 	$(BIN)/python -m tests.soak.outside
 	$(BIN)/python -m pytest --numprocesses=2 -m soak
+
+# Checks every model type of transformers, or those in ONLY, and writes docs/families.md.
+families: .venv/.dev
+	$(BIN)/python -m tests.soak.families $(ONLY)
 
 bench: .venv/.dev .venv/peers
 	$(BIN)/python -m benchmarks $(ONLY)
