@@ -71,6 +71,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     facts = {"model": arguments.model, "dtype": work.dtype, "power": power}
     facts |= {key: getattr(work, key) for key in ("seq_len", "micro_batch", *SAVINGS)}
     facts |= {"lora": work.model.lora, "state_copies": work.state_copies}
+    facts |= {"params_beside": work.model.beside}
     if arguments.gpus is not None:
         return _search(arguments, work, facts)
     tp, stages = arguments.tp or work.gpu.domain, arguments.stages or 1
@@ -165,11 +166,20 @@ def _search(arguments: argparse.Namespace, work: "Workload", facts: dict[str, An
 
 
 def _heading(result: dict[str, Any], where: str) -> Iterator[str]:
+    from ntp.sim.models import DTYPES
+
+    weight, _, kept = DTYPES[result["dtype"]]
     adapters = f" on adapters of rank {result['lora']}" * bool(result["lora"])
     yield (
         f"{result['model']}: {_size(result['params'], 'KMBT')} parameters in {result['dtype']} "
         f"with AdamW{adapters}, {where} {result['gpu']} GPUs of {_bytes(result['limit_bytes'])}."
     )
+    if beside := result["params_beside"]:
+        yield (
+            f"That is its language model. Every GPU also holds the other {_size(beside, 'KMBT')}, "
+            f"such as a vision tower: {_bytes(beside * kept)} more, or {_bytes(beside * weight)} "
+            "if they are frozen."
+        )
     if result["seq_len"] is None:
         yield "Computed, not measured. Memory leaves out activations: --seq-len counts them."
     else:
@@ -259,7 +269,7 @@ def _holders(holders: Sequence[dict[str, Any]], name: str, staged: bool) -> list
 
 
 def _kind(space: str) -> str:
-    names = {"KV heads": "KV heads", "shared_experts": "shared channels", "rows": "vocabulary"}
+    names = {"KV heads": "KV heads", "shared_expert": "shared channels", "rows": "vocabulary"}
     return next((kind for word, kind in names.items() if word in space), space.rpartition(" ")[2])
 
 

@@ -60,7 +60,7 @@ class HuggingFace:
         self._config = sources.load(library.AutoConfig, self._name, "model.name")
         self.forward_options: dict[str, Any] = {"use_cache": False}
         self.vocab: int = self._config.get_text_config().vocab_size
-        limit = getattr(self._config, "max_position_embeddings", None)
+        limit = getattr(self._config.get_text_config(), "max_position_embeddings", None)
         if limit is not None and config.data.seq_len > limit:
             raise UsageError(
                 f"data.seq_len={config.data.seq_len} is more than the {limit} positions of "
@@ -85,9 +85,18 @@ class HuggingFace:
         return self._tokenizer
 
     def build(self) -> Any:
-        auto = _transformers("model.name").AutoModelForCausalLM
+        """A vision-language model is built whole, so that it is saved whole. Only text trains."""
+        library, dtype = _transformers("model.name"), getattr(torch, self._settings.dtype)
+        sees = type(self._config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        sees = sees and self._config.get_text_config() is not self._config
+        auto = library.AutoModelForImageTextToText if sees else library.AutoModelForCausalLM
         with torch.device("meta"):
-            return auto.from_config(self._config, dtype=getattr(torch, self._settings.dtype))
+            model = auto.from_config(self._config, dtype=dtype)
+        if sees:
+            text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+            for parameter in set(model.parameters()) - text:
+                parameter.requires_grad_(False)
+        return model
 
     def parallelize(self, job: ntp.Job, whole: bool) -> Any:
         model = self.build().train()

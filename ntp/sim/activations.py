@@ -6,6 +6,9 @@ dropout. The peak comes in the loss or in the backward pass of the stage's last 
 most micro-batches are held. `benchmarks/suites/memory.py` holds it against real jobs.
 """
 
+import functools
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -52,22 +55,30 @@ class CountedActivations(Activations):
 
     def _layers(self, counts: Sequence[int], part: float) -> tuple[list[float], float, int]:
         """What each layer saves, the most that a backward pass adds, and the vocabulary's rows."""
-        model, layers, widest, rows = self.model, [], 0, 0
-        for index in sorted(self.geometry.stages[self.stage].spaces):
-            space, count = self.geometry.spaces[index], counts[index]
-            if space.follows is not None:
-                entry = self._block_input(1 if model.fused else 3, part)
-                layers.append(self._norms() * part + entry)
-                layers[-1] += self._attention(counts[space.follows], count)
+        model, geometry, widest, rows = self.model, self.geometry, 0, 0
+        attention: dict[str, float] = {}  # these two are by the name of the layer
+        mlps: dict[str, float] = defaultdict(float)
+        kv_spaces = {heads: space for space, (heads, _) in geometry.followers.items()}
+        for index in sorted(geometry.stages[self.stage].spaces):
+            space, count = geometry.spaces[index], counts[index]
+            layer = _layer_of(space.name)
+            if space.name.endswith(" heads") and space.follows is None:
+                saved = self._attention(count, counts[kv_spaces.get(index, index)])
+                attention[layer] = attention.get(layer, 0) + saved
             elif space.name.endswith(" channels"):
-                layers[-1] += self._mlp(count, part)
+                mlps[layer] += self._mlp(count, part)
                 widest = max(widest, count)
             elif space.name.endswith(" experts"):
-                layers[-1] += self._experts(part)
-                widest = max(widest, model.active_experts * model.expert_channels)
+                mlps[layer] += self._experts(model.count_routes(count), part)
+                widest = max(widest, model.count_routes(count) * model.expert_channels)
             elif "rows" in space.name:
                 rows = count
-        return layers, self._backward(widest, part), rows
+        # What stays replicated in the place of an attention is taken to save as a whole one does.
+        whole = self._attention(model.heads, model.kv_heads)
+        layers = [attention.get(x, whole) + mlps[x] for x in {**attention, **mlps}]
+        layers += [whole] * (model.cut(geometry.grid.stages)[0][self.stage] - len(layers))
+        entry = self._norms() * part + self._block_input(1 if model.fused else 3, part)
+        return [entry + saved for saved in layers], self._backward(widest, part), rows
 
     def _norm(self, width: int) -> int:
         """Its input in float32, and the normalized one for the weight's gradient."""
@@ -115,13 +126,13 @@ class CountedActivations(Activations):
         saved = self._block_input(1 if model.fused else 2, part) + inner * self.size * channels
         return saved + self._input(0 if self.selective else channels)
 
-    def _experts(self, part: float) -> float:
+    def _experts(self, routes: int, part: float) -> float:
         """Under grouped_mm, every worker has rows for all of a token's routes."""
         model = self.model
         route = self.size * (3 * model.hidden + 4 * model.expert_channels) + _INDICES
         router = _WIDE * 2 * model.experts
         router += (_WIDE if model.family == "glm4_moe" else self.size) * model.hidden
-        return model.active_experts * route + router * part
+        return routes * route + router * part
 
     def _backward(self, channels: int, part: float) -> float:
         """The gradients in an MLP; or, once that has freed what it saved, those in its norm."""
@@ -142,3 +153,8 @@ class CountedActivations(Activations):
         logit = self.size + _WIDE * (1 if self.size == _WIDE else 2)
         logits = logit * rows / count_chunks(self.tokens, hidden)
         return self._norm(hidden) * part + 4 * self.size * hidden + logits
+
+
+@functools.cache
+def _layer_of(space: str) -> str:
+    return re.sub(r"(\.\d+)\..*", r"\1", space)

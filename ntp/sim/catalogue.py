@@ -1,6 +1,13 @@
-"""Models by name, and from a Hugging Face config.json. transformers would import torch."""
+"""Models by name, and from a Hugging Face config.json.
 
+The commonest families are read from their sizes, which is quick and needs neither torch nor
+transformers. Any other config, and one that leaves a size out, goes to `ntp.sim.built`.
+"""
+
+import contextlib
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +25,7 @@ MODELS = {
     # The NTP paper's width, depth and heads. The channels are chosen to make up its 480B.
     "paper-480b": Model(128_256, 20_480, 100, 128, 128, 49_920),
 }
-MAX_BYTES, MAX_LAYERS, MAX_SIZE = 1 << 20, 512, 1 << 24
+MAX_BYTES, MAX_LAYERS, MAX_EXPERTS, MAX_SIZE = 1 << 20, 512, 1 << 16, 1 << 24
 
 # What each family means by a key that is left out, where that is not what Llama means.
 _DEFAULTS: dict[str, dict[str, int]] = {
@@ -60,17 +67,55 @@ def find_model(name: str) -> Model:
 
 def from_config(given: Any) -> Model:
     family = given.get("model_type") if isinstance(given, dict) else None
-    if not isinstance(family, str) or family not in _DEFAULTS:
+    if not isinstance(family, str):
+        raise UsageError(f"its model_type is {str(family)[:40]}. Give a model's config.json.")
+    if family in _DEFAULTS:
+        with contextlib.suppress(_SizeLeftOut):
+            return _from_sizes(given)
+    _check_counts(given)
+    try:
+        from ntp.sim import built
+
+        config = built.completed(given)
+    except ImportError:
         raise UsageError(
-            f"its model_type is {str(family)[:40]}, and ntp knows these: {', '.join(_DEFAULTS)}."
-        )
+            f"its defaults and its structure, as a {family[:40]}, come from transformers. Run pip "
+            'install ".[transformers]" in the checkout.'
+        ) from None
+    text = config.get_text_config()
+    if text.model_type not in _DEFAULTS:
+        return built.measure(config)
+    if text is config:
+        return _from_sizes(config.to_dict())
+    whole = built.measure(config)
+    return replace(_from_sizes(text.to_dict()), tied=whole.tied, beside=whole.beside)
+
+
+class _SizeLeftOut(UsageError):
+    """transformers has a default for it."""
+
+
+def _check_counts(config: dict[str, Any]) -> None:
+    """Before transformers makes a list or a module for each."""
+    for key, value in config.items():
+        most = MAX_LAYERS if re.search("layers?$|^depth$", key) else MAX_EXPERTS
+        if isinstance(value, dict):
+            _check_counts(value)
+        elif type(value) is int and re.search("layers?$|^depth$|experts$", key) and value > most:
+            raise UsageError(f"{key[:40]} is {value}: it must be a whole number, 1 to {most:,}.")
+
+
+def _from_sizes(given: dict[str, Any]) -> Model:
+    family = given["model_type"]
     config = {**_DEFAULTS[family], **given}
 
     def size(key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
         if (value := config.get(key)) is None and default is not None:
             return default
+        if key not in config:
+            raise _SizeLeftOut(f"{key} is missing.")
         if type(value) is not int or not least <= value <= most:
-            found = repr(value)[:40] if key in config else "missing"
+            found = repr(value)[:40]
             raise UsageError(f"{key} is {found}: it must be a whole number, {least} to {most:,}.")
         return value
 

@@ -38,23 +38,28 @@ class Model:
     shared_channels: int = 0
     dense_layers: int = 0  # before the first with experts
     lora: int = 0  # the rank of float32 adapters on the layers' projections; all else is frozen
+    beside: int = 0  # parameters outside the language model, which are not counted
 
     def spaces(self, tp: int, stages: int = 1) -> tuple[Space, ...]:
-        hidden, last = self.hidden, stages - 1
+        last, (before, after), (embedding, head) = stages - 1, self._ends, self._row_params
         homes = [stage for stage, count in enumerate(self.cut(stages)[0]) for _ in range(count)]
-        whole = [0] * last + [self._norm]  # each stage's parameters that are not sharded
-        rows = Space("vocabulary rows", self.vocab, hidden, block_size(self.vocab, tp))
-        spaces = [Space("replicated", 1, self.positions * hidden), rows]
-        if last and self.tied:
+        whole = [0] * last + [after]  # each stage's parameters that are not sharded
+        rows = Space("vocabulary rows", self.vocab, embedding, block_size(self.vocab, tp))
+        spaces = [Space("replicated", 1, before), rows]
+        if not embedding:
+            spaces.pop()
+        elif not last:
+            spaces[1] = replace(rows, item_params=embedding + head)
+        elif self.tied:
             spaces[1] = replace(rows, stages=(0, last))
-        elif not (last or self.tied):
-            spaces[1] = replace(rows, item_params=2 * hidden)
         for index, stage in enumerate(homes):
             whole[stage] += self._layer_replicated(index)
             spaces += [replace(x, stages=(stage,)) for x in self._layer(index, tp, len(spaces))]
         if not last:
             return Space("replicated", 1, spaces[0].item_params + whole[0]), *spaces[1:]
-        spaces += [replace(rows, name="rows of the head", stages=(last,))] * (not self.tied)
+        spaces += [replace(rows, name="rows of the head", item_params=head, stages=(last,))] * bool(
+            head
+        )
         for stage, params in enumerate(whole):
             span = (stage,)
             spaces.append(Space(f"replicated in {span}", 1, params, stages=span, replicated=True))
@@ -65,7 +70,7 @@ class Model:
         if stages == 1:
             return (self.layers,), (1.0,)
         rows = self.vocab * self.hidden
-        return _cut(self._layer_costs, rows * LOOKUP_COST, rows + self._norm, stages)
+        return _cut(self._layer_costs, rows * LOOKUP_COST, rows + self._ends[1], stages)
 
     def geometry(self, grid: Grid) -> Geometry:
         return Geometry(self.spaces(grid.tp, grid.stages), grid, self.cut(grid.stages)[1])
@@ -136,6 +141,20 @@ class Model:
     def mlp_width(self) -> int:
         """The outputs of an MLP's input projections, for each channel."""
         return 1 if self.family == "gpt2" else 2
+
+    def count_routes(self, held: int) -> int:
+        """For how many of a token's experts a worker that holds so many keeps rows."""
+        return self.active_experts
+
+    @property
+    def _ends(self) -> tuple[int, int]:
+        """The replicated parameters outside the layers: those of every stage, and of the last."""
+        return self.positions * self.hidden, self._norm
+
+    @property
+    def _row_params(self) -> tuple[int, int]:
+        """For a row of the vocabulary: the embedding's, and those that only the head has."""
+        return self.hidden, self.hidden * (not self.tied)
 
     @property
     def _norm(self) -> int:
