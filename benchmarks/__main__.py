@@ -14,6 +14,7 @@ from benchmarks.harness import results
 from benchmarks.harness.common import OUT
 from benchmarks.suites import (
     activations,
+    checking,
     churn,
     data,
     fits,
@@ -49,6 +50,7 @@ BENCHMARKS = {
     "regrouping": regrouping.measure,
     "saving": saving.measure,
     "loading": loading.measure,
+    "plan-check": checking.measure,
     "data": data.measure,
     "stream-wait": streams.waiting,
     "stream-resume": streams.resuming,

@@ -21,7 +21,7 @@ from ntp.parallel.layers.attention import ShardedAttention
 from ntp.parallel.layers.blocks import ShardedMLP
 from ntp.parallel.layers.experts import ShardedDenseExperts, ShardedExperts
 from ntp.parallel.layers.items import counter_for
-from ntp.parallel.layers.packing import keep_documents_apart
+from ntp.parallel.layers.packing import Packing
 from ntp.parallel.layers.projection import override
 from ntp.parallel.layers.region import Context, refuse_fp16
 from ntp.parallel.layers.vocabulary import (
@@ -149,7 +149,7 @@ class ShardedModel:
         elif not self.heads and has_standard_loss(self.root):
             count_tokens(self.root, self.context)
         if is_pretrained(self.root):
-            keep_documents_apart(self.root, self._derived.packs, self.context.warn)
+            Packing(self.root, self._derived.packs, self.context.warn)
         if self._derived.notice:
             self.context.warn(self._derived.notice)
         if self._derived.checked:

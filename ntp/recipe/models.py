@@ -1,7 +1,9 @@
 """The two kinds of model that `ntp train` takes: the built-in Llama, and a Hugging Face one."""
 
 import contextlib
+import copy
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -84,14 +86,16 @@ class HuggingFace:
             self._tokenizer = _tokenizer(self._sources, self._tokenizer_name)
         return self._tokenizer
 
-    def build(self) -> Any:
+    def build(self, attention: str | None = None) -> Any:
         """A vision-language model is built whole, so that it is saved whole. Only text trains."""
         library, dtype = _transformers("model.name"), getattr(torch, self._settings.dtype)
         sees = type(self._config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         sees = sees and self._config.get_text_config() is not self._config
         auto = library.AutoModelForImageTextToText if sees else library.AutoModelForCausalLM
+        chosen = {"text_config": attention} if sees else attention
+        options = {"attn_implementation": chosen} if attention else {}
         with torch.device("meta"):
-            model = auto.from_config(self._config, dtype=dtype)
+            model = auto.from_config(copy.deepcopy(self._config), dtype=dtype, **options)
         if sees:
             text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
             for parameter in set(model.parameters()) - text:
@@ -99,7 +103,13 @@ class HuggingFace:
         return model
 
     def parallelize(self, job: ntp.Job, whole: bool) -> Any:
-        model = self.build().train()
+        attention = self._settings.attention
+        if job.device.type == "cpu" and re.search("flash|flex", attention or ""):
+            raise UsageError(f"model.attention={attention} trains only on GPUs. Use sdpa or eager.")
+        try:
+            model = self.build(attention).train()
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"model.attention={attention} cannot be used: {error}") from None
         if self._settings.checkpointing:
             model.gradient_checkpointing_enable()
         if self._settings.pretrained:

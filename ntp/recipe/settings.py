@@ -33,6 +33,7 @@ def check_stages(layout: LayoutConfig, layers: int, model: str) -> None:
 class ModelConfig:
     name: str | None = None  # a Hugging Face folder or hub name, in place of the built-in Llama
     pretrained: bool = True
+    attention: str | None = None  # transformers' attn_implementation
     hidden: int = positive(64)
     layers: int = positive(2)
     heads: int = positive(8)
@@ -53,6 +54,8 @@ class ModelConfig:
         require(grouped, "model.kv_heads", self.kv_heads, f"a divisor of model.heads={self.heads}")
         fits = not self.autocast or self.dtype == "float32"
         require(fits, "model.dtype", self.dtype, "float32 with model.autocast=true")
+        chosen = self.name is not None or self.attention in (None, "sdpa")
+        require(chosen, "model.attention", self.attention, "sdpa or null without model.name")
         one = not (self.checkpointing and self.selective_recomputation)
         wanted = "false with model.checkpointing=true, which recomputes everything"
         require(one, "model.selective_recomputation", self.selective_recomputation, wanted)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+import ntp
 from tests.support import families
 from tests.support.launching import inject, read_warnings, shape
 from tests.support.parity import Case, llama, randomized, tokens
@@ -126,3 +127,20 @@ def test_a_hook_that_changes_gradients_gets_a_warning():
 
     (warning,) = read_warnings(Case(optimize=centred, steps=2).run(*shape(1, 2)).succeeded().dir)
     assert "sees only shards" in warning
+
+
+def test_a_learned_scale_between_the_head_and_the_loss_is_refused():
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.head = torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9)
+            self.scale = torch.nn.Parameter(torch.tensor(0.7))
+            self.loss_function = ntp.causal_lm_loss
+
+        def forward(self, ids):
+            return self.loss_function(self.head(self.embedding(ids)) * self.scale, ids)
+
+    plan, ids = [ntp.Vocabulary("embedding", head="head")], torch.arange(8).view(2, 4)
+    with pytest.raises(ntp.UsageError, match=r"learned scale.*gather_logits=True"):
+        ntp.check_plan(Scaled(), plan, ids, degrees=[2])
+    ntp.check_plan(Scaled(), plan, ids, degrees=[2], gather_logits=True)

@@ -46,16 +46,18 @@ SETTINGS = {
 HEADING = """\
 # Model families
 
-`make families` writes this page, here with transformers {version}, on a CPU. [Models](models.md) explains the check.
-Each type has its default config. Yours is checked when a job starts, and may differ.
+`make families` writes this page, here with transformers {version}, on a CPU. [Models](models.md)
+explains the check. Each type has its default config. Yours is checked when a job starts, and may
+differ.
 
 | types | all blocks split | some left replicated | refused | not tried |
 |---|---|---|---|---|
 {counts}
 
-*Replicated* names the parts of a layer that have over 5% of its weights and are not split, and the vocabulary if it is not.
-*Stages* and *sequence parallel* say whether a small copy was exact with that setting, or ntp refused it. *Packed* says whether
-`position_ids` keep documents apart. For vision-language types only the language model was run.
+*Replicated* names each part of a layer in which over 5% of the layer's weights, experts aside, are
+not split. *Stages* and *sequence parallel* say whether a small copy was exact with that setting, or
+ntp refused it. *Packed* says whether `position_ids` keep documents apart. Of vision-language types
+only the language model was run, and of most of them only the start-up check.
 """
 GROUPS = {
     "Language models that declare a `base_model_tp_plan`": "with a declared plan",

@@ -18,6 +18,7 @@ from ntp.config.loading import load
 from ntp.config.settings import Config, LayoutConfig
 from ntp.errors import UsageError
 from ntp.layout.grid import Grid
+from ntp.parallel.checked import checked_plan
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.families import TESTED
 from ntp.recipe.models import BuiltIn
@@ -28,7 +29,7 @@ from ntp.sim.search import SAVINGS
 from ntp.sim.sizing import Workload, need_bytes, planner_for
 from ntp.state.live.holdings import Holdings
 from ntp.state.live.optimizer import ShardedOptimizer
-from tests.support import families
+from tests.support import derived, families
 from tests.support.together import Lone
 
 CPU = torch.device("cpu")
@@ -76,6 +77,47 @@ def test_spaces_and_memory_are_the_runtimes(family, sparse):
     build = transformers.AutoModelForCausalLM.from_config
     real = sharded(lambda: build(config).to(getattr(torch, dtype)), 3, 1 if sparse else 2)
     assert_is_the_runtimes(from_config(saved), real, dtype)
+
+
+@pytest.mark.parametrize(
+    ("family", "stages", "lora"),
+    [
+        ("deepseek_v3", 2, 3),
+        *(pytest.param(x, s, 0, marks=pytest.mark.soak) for x in derived.TEXT for s in (1, 2)),
+    ],
+)
+def test_a_derived_familys_spaces_are_the_runtimes(family, stages, lora):
+    config = derived.config(family)
+    with torch.device("meta"):
+        module = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+        linear = [name for name, x in module.model.named_modules() if type(x) is torch.nn.Linear]
+        module = (
+            families.with_lora(module, "|".join(f"model.{x}" for x in linear)) if lora else module
+        )
+    real = ShardedModel(module, checked_plan(module), Grid(2, 3, stages), torch.device("meta"))
+    model = replace(from_config(json.loads(config.to_json_string())), lora=lora)
+    geometry = model.geometry(real.geometry.grid)
+    assert (geometry.spaces, geometry.work) == (
+        real.geometry.spaces,
+        pytest.approx(real.geometry.work),
+    )
+    assert model.params == sum(p.numel() for p in module.parameters())
+
+
+def test_a_nested_config_with_defaults_left_out(capsys):
+    text = {"hidden_size": 640, "intermediate_size": 2560, "num_hidden_layers": 2}
+    vision = {"num_hidden_layers": 1, "vision_use_head": False}
+    nested = {"model_type": "gemma3", "text_config": text, "vision_config": vision}
+    Path("config.json").write_text(json.dumps(nested))
+    Path("text.json").write_text(json.dumps(text | {"model_type": "gemma3_text"}))
+    with torch.device("meta"):
+        whole = transformers.Gemma3ForConditionalGeneration(
+            transformers.AutoConfig.from_pretrained(".")
+        )
+    both, alone = (plan(capsys, name, "--seq-len", "64") for name in (".", "text.json"))
+    assert both["columns"] == alone["columns"]
+    assert both["params"] == whole.model.language_model.num_parameters()
+    assert both["params"] + both["params_beside"] == whole.num_parameters()
 
 
 @pytest.mark.parametrize(("family", "stages"), [("llama", 3), ("phi3", 1)])
@@ -295,12 +337,17 @@ def test_bad_flags(capsys, words, complaint):
         ("{", "not valid JSON"),
         ("[]", "its model_type is None"),
         pytest.param(" " * (2 << 20), "larger than 1 MiB", id="large"),
-        (json.dumps(LLAMA | {"model_type": "bert"}), "ntp knows these: llama"),
+        (json.dumps(LLAMA | {"model_type": "llama9"}), "transformers .* does not know"),
+        (json.dumps(LLAMA | {"model_type": "t5"}), "no causal language model"),
+        (json.dumps({"model_type": "olmo2", "hidden_size": "64"}), "transformers refuses it"),
+        (
+            json.dumps({"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}}),
+            "to 512",
+        ),
         (json.dumps(LLAMA | {"num_hidden_layers": 10**9}), "1 to 512"),
         (json.dumps(LLAMA | {"hidden_size": "64"}), "hidden_size is '64'"),
         (json.dumps(LLAMA | {"mlp_bias": "false"}), "true or false"),
         (json.dumps(LLAMA | {"num_key_value_heads": 5}), "no multiple"),
-        (json.dumps({"model_type": "llama"}), "hidden_size is missing"),
     ],
 )
 def test_bad_configs(text, complaint):

@@ -1,5 +1,6 @@
 """Pins each private interface that ntp uses, so that a new release of a library fails here."""
 
+import copy
 import subprocess
 import sys
 from datetime import timedelta
@@ -211,6 +212,22 @@ def test_what_transformers_ignores_and_how_it_saves(mixtral):
     mixtral.save_pretrained("saved")
     tensors = private.as_saved(mixtral, mixtral.state_dict())
     torch.testing.assert_close(tensors, load_file("saved/model.safetensors"), rtol=0, atol=0)
+
+
+def test_how_transformers_converts_what_it_loads(mixtral):
+    rules, name = private.loading_rules(mixtral), "model.layers.0.mlp.experts.gate_up_proj"
+    stored = private.as_saved(mixtral, {name: mixtral.get_parameter(name).detach()})
+    sources = [(*rules(key), values) for key, values in sorted(stored.items())]
+    assert all(".mlp." in key and private.conversion_targets(x) == [name] for key, x, _ in sources)
+    assert torch.equal(private.convert(mixtral, sources)[name], mixtral.get_parameter(name))
+    assert rules("model.norm.weight") == ("model.norm.weight", None)
+
+
+def test_the_implementation_of_attention(mixtral):
+    config = copy.deepcopy(mixtral.config)
+    private.set_attention(config, "eager")
+    assert (private.attention_in(mixtral.config), private.attention_in(config)) == ("sdpa", "eager")
+    assert len(type(mixtral)(config)(torch.tensor([[1]]), output_attentions=True).attentions)
 
 
 def test_what_transformers_has_loaded_is_marked(mixtral):

@@ -95,8 +95,9 @@ class Anatomy:
     @property
     def is_tested(self) -> bool:
         """Of such a family, and with no block that the script has changed."""
-        kinds = (kind for form, kind in self.kinds.items() if form != VOCABULARY)
-        return self.is_tested_family and all(map(_is_as_tested, kinds))
+        kinds = [kind for form, kind in self.kinds.items() if form != VOCABULARY]
+        complete = sum(len(kind.blocks) for kind in kinds) >= 2 * len(self.layers)
+        return self.is_tested_family and complete and all(map(_is_as_tested, kinds))
 
     def specs(self, form: str, proposal: Block) -> list[Block]:
         """That proposal for each block of the kind."""
