@@ -37,6 +37,12 @@ TEXT = {
         **{"linear_key_head_dim": 4, "linear_value_head_dim": 6},
         **{"num_experts": 5, "shared_expert_intermediate_size": 9, **_EXPERTS},
     },
+    "minicpm3": {
+        "num_key_value_heads": 10,
+        "q_lora_rank": 7,
+        "kv_lora_rank": 6,
+        "qk_rope_head_dim": 4,
+    },
     "cohere": {"use_qk_norm": True, "hidden_size": 40},
 }
 _VISION = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}

@@ -82,8 +82,14 @@ def test_spaces_and_memory_are_the_runtimes(family, sparse):
 @pytest.mark.parametrize(
     ("family", "stages", "lora"),
     [
-        ("deepseek_v3", 2, 3),
-        *(pytest.param(x, s, 0, marks=pytest.mark.soak) for x in derived.TEXT for s in (1, 2)),
+        ("minicpm3", 2, 3),  # with latent attention
+        ("qwen3_next", 2, 0),
+        *(
+            pytest.param(x, s, 0, marks=pytest.mark.soak)
+            for x in derived.TEXT
+            for s in (1, 2)
+            if (x, s) != ("qwen3_next", 2)
+        ),
     ],
 )
 def test_a_derived_familys_spaces_are_the_runtimes(family, stages, lora):

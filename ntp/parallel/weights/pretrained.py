@@ -143,7 +143,10 @@ class Pretrained:
         """Tensors are matched by name, and a layer of transformers' knows its first place."""
         for layer in self._model.layers:
             parts = layer.module.modules()
-            built = {str(p.layer_idx) for p in parts if from_transformers(p) and _has_index(p)}
+            counted: set[Any] = {
+                p.layer_idx for p in parts if from_transformers(p) and _has_index(p)
+            }
+            built = {str(index // len(counted)) for index in counted}  # some count their sublayers
             if built - set(layer.name.split(".")):
                 raise UsageError(
                     f"{layer.name} was built as layer {min(built)}, and would get another layer's "
