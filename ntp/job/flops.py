@@ -5,6 +5,7 @@ import math
 from torch import nn
 
 from ntp.parallel.model import ShardedModel
+from ntp.parallel.plans.families import text_config
 
 
 def count_flops(model: ShardedModel) -> tuple[float, ...]:
@@ -14,7 +15,7 @@ def count_flops(model: ShardedModel) -> tuple[float, ...]:
     """
     looked_up = {id(x.weight) for x in model.module.modules() if isinstance(x, nn.Embedding)}
     looked_up -= {id(tensor) for head in model.heads for tensor in head.parameters()}
-    chosen = getattr(getattr(model.root, "config", None), "num_experts_per_tok", None)
+    chosen = getattr(text_config(model.root), "num_experts_per_tok", None)
     token_flops, widths = 0.0, {}
     for entry in model.parameters:
         used = float(math.prod(entry.placement.shape) * (id(entry.tensor) not in looked_up))

@@ -75,7 +75,7 @@ def checked_plan(model: Any, gather_logits: bool = False, folder: Path | None = 
         plan += anatomy.specs(form, anatomy.kinds[form].proposals[index])
     plan.left_whole = {anatomy.kinds[form].label: why for form, why in verdict.failed.items()}
     plan.checked, plan.no_layers, plan.packs = True, verdict.no_layers, verdict.packs
-    if root.get_output_embeddings() is not None and not has_standard_loss(root):
+    if anatomy.root.get_output_embeddings() is not None and not has_standard_loss(root):
         plan.notice = (
             f"{anatomy.name} computes its loss by itself, so ntp cannot count its tokens. Unless "
             "all samples have as many, pass their count: step.backward(loss, weight=...)"

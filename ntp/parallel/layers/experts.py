@@ -43,8 +43,8 @@ class ShardedExperts:
         if len(sizes) != 1 or any("." in part for part, _ in module.named_parameters()):
             raise UsageError(
                 f"{name} must keep its experts stacked, in parameters of its own whose first "
-                "dimension is the expert. LoRA on experts is not supported: give it the attention's "
-                "projections as target_modules."
+                "dimension is the expert. LoRA on experts is not supported: give it the "
+                "attention's projections as target_modules."
             )
         self.module: Any = module
         self.region = registry.region(name, module)

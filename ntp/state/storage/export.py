@@ -132,14 +132,15 @@ def _write_tensors(
 
 
 def _unstacking(folder: Path) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
-    """transformers saves each expert by itself, under the names of the model's first release."""
+    """transformers saves under the names of a model's first release, and each expert by itself."""
     try:
         transformers = importlib.import_module("transformers")
     except ImportError:
-        raise UsageError("Exporting a mixture of experts needs transformers: install it.") from None
+        raise UsageError("Exporting this model needs transformers: install it.") from None
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
-        model = transformers.AutoModel.from_config(config)
+        own = getattr(transformers, (config.architectures or [""])[0] or "", None)
+        model = own(config) if own else transformers.AutoModel.from_config(config)
     return lambda tensors: {
         name: values.clone(memory_format=torch.contiguous_format)
         for name, values in private.as_saved(model, tensors).items()
