@@ -22,9 +22,10 @@ SHORT = Workload(seq_len=32, global_batch=4, micro_batch=2, checkpoint_every=5)
 # Each with its jobs, in order, and how many kills each gets.
 OTHERS = [(RESTART, 1), (FORKED, 1), (TORCHFT, 1)]
 CASES = [
-    ("2 x 2", SHORT, [(NTP, 5), (TUNED, 5), (TUNED, 5), (NTP, 5), (RESTART, 2)]),
-    ("2 x 4", replace(SHORT, tp=4), [(NTP, 5), (TUNED, 5), *OTHERS]),
+    ("2 x 2", SHORT, [(NTP, 10), (RESTART, 2)]),
+    ("2 x 4", replace(SHORT, tp=4), [(NTP, 5), *OTHERS]),
 ]
+IN_TURN = [(NTP, 10), (TUNED, 10), (TUNED, 10), (NTP, 10)]
 TARGETS = {RESTART: 1 / 20, TUNED: 1.0}
 
 
@@ -72,3 +73,9 @@ def compare(
 def measure(folder: Path) -> Iterator[Figure | str]:
     for index, (label, load, jobs) in enumerate(CASES):
         yield from compare(label, load, jobs, folder / str(index))
+
+
+def delay(folder: Path) -> Iterator[Figure | str]:
+    """Against the closest peer, with enough kills to tell the two apart."""
+    for index, (label, load, _) in enumerate(CASES):
+        yield from compare(label, load, IN_TURN, folder / str(index))
