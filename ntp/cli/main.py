@@ -49,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             other.add_argument("worker", metavar="WORKER", type=int, help="the worker's id")
         if command is _export:
             other.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+            other.add_argument("--ema", action="store_true", help="the weights' moving average")
         other.add_argument("--json", action="store_true", help="print the result as JSON")
     purpose = "serve a job's store, so that any of its training hosts may die"
     store = add_command(commands, "store", _store, purpose)
@@ -100,7 +101,8 @@ def _store(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     from ntp.state.storage.export import export
 
-    result = export(arguments.run, arguments.out, lambda message: say(f"warning: {message}"))
+    where = arguments.run, arguments.out
+    result = export(*where, lambda message: say(f"warning: {message}"), arguments.ema)
     line = f"wrote the weights after {result['step']} steps to {result['dir']}"
     print(json.dumps(result) if arguments.json else line)
 

@@ -40,7 +40,10 @@ class Generation:
             self.seat, self.group = layout.seats[worker], layout.group_of(worker)
             self.sync = GradientSync(model, layout, groups.sync, mesh, config.sync)
             on_block = functools.partial(injector.reach, "refresh")
-            self.refresh = Refresh(model, layout, groups.sync[0], mesh, on_block)
+            self.new_refresh = functools.partial(
+                Refresh, model, layout, groups.sync[0], mesh, on_block
+            )
+            self.refresh = self.new_refresh()
             self.refresh.begin(holdings.stale)
         injector.reach("groups")
         mesh.form(groups.keys)

@@ -36,6 +36,7 @@ class ScriptSetup:
     ) -> None:
         """`fixed` is whether a sample is the same each time that it is read."""
         self._samples, self._fixed, self.count = samples, fixed, shape.count
+        self.clip = clip
         self.cursors = cursors  # of an iterable dataset
         self.batches: tuple[int, int, bytes] | None = None  # the latest: where, how many, and what
         values = {"count": shape.count, "global_batch": global_batch, "clip": clip}

@@ -87,7 +87,15 @@ class Runtime:
         saver = Saver(config, assignment, channel, holdings, self.injector, setup)
         restorer = Restorer(config, assignment, channel, holdings, setup)
         self.state = TrainingState(
-            config, holdings, saver, restorer, self.mesh, self.client, self.stopwatch, self.injector
+            config,
+            holdings,
+            saver,
+            restorer,
+            self.mesh,
+            self.client,
+            self.stopwatch,
+            self.injector,
+            setup.clip,
         )
         first = config.snapshot_every > 0 and channel.latest().generation < 0
         gib = config.layout.memory_gib

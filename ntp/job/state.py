@@ -1,5 +1,6 @@
 """A worker's training state, as the commit protocol acts on it. `State` describes each method."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -26,9 +27,11 @@ from ntp.job.resuming import Restorer
 from ntp.job.saving import Saver
 from ntp.job.stopwatch import CHECKPOINT, EVALUATION, LOOP, RECOVERY, SAVING, Stopwatch
 from ntp.job.vote import Vote
+from ntp.job.whole_tensors import prepare_whole_tensors
 from ntp.layout.units import Holding
 from ntp.state.live.holdings import Holdings
 from ntp.state.storage.parts import UnreadableError
+from ntp.state.transfer.averaged import averaged
 from ntp.state.transfer.chunks import Corrupt
 from ntp.state.transfer.refresh import CHANGED_LATE
 
@@ -46,11 +49,12 @@ class TrainingState(State[Generation]):
         client: ControllerClient,
         stopwatch: Stopwatch,
         injector: Injector,
+        clip: float | None,
     ) -> None:
         self.holdings, self.saver, self._restorer = holdings, saver, restorer
         self.model, self.optimizer = holdings.model, holdings.optimizer
         self._config, self._mesh, self._client = config, mesh, client
-        self._stopwatch, self._injector = stopwatch, injector
+        self._stopwatch, self._injector, self._clip = stopwatch, injector, clip
         self._record = m.Record()
         self._generation: Generation | None = None
         self._unreadable = False  # the archive to restore could not be read
@@ -125,7 +129,7 @@ class TrainingState(State[Generation]):
                 if due.audit:
                     checks.compare_copies(generation.fingerprints)
         with phase("read"):
-            is_step = sums is not None
+            is_step = bool(used)
             sums = sums or {"loss": torch.zeros((), dtype=torch.float64, device=mesh.device)}
             values, evidence, skew = checks.read([*sums.values(), *generation.refresh.late_changes])
             numbers, late_changes = values[: len(sums)], values[len(sums) :]
@@ -151,7 +155,20 @@ class TrainingState(State[Generation]):
             skew=skew,
             used="".join("1" if bit else "0" for bit in used),
         )
+        self.optimizer.updates = {}
+        if used and self.optimizer.has_whole:
+            with phase("update"):
+                where = generation, record.layout, mesh
+                prepare_whole_tensors(self.optimizer, *where, totals, self._clip)
         return Ballot(totals, evidence)
+
+    def averaged(self, wanted: bool) -> contextlib.AbstractContextManager[None]:
+        """Inside a call between steps: the weights are their moving average, if that is wanted."""
+        assert self._generation is not None
+        self._generation.refresh.finish()
+        if not wanted:
+            return contextlib.nullcontext()
+        return averaged(self.optimizer, self._generation.new_refresh)
 
     def tally(self, ballot: Ballot, pause: bool) -> m.Totals:
         assert self._generation is not None

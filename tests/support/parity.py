@@ -20,6 +20,8 @@ from ntp.control.protocol.messages import HALT, RUN, GroupsBuilt, Ready
 from ntp.layout import ranges
 from ntp.parallel.plans.families import from_transformers
 from ntp.recipe.llama import Llama, Shape
+from ntp.state.live.several import listed
+from ntp.state.live.states import AVERAGE
 from tests.support.launching import launch, read_events, wait_until
 
 # Of a tensor's largest value. Sums in another order differ by some 1e-16, which Adam magnifies.
@@ -84,6 +86,7 @@ class Case:
     processes: bool = False  # for workers, in place of threads
     by_run: bool = False  # `step.run`, in place of the loop
     tolerance: float | None = None
+    options: dict = field(default_factory=dict)  # more of `job.steps`
     usual = ()  # settings
 
     def train(self, job):
@@ -102,6 +105,7 @@ class Case:
             clip=self.clip,
             shuffle=self.shuffle,
             collate=self.collate,
+            **self.options,
         ):
             self.before_step(model, step.index)
             generation = job._runtime.member.record.generation
@@ -176,16 +180,19 @@ class Case:
                 for name, want in (("loss", loss), ("grad_norm", norm)):
                     got = torch.tensor(event[name], dtype=torch.float64)
                     assert_close(got, want.detach(), tolerance, f"{name} at step {index}")
-                optimizer.step()
-                if scheduler is not None:
-                    scheduler.step()
-            optimizer.zero_grad()
+                for one in filter(None, (*listed(optimizer), *listed(scheduler))):
+                    one.step()
+                self.after_reference_step(model)
+            model.zero_grad()
             _check_all_are_there(dumps[index], event, run)
             _compare_step(dumps[index], event, model, optimizer, tolerance)
         weights = torch.load(run.dir / "weights.pt")
         assert weights.keys() == model.state_dict().keys()
         for name, want in model.state_dict().items():
             assert_close(weights[name], want, tolerance, f"the final {name}")
+
+    def after_reference_step(self, model):
+        pass
 
     def reference_loss(self, model, samples, index, run):
         return self.loss(model, default_collate(samples), index)
@@ -226,7 +233,7 @@ def await_gate(job):
 def _dump(job, step, optimizer, generation):
     holdings = job._runtime.state.holdings
     tensors = {}
-    for state in holdings.states():
+    for state in (state for state in holdings.states() if state.key != AVERAGE):
         placement, values = state.entry.placement, holdings.tensor(state)
         cut, room = state.cut(holdings.stored), state.room(holdings.stored)
         values = values if cut == room else placement.extract(values, room, cut)  # stale weights
@@ -237,8 +244,10 @@ def _dump(job, step, optimizer, generation):
         "worker": job.worker,
         "generation": generation,
         "results": (step.loss, step.grad_norm, step.skipped, job.degrees),
-        "rates": [float(group["lr"]) for group in optimizer.param_groups],
-        "counts": {names[p]: float(s["step"]) for p, s in optimizer.state.items() if "step" in s},
+        "rates": _rates(optimizer),
+        "counts": {
+            names[p]: float(s["step"]) for p, s in _states(optimizer).items() if "step" in s
+        },
         "tensors": tensors,
     }
     partial = job.run_dir / f"partial-{job.worker}"
@@ -248,6 +257,14 @@ def _dump(job, step, optimizer, generation):
         restored = any(event["restored"] for event in read_events(job.run_dir, "layout"))
         assert restored, "a step was applied twice"
     partial.rename(target)
+
+
+def _rates(optimizer):
+    return [float(group["lr"]) for one in listed(optimizer) for group in one.param_groups]
+
+
+def _states(optimizer):
+    return {parameter: x for one in listed(optimizer) for parameter, x in one.state.items()}
 
 
 def _portable(tensor):
@@ -282,7 +299,7 @@ def _compare_step(dumps, event, model, optimizer, tolerance):
     expected = {(name, ""): value for name, value in model.state_dict(keep_vars=True).items()}
     counts = {}
     for name, parameter in model.named_parameters():
-        for key, value in optimizer.state.get(parameter, {}).items():
+        for key, value in _states(optimizer).get(parameter, {}).items():
             if isinstance(value, torch.Tensor) and value.dim():
                 expected[name, key] = value
             elif key == "step":
@@ -298,7 +315,7 @@ def _compare_step(dumps, event, model, optimizer, tolerance):
         where = f"step {event['step']}, worker {dump['worker']}"
         assert repr(dump["results"]) == repr(dumps[0]["results"]), where
         assert dump["results"][3] == tuple(event["degrees"]), where
-        assert dump["rates"] == [float(group["lr"]) for group in optimizer.param_groups], where
+        assert dump["rates"] == _rates(optimizer), where
         assert dump["counts"] == counts, where
         assert {key for key in expected if key[1]} <= dump["tensors"].keys(), where
         for key, (placement, cut, values) in dump["tensors"].items():

@@ -54,6 +54,18 @@ class NormalizesByName(Plain):
         )
 
 
+class NormalizesAllTogether(Plain):
+    def direction(self, parameter, group):
+        others = (x.grad.norm() for x in group["params"] if x.grad is not None)
+        return parameter.grad / sum(others)
+
+
+class CountsTensors(Plain):
+    def direction(self, parameter, group):
+        self.steps += 1
+        return parameter.grad / parameter.grad.norm() / self.steps
+
+
 class KeepsBlocks(Plain):
     """As 8-bit optimizers do, for tensors that are large enough."""
 
@@ -97,29 +109,51 @@ def in_two_groups(parameters):
     return NormalizesSomeGroups([{"params": [first]}, {"params": rest, "normalize": True}])
 
 
+def whole(model, optimizer):
+    found = ShardedOptimizer(model, optimizer, None, {})
+    return {entry.name for entry in model.parameters if found.needs_whole(entry.tensor)}
+
+
+@pytest.mark.parametrize(
+    ("make", "always", "never"),
+    [
+        (FactorsLargeMatrices, "o_proj.weight", "down_proj.weight"),
+        (NormalizesAfterAWarmUp, "o_proj.weight", None),
+        (in_two_groups, "o_proj.weight", "embed_tokens.weight"),
+        (lambda p: NormalizesSomeGroups(p, lr=0, normalize=True), "o_proj.weight", None),
+        (KeepsBlocks, "o_proj.weight", "o_proj.bias"),
+    ],
+    ids=["large", "late", "a later group", "a rate of 0", "blocks"],
+)
+def test_which_tensors_are_stepped_whole(make, always, never):
+    model = sharded()
+    names = whole(model, make(model.module.parameters()))
+    assert any(name.endswith(always) for name in names)
+    assert not any(name.endswith(never or "?") for name in names)
+
+
+def test_one_that_goes_by_names_is_tried_with_each():
+    model = sharded()
+    groups = [{"params": [pair]} for pair in model.module.named_parameters()]
+    assert {name.split(".")[-2] for name in whole(model, NormalizesByName(groups))} == {"o_proj"}
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (FactorsLargeMatrices, r"not element-wise.*\[128, 128\]"),
-        (NormalizesAfterAWarmUp, "not element-wise"),
-        (in_two_groups, "not element-wise"),
-        (lambda p: NormalizesSomeGroups(p, lr=0, normalize=True), "not element-wise"),
-        (KeepsBlocks, "not element-wise"),
+        (NormalizesAllTogether, "depends on others"),
+        (CountsTensors, "depends on others"),
         (HidesItsMomentum, "cannot move"),
         (Wraps, "Pass the inner one, optimizer.optimizer"),
+        (lambda p: [Plain(shared := list(p)), Plain(shared[:1])], "is in two of the optimizers"),
+        (lambda p: [], "not an empty list"),
     ],
-    ids=["large", "late", "a later group", "a rate of 0", "blocks", "hidden state", "a wrapper"],
+    ids=["a global norm", "a shared count", "hidden state", "a wrapper", "twice", "none"],
 )
 def test_refused(make, words):
     model = sharded()
     with pytest.raises(ntp.UsageError, match=words):
         ShardedOptimizer(model, make(model.module.parameters()), None, {})
-
-
-def test_one_that_goes_by_names_is_tried_with_each():
-    model = sharded()
-    with pytest.raises(ntp.UsageError, match="not element-wise"):
-        ShardedOptimizer(model, NormalizesByName(model.module.named_parameters()), None, {})
 
 
 def test_one_that_swaps_the_weights_needs_them_in_fp32():
@@ -144,13 +178,14 @@ def test_the_trial_leaves_the_users_optimizer_alone(kind):
 
 
 def test_a_count_of_its_own_goes_to_a_joiner():
-    old, new = (
-        ShardedOptimizer(model, Plain(model.module.parameters()), None, {})
-        for model in (sharded(), sharded())
-    )
-    old.optimizer.steps = 7
+    models = sharded(), sharded()
+    given = [
+        [Plain([x]) for x in model.module.model.layers[0].mlp.parameters()] for model in models
+    ]
+    old, new = (ShardedOptimizer(*pair, None, {}) for pair in zip(models, given, strict=True))
+    given[0][0].steps, given[0][1].steps = 7, 8
     new.adopt(old.describe(), new.model.share)
-    assert new.optimizer.steps == 7
+    assert [optimizer.steps for optimizer in given[1][:3]] == [7, 8, 0]
 
 
 def test_state_that_was_made_before_the_shards_is_refused():

@@ -71,10 +71,12 @@ class Holdings:
     def states(self) -> Iterator[StateTensor]:
         for entry in self.model.entries:
             yield StateTensor(entry, stale=entry in self.stale)
-            yield from [StateTensor(entry, key) for key, _ in self.optimizer.states(entry)]
+            yield from [StateTensor(*placed) for placed in self.optimizer.states.keys(entry)]
 
     def tensor(self, state: StateTensor) -> Tensor:
-        return self.optimizer.state(state.entry, state.key) if state.key else state.entry.tensor
+        return (
+            self.optimizer.states.get(state.entry, state.key) if state.key else state.entry.tensor
+        )
 
     def reads(self, state: StateTensor, into: Tensor, cut: Cut) -> list[tuple[Tensor, Tensor]]:
         """The copies, to and from, that fetch whichever units of `cut` are held."""
@@ -106,7 +108,7 @@ class Holdings:
             else:
                 self._stash.pop(state, None)
             if state.key:
-                self.optimizer.set_state(state.entry, state.key, resized)
+                self.optimizer.states.set(state.entry, state.key, resized)
             else:
                 store(state.entry.tensor, resized, self.model.device)
         self.stored, self._stashed = wanted, spare
@@ -186,7 +188,7 @@ class Holdings:
     def _state_bytes(self, entry: Entry) -> int:
         """For one element, with its fp32 master."""
         tensor, wide = entry.tensor, gradient_dtype(entry.tensor)
-        copies = (wide != tensor.dtype) + self.optimizer.states_per_element
+        copies = (wide != tensor.dtype) + self.optimizer.state_elements
         return tensor.requires_grad * copies * wide.itemsize
 
     def _extract(self, state: StateTensor, cut: Cut) -> Tensor:

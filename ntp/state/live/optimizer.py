@@ -1,10 +1,11 @@
 """The user's optimizer, scheduler and other objects: stepped, and described to a joiner."""
 
 import contextlib
+import copy
 import math
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -19,14 +20,15 @@ from ntp.errors import UsageError
 from ntp.layout.units import Share
 from ntp.parallel.gradients.gradient import Gradient
 from ntp.parallel.gradients.rounds import gradient_dtype
-from ntp.parallel.layers.region import refuse_fp16
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.registry import Entry
 from ntp.state import codec
+from ntp.state.live.alone import step_alone, without
+from ntp.state.live.arguments import check_arguments
 from ntp.state.live.configured import SCHEDULE, configured, sampled_schedule, scripts_groups
-from ntp.state.live.elementwise import examine, has_modes
-
-MASTER = "<master>"  # beside the optimizer's own keys: the fp32 copy of a bf16 parameter
+from ntp.state.live.elementwise import Traits, examine
+from ntp.state.live.several import Optimizers, Schedulers, listed
+from ntp.state.live.states import States, Update
 
 
 class ShardedOptimizer:
@@ -39,18 +41,22 @@ class ShardedOptimizer:
         scheduler: Any,
         objects: Mapping[str, Any],
         own: Mapping[str, Any] | None = None,
+        decay: float | None = None,
     ) -> None:
-        """`own` are ntp's own objects, which travel with the user's."""
-        _check(model, optimizer, scheduler, objects)
+        """`own` are ntp's own objects, which travel with the user's. `decay` is the average's."""
+        check_arguments(model, listed(optimizer), scheduler, objects)
         self.model = model
-        self.optimizer: Optimizer = optimizer
+        self._optimizers, self.decay = Optimizers(listed(optimizer)), decay
+        self.states = States(model, self._optimizers)
+        self.updates: dict[Entry, Update] = {}  # of whole tensors, from `prepare` until `apply`
+        if isinstance(scheduler, list | tuple):
+            scheduler = Schedulers(scheduler) if scheduler else None
         self._scheduler = scheduler
         self.names = sorted(objects)  # of the user's objects
         compared = {**objects, **_extra_states(model)}
         self._objects = {**compared, **(own or {})}
         # A module's extra state is saved from one stage, and another might have changed it.
         self.alike = sorted(compared) if model.spans.stages > 1 else self.names
-        self._masters: dict[Tensor, Tensor] = {}
         self._stepping = False
         self._stepped: list[Tensor] = []  # parameters whose masters the latest step changed
         self._changes: dict[Tensor, int] = {}  # each of those weights', when it was published
@@ -58,73 +64,103 @@ class ShardedOptimizer:
         self._epoch = self._scheduler_epoch()
         if model.device.type == "cpu":
             # On a CPU the fused kernels round by a tensor's length, and copies would drift apart.
-            for options in (optimizer.defaults, *optimizer.param_groups):
+            for options in (*(x.defaults for x in self._optimizers.all), *self._optimizers.groups):
                 if options.get("fused"):
                     options["fused"] = False
-        traits = examine(optimizer, {e.tensor: e.placement.shape for e in model.parameters})
-        self.states_per_element, self._attributes = traits.states_per_element, traits.attributes
+        shapes = {entry.tensor: entry.placement.shape for entry in model.parameters}
+        self._traits = [examine(one, shapes) for one in self._optimizers.all]
+        self.has_whole = any(traits.whole for traits in self._traits)
         self._configured: dict[str, str] = {}  # as in the script whose settings are in force
         self._script = self.describe()
         scripted = self._configuration(self._decode(self._script)) | sampled_schedule(scheduler)
         self._configured = self._scripted = scripted
         self.settings_digest = zlib.crc32(repr(scripted).encode())  # alike in all workers
         self._unedited: dict[Tensor, tuple[Tensor, int]] | None = None  # in the first update
-        optimizer.register_step_pre_hook(self._refuse_stray_step)
-        optimizer.register_step_pre_hook(self._warn_of_edits)
+        for one in self._optimizers.all:
+            one.register_step_pre_hook(self._refuse_stray_step)
+        self._optimizers.all[0].register_step_pre_hook(self._warn_of_edits)
 
-    def states(self, entry: Entry) -> Iterator[tuple[str, Tensor]]:
-        """The tensors that have an element for each of the parameter's."""
-        if entry.tensor in self._masters:
-            yield MASTER, self._masters[entry.tensor]
-        state = self.optimizer.state.get(entry.tensor, {})
-        yield from ((key, state[key]) for key in sorted(state) if _elementwise(state[key]))
+    @property
+    def state_elements(self) -> int:
+        """How many it will keep for each of a parameter's, beside a master."""
+        return max(x.states_per_element for x in self._traits) + (self.decay is not None)
 
-    def state(self, entry: Entry, key: str) -> Tensor:
-        parameter = entry.tensor
-        return self._masters[parameter] if key == MASTER else self.optimizer.state[parameter][key]
+    def needs_whole(self, parameter: Tensor) -> bool:
+        """One that was added after the trial does, if any of its optimizer's do."""
+        traits = self._traits_of(parameter)
+        untried = bool(traits.whole) and parameter not in traits.tried and parameter.dim() > 0
+        return parameter in traits.whole or (untried and self._optimizers.has(parameter))
 
-    def set_state(self, entry: Entry, key: str, tensor: Tensor) -> None:
-        if key == MASTER:
-            self._masters[entry.tensor] = tensor
-        else:
-            self.optimizer.state[entry.tensor][key] = tensor
+    def wide_weights(self, parameter: Tensor) -> Tensor:
+        """What the optimizer steps. It is a new tensor if the master is missing or out of date."""
+        weights, master = parameter.detach(), self.states.masters.get(parameter)
+        if master is None:
+            return weights.to(gradient_dtype(parameter))
+        if self._changes.get(parameter) == private.count_changes(parameter):
+            return master
+        return master.where(master.to(weights.dtype) == weights, weights)  # set by hand?
+
+    def step_whole(
+        self, entry: Entry, weights: Tensor, gradient: Tensor, sharded: dict[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Steps those copies of a whole parameter and its state."""
+        parameter, optimizer = entry.tensor, self._optimizers.of(entry.tensor)
+        self._refuse_early_hooks(optimizer)
+        rest = {k: x for k, x in self._optimizers.state(parameter).items() if k not in sharded}
+        attributes, state = self._traits_of(parameter).attributes, copy.deepcopy(rest) | sharded
+        return step_alone(optimizer, attributes, parameter, weights, gradient, state)
 
     def apply(self, gradients: Iterable[Gradient]) -> None:
         """Step the optimizer and the scheduler. A bf16 parameter's master steps in its place."""
         if self._scheduler_epoch() != self._epoch:
             self._refuse_stray_step()
         narrow: dict[Tensor, Tensor] = {}
-        self._left = {}
+        self._left, (updates, self.updates) = {}, (self.updates, {})
         for gradient in gradients:
-            parameter = gradient.entry.tensor
-            dtype = gradient_dtype(parameter)
-            if gradient.total.shape != parameter.shape:  # other groups keep its state
+            entry, parameter = gradient.entry, gradient.entry.tensor
+            if left := gradient.total.shape != parameter.shape:  # other groups keep its state
                 self._left[parameter] = parameter.data
                 parameter.data = torch.empty_like(gradient.total, dtype=parameter.dtype)
-            if dtype != parameter.dtype:
-                if parameter not in self._masters:
-                    self._masters[parameter] = parameter.detach().to(dtype)
-                elif self._changes.get(parameter) != private.count_changes(parameter):
-                    master, weights = self._masters[parameter], parameter.detach()  # set by hand?
-                    master.copy_(master.where(master.to(weights.dtype) == weights, weights))
+            if gradient_dtype(parameter) != parameter.dtype:
+                self.states.masters[parameter] = self.wide_weights(parameter)
                 narrow[parameter] = parameter.data
-                parameter.data = self._masters[parameter]
-            parameter.grad = gradient.total
+                parameter.data = self.states.masters[parameter]
+            if self.decay is not None and parameter not in self.states.averages:
+                self.states.averages[parameter] = parameter.detach().clone()
+            if self.needs_whole(parameter):
+                share = self.model.geometry.nothing if left else self.model.share
+                self.states.adopt(entry, updates[entry].form, share, updates[entry].tensors)
+                parameter.data.copy_(gradient.total)  # which has the new weights by now
+            else:
+                parameter.grad = gradient.total
         if self._unedited is None:
             grads = (
                 (e.tensor, e.tensor.grad) for e in self.model.parameters if e.placement.segments
             )
             self._unedited = {p: (g, private.count_changes(g)) for p, g in grads if g is not None}
         self._stepping = True
-        self.optimizer.step()
+        whole = {e.tensor for e in self.model.parameters if self.needs_whole(e.tensor)}
+        for optimizer in self._optimizers.all:
+            with without(optimizer, whole):
+                optimizer.step()
         self._stepping = False
         self.clear_gradients()
         self._stepped = [parameter for parameter in narrow if parameter not in self._left]
         for parameter, weights in (narrow | self._left).items():
             parameter.data = weights
+        self._update_averages()
         if self._scheduler is not None:
             self._scheduler.step()
         self._epoch = self._scheduler_epoch()
+
+    def _update_averages(self) -> None:
+        """Also those of parameters that this step did not use."""
+        averages, masters = self.states.averages, self.states.masters
+        if self.decay is None:
+            return averages.clear()  # a checkpoint's, which would go out of date
+        for parameter, average in averages.items():
+            if average.numel():
+                average.lerp_(masters.get(parameter, parameter.data), 1 - self.decay)
 
     def publish(self) -> None:
         """Bring the weights up to the masters that `apply` changed.
@@ -136,7 +172,7 @@ class ShardedOptimizer:
         if firsts := [weights.view(-1)[:1] for weights in left.values()]:
             private.foreach_mul_(firsts, math.nan)
         if self._stepped:
-            masters = [self._masters[parameter] for parameter in self._stepped]
+            masters = [self.states.masters[parameter] for parameter in self._stepped]
             private.foreach_copy_([parameter.data for parameter in self._stepped], masters)
             self._changes |= {weights: private.count_changes(weights) for weights in self._stepped}
 
@@ -158,40 +194,29 @@ class ShardedOptimizer:
 
     def kinds(self) -> dict[str, Any]:
         scheduler = None if self._scheduler is None else type(self._scheduler).__name__
-        optimizer = type(self.optimizer).__name__
-        return {"optimizer": optimizer, "scheduler": scheduler, "state": self.names}
+        return {"optimizer": self._optimizers.name, "scheduler": scheduler, "state": self.names}
 
     def rates(self) -> list[dict[str, float]]:
         """The numbers among each group's options."""
         return [
             {key: float(x) for key, x in group.items() if type(x) is float or _is_number(key, x)}
-            for group in self.optimizer.param_groups
+            for group in self._optimizers.groups
         ]
 
     def describe(self) -> bytes:
         """All but the element-wise tensors, which a transfer carries. Alike in every worker."""
         names = {entry.tensor: entry.name for entry in self.model.parameters}
         parameters = {
-            entry.name: {
-                "requires_grad": entry.tensor.requires_grad,
-                "tensors": {key: str(value.dtype)[6:] for key, value in self.states(entry)},
-                "scalars": {
-                    key: value
-                    for key, value in self.optimizer.state.get(entry.tensor, {}).items()
-                    if not _elementwise(value)
-                },
-            }
+            entry.name: {"requires_grad": entry.tensor.requires_grad, **self.states.form(entry)}
             for entry in self.model.parameters
         }
+        attributes = [traits.attributes for traits in self._traits]
         description = {
             "parameters": parameters,
-            "optimizer": [
-                {**group, "params": [names[parameter] for parameter in group["params"]]}
-                for group in self.optimizer.param_groups
-            ],
+            "optimizer": self._optimizers.describe_groups(names),
             "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
             "objects": self.save_objects(),
-            "attributes": {k: x for k, x in vars(self.optimizer).items() if k in self._attributes},
+            "attributes": self._optimizers.describe_attributes(attributes),
             "configured": self._configured,
         }
         return codec.encode(description, "job.steps")
@@ -241,19 +266,12 @@ class ShardedOptimizer:
         return values
 
     def _adopt(self, values: dict[str, Any], share: Share) -> None:
-        had = {id(entry): dict(self.states(entry)) for entry in self.model.parameters}
-        self.optimizer.state.clear()
-        self._masters, self._stepped, self._changes = {}, [], {}
+        had, self._stepped, self._changes = self.states.take_all(), [], {}
+        self._adopt_settings(values)
         for entry in self.model.parameters:
             known = values["parameters"][entry.name]
             entry.tensor.requires_grad_(known["requires_grad"])
-            if known["scalars"]:
-                self.optimizer.state[entry.tensor].update(known["scalars"])
-            own, shape = had.pop(id(entry)), entry.placement.shape_of(entry.placement.cut(share))
-            for key, name in known["tensors"].items():
-                tensor = entry.tensor.new_empty(shape, dtype=vars(torch)[name])
-                self.set_state(entry, key, tensor.copy_(own[key]) if key in own else tensor)
-        self._adopt_settings(values)
+            self.states.adopt(entry, known, share, had.pop(entry))
 
     def adopt_settings(self, description: bytes) -> None:
         """Only the optimizer's groups, the scheduler and the user's objects."""
@@ -261,18 +279,25 @@ class ShardedOptimizer:
 
     def _adopt_settings(self, values: dict[str, Any]) -> None:
         tensors = {entry.name: entry.tensor for entry in self.model.parameters}
-        groups = self.optimizer.param_groups
-        del groups[len(values["optimizer"]) :]
-        groups += [{} for _ in values["optimizer"][len(groups) :]]
-        for group, known in zip(groups, values["optimizer"], strict=True):
-            group.update(known, params=[tensors[name] for name in known["params"]])
+        self._optimizers.adopt_groups(values["optimizer"], tensors)
         if self._scheduler is not None:
             with warnings.catch_warnings(action="ignore"):
                 self._scheduler.load_state_dict(values["scheduler"])
         self._epoch = self._scheduler_epoch()
         self._configured = values["configured"]
-        vars(self.optimizer).update(values.get("attributes", {}))
+        self._optimizers.adopt_attributes(values.get("attributes", {}))
         self.load_objects(values["objects"])
+
+    def _traits_of(self, parameter: Tensor) -> Traits:
+        return self._traits[self._optimizers.all.index(self._optimizers.of(parameter))]
+
+    def _refuse_early_hooks(self, optimizer: Optimizer) -> None:
+        tables = [table for key, table in vars(optimizer).items() if key.endswith("step_pre_hooks")]
+        if any(getattr(x, "__self__", None) is not self for one in tables for x in one.values()):
+            raise UsageError(
+                f"{type(optimizer).__name__} has a step pre-hook, which would run too late: it "
+                "needs whole tensors, and those are updated before the vote. Remove the hook."
+            )
 
     def _scheduler_epoch(self) -> int | None:
         return getattr(self._scheduler, "last_epoch", None)
@@ -294,10 +319,6 @@ class ShardedOptimizer:
             )
 
 
-def _elementwise(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
-
-
 def _is_number(key: str, value: Any) -> bool:
     return key == "lr" and (
         isinstance(value, int) or (isinstance(value, Tensor) and not value.dim())
@@ -315,54 +336,3 @@ def _extra_states(model: ShardedModel) -> dict[str, Any]:
                     state_dict=module.get_extra_state, load_state_dict=module.set_extra_state
                 )
     return found
-
-
-def _check_optimizer(model: ShardedModel, optimizer: Any) -> None:
-    name = type(optimizer).__name__
-    if not isinstance(optimizer, Optimizer):
-        raise UsageError(f"job.steps takes a torch optimizer, not a {name}.")
-    if inner := [key for key, value in vars(optimizer).items() if isinstance(value, Optimizer)]:
-        raise UsageError(
-            f"{name} wraps another optimizer, whose state ntp would miss. Pass the inner one, "
-            f"optimizer.{inner[0]}, and leave out accelerator.prepare if that made it."
-        )
-    known = {entry.tensor: entry for entry in model.parameters}
-    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-        if parameter not in known:
-            raise UsageError(
-                "The optimizer has a parameter that job.parallelize did not see. Put it in the "
-                "model, and add any adapter, before that call."
-            )
-        states = filter(_elementwise, optimizer.state.get(parameter, {}).values())
-        if any(state.shape != parameter.shape for state in states):
-            raise UsageError(
-                f"{name} has state for {known[parameter].name} that is not shaped as this worker's "
-                "shard. Create it after job.parallelize, and resume by run.dir."
-            )
-        if has_modes(optimizer) and parameter.requires_grad and parameter.element_size() < 4:
-            raise UsageError(
-                f"{name}'s eval() and train() change the weights, and would miss the fp32 copies "
-                "that ntp steps for bf16 ones. Keep the weights in fp32, under torch.autocast."
-            )
-
-
-def _check(model: ShardedModel, optimizer: Any, scheduler: Any, objects: Any) -> None:
-    _check_optimizer(model, optimizer)
-    if type(scheduler).__name__ == "AcceleratedScheduler":
-        raise UsageError("Pass the scheduler itself, and leave out accelerator.prepare.")
-    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        raise UsageError(
-            "ReduceLROnPlateau needs a metric. Pass it as state={'plateau': scheduler}, and step "
-            "it yourself after a committed step."
-        )
-    if not isinstance(objects, Mapping):
-        raise UsageError("job.steps takes `state` as a dict from names to objects.")
-    carried = {f"state[{name!r}]": thing for name, thing in objects.items()}
-    for name, thing in {
-        **carried,
-        **({} if scheduler is None else {"scheduler": scheduler}),
-    }.items():
-        if isinstance(thing, torch.amp.GradScaler):
-            refuse_fp16(torch.float16)
-        if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
-            raise UsageError(f"{name} needs state_dict and load_state_dict, to survive a fault.")

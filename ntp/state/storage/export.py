@@ -21,6 +21,7 @@ from ntp.config.hub import TOKENIZER_FOLDER, tokenizer_files
 from ntp.control.protocol.messages import Archive
 from ntp.errors import UsageError
 from ntp.goodput.events import last_step
+from ntp.state.live.states import AVERAGE
 from ntp.state.storage.checkpoints import Checkpoints
 from ntp.state.storage.parts import Parts, UnreadableError
 
@@ -46,7 +47,9 @@ class _Exported:
         return whole
 
 
-def export(run_dir: Path, out: Path, warn: Callable[[str], None]) -> dict[str, Any]:
+def export(
+    run_dir: Path, out: Path, warn: Callable[[str], None], ema: bool = False
+) -> dict[str, Any]:
     """From the newest checkpoint that is whole. `out` appears only when it is complete."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Name a new one.")
@@ -59,7 +62,7 @@ def export(run_dir: Path, out: Path, warn: Callable[[str], None]) -> dict[str, A
                 out.parent.mkdir(parents=True, exist_ok=True)
                 scratch = tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent)
                 (staged := Path(held.enter_context(scratch), "model")).mkdir()
-                _write(parts, staged, run_dir)
+                _write(parts, staged, run_dir, ema)
                 files = sorted(str(p.relative_to(staged)) for p in staged.rglob("*") if p.is_file())
                 if out.exists():
                     out.rmdir()
@@ -83,17 +86,24 @@ def export(run_dir: Path, out: Path, warn: Callable[[str], None]) -> dict[str, A
     )
 
 
-def _write(parts: Parts, out: Path, run_dir: Path) -> None:
+def _write(parts: Parts, out: Path, run_dir: Path, ema: bool) -> None:
     if "export" not in parts.about:
         raise UnreadableError("its description of the job is missing")
     plan, kinds = parts.about["export"], parts.about["job"]["tensors"]
+    averaged = set(parts.about.get("averaged", ())) if ema else set()
+    if ema and not averaged:
+        raise UsageError(
+            f"The checkpoint in {run_dir} has no average of the weights. Train with ema= in "
+            "job.steps, or leave out --ema."
+        )
     for name, text in plan["files"].items():
         (_inside(out, name.rpartition("/")[0]) / Path(name).name).write_text(text)
     folders: dict[str, list[_Exported]] = {}
     own = [("", exported, key, dim) for key, (exported, dim) in plan["tensors"].items()]
     for folder, exported, key, dim in (*own, *plan.get("more", ())):
         (dtype, shape), plain = kinds[key], private.plain_name
-        tensor = _Exported(plain(exported), plain(key), dim, shape, vars(torch)[dtype])
+        stored = f"{key}::{AVERAGE}" if key in averaged else plain(key)
+        tensor = _Exported(plain(exported), stored, dim, shape, vars(torch)[dtype])
         folders.setdefault(folder, []).append(tensor)
     convert = _unstacking(out) if plan.get("stacked_experts") else dict
     for folder, tensors in folders.items():
