@@ -23,6 +23,7 @@ from benchmarks.suites import (
     healthy,
     loading,
     memory,
+    muon,
     noise,
     overlap,
     paced,
@@ -45,6 +46,8 @@ from benchmarks.suites import (
 BENCHMARKS = {
     "healthy": healthy.measure,
     "stall": stall.measure,
+    "delay": stall.delay,
+    "muon": muon.measure,
     "churn": churn.measure,
     "recovery": recovery.measure,
     "regrouping": regrouping.measure,

@@ -40,8 +40,8 @@ def check_objects(totals: Totals, names: Collection[str]) -> None:
         raise UsageError(
             f"{which} differs between workers, and only one copy is saved or sent to a joiner. "
             "Update it alike in all, from step.loss for example, and not from a shard, a "
-            "replica's own batches or a clock. Keep an average of the weights in the optimizer's "
-            "state, which is sharded as they are."
+            "replica's own batches or a clock. For an average of the weights, pass ema= to "
+            "job.steps."
         )
     if names and totals.voters and totals.unsure == totals.voters:
         raise UsageError(f"{which} may be half updated, as every worker was between two steps.")

@@ -22,10 +22,15 @@ from ntp.parallel.model import ShardedModel
 from ntp.state import codec
 
 
-def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples) -> float:
+def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: bool) -> float:
     member, model = runtime.member, runtime.state.model
 
     def work(generation: Generation) -> Ballot:
+        with runtime.state.averaged(ema):
+            sums = run(generation)
+        return runtime.state.prepare(member.due, member.progress, sums)
+
+    def run(generation: Generation) -> dict[str, Tensor]:
         degrees, host = member.record.layout.degrees, generation.host_group
         # Whole micro-batches are dealt, so that each is the same under any layout.
         sizes = samples.sizes(len(samples.dataset))
@@ -36,7 +41,6 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples) -> fl
         schedule = Schedule(model.stage, model.spans.stages, len(own))
         pipeline = Pipeline(generation, schedule, model.device)
         generation.calls.clear()
-        generation.refresh.finish()
         for index, batch in _batches(samples, own, sizes, generation.replica_group, model):
             pipeline.begin_batch(runtime.config.run.seed, member.progress.step, "evaluate", index)
             runtime.injector.reach("evaluate")
@@ -52,8 +56,7 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples) -> fl
                 if pipeline.is_last:
                     total.add(*_mean_and_weight(value), sizes[index])
         pipeline.finish()
-        sums = total.for_vote(host.rank, host.size)
-        return runtime.state.prepare(member.due, member.progress, sums)
+        return total.for_vote(host.rank, host.size)
 
     modes = {module: module.training for module in model.module.modules()}
     model.module.eval()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -35,6 +35,7 @@ from ntp.layout.schedule import bubble_warning
 from ntp.parallel.checked import checked_plan
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.plan import Plan
+from ntp.parallel.plans.registry import Entry
 from ntp.parallel.saved_form import adapter_tensors, export_plan
 from ntp.parallel.weights import meta_loads
 from ntp.parallel.weights.filling import Init, source_for
@@ -132,7 +133,7 @@ class Job:
     def steps(
         self,
         dataset: Any,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
         count: int,
         global_batch: int | Callable[[int], int],
@@ -142,6 +143,7 @@ class Job:
         shuffle: bool = True,
         collate: Collate | None = None,
         state: Mapping[str, Any] | None = None,
+        ema: float | None = None,
     ) -> Iterator[Step]:
         """Yield steps up to index `count - 1`. An index comes again until it has committed.
 
@@ -161,6 +163,8 @@ class Job:
         batches = BatchSizes(global_batch, count, micro_batch, self.config)
         if clip is not None:
             require(clip > 0, "clip", clip, "above 0, or None")
+        if ema is not None:
+            require(isinstance(ema, int | float) and 0 <= ema < 1, "ema", ema, "from 0 to below 1")
         self._model.check_tensors()
         export_plan(self._model)  # what cannot be saved is refused now, and not at a checkpoint
         spaces, work = self._model.geometry.spaces, self._model.spans.work
@@ -171,7 +175,7 @@ class Job:
         objects = {} if state is None else state
         cursors = self._cursors(shuffle) if shape.dataset_size is None else None
         own = {} if cursors is None else {positions.NAME: cursors}
-        sharded = ShardedOptimizer(self._model, optimizer, scheduler, objects, own)
+        sharded = ShardedOptimizer(self._model, optimizer, scheduler, objects, own, ema)
         if cursors is not None and any(thing is dataset for thing in objects.values()):
             raise UsageError("ntp saves an iterable dataset's position. Leave it out of state=.")
         sizes = self.config.layout
@@ -191,13 +195,15 @@ class Job:
         feed = functools.partial(self._feed, self._samples, batches, setup)
         return self._loop(sharded, shape, self._samples, setup, feed, clip)
 
-    def evaluate(self, fn: Callable[[Any], Any], dataset: Any, *, micro_batch: int) -> float:
+    def evaluate(
+        self, fn: Callable[[Any], Any], dataset: Any, *, micro_batch: int, ema: bool = False
+    ) -> float:
         """The weighted mean of `fn(batch)` over the dataset, in eval mode and without gradients.
 
         Every worker calls it, between steps or after the loop. `fn` returns a mean, weighted as in
         `step.backward`, or a pair (mean, weight). A worker that is parked meanwhile gets NaN.
         """
-        samples = self._between_steps("job.evaluate")
+        samples = self._between_steps("job.evaluate", ema)
         if dataset_size(dataset) is None:
             raise UsageError(
                 "job.evaluate needs a map-style dataset. Of a stream, pass "
@@ -206,19 +212,24 @@ class Job:
         require_positive("micro_batch", whole("micro_batch", micro_batch))
         samples = replace(samples, dataset=dataset, micro_batch=micro_batch, shuffle=False)
         with self._watching_for_restores(), self._runtime.stopwatch.on(EVALUATION):
-            return evaluate(self._runtime, fn, samples)
+            return evaluate(self._runtime, fn, samples, ema)
 
-    def full_state_dict(self, *, trainable_only: bool = False) -> dict[str, Tensor] | None:
+    def full_state_dict(
+        self, *, trainable_only: bool = False, ema: bool = False
+    ) -> dict[str, Tensor] | None:
         """The unsharded weights on the CPU in the leader, and None in the others.
 
         Every worker calls it, between steps or after the loop. After the loop, the others wait
         here until the leader is back in ntp, and one of them takes its place if it dies first.
         """
-        self._between_steps("job.full_state_dict")
+        self._between_steps("job.full_state_dict", ema)
         runtime, member, weights, holder = self._runtime, self._member, None, (0, 0)
         model = runtime.state.model
         model.check_tensors()
         adapters = {name for _, _, name in adapter_tensors(model)} if trainable_only else set()
+
+        def wanted(entry: Entry) -> bool:
+            return not trainable_only or entry.tensor.requires_grad or entry.name in adapters
 
         def work(generation: Generation) -> Ballot:
             nonlocal weights, holder
@@ -227,20 +238,20 @@ class Job:
             runtime.state.holdings.buffers.follow()
             corrupt: Corrupt = {}
             runtime.injector.reach("gather")
-            generation.refresh.finish()
-            replica = member.record.layout.replicas[generation.seat.replica]
-            if leader in replica.workers:
-                # No group on the device spans the stages, and the weights are bound for the host.
-                staged = len(replica.groups) > 1
-                weights = gather_weights(
-                    runtime.state.holdings,
-                    replica,
-                    generation.replica_group if staged else generation.tensor_group,
-                    leader,
-                    self.config.reshard.chunk_bytes,
-                    corrupt,
-                    lambda e: not trainable_only or e.tensor.requires_grad or e.name in adapters,
-                )
+            with runtime.state.averaged(ema):
+                replica = member.record.layout.replicas[generation.seat.replica]
+                if leader in replica.workers:
+                    # No device group spans the stages, and the weights are bound for the host.
+                    staged = len(replica.groups) > 1
+                    weights = gather_weights(
+                        runtime.state.holdings,
+                        replica,
+                        generation.replica_group if staged else generation.tensor_group,
+                        leader,
+                        self.config.reshard.chunk_bytes,
+                        corrupt,
+                        wanted,
+                    )
             member.audit_next_vote()
             return runtime.state.prepare(member.due, member.progress, corrupt=corrupt)
 
@@ -265,12 +276,14 @@ class Job:
         if self._left_with is not None:
             self._altered |= self._left_with != self._runtime.state.holdings.digest()
 
-    def _between_steps(self, what: str) -> Samples:
+    def _between_steps(self, what: str, ema: bool) -> Samples:
         if self._samples is None or self._member.record.generation < 0:
             raise UsageError(
                 f"{what} needs all workers, and they meet only in job.steps. Call it between "
                 "steps or after the loop; at the top of step 0 it sees the untrained model."
             )
+        if ema and self._runtime.state.optimizer.decay is None:
+            raise UsageError(f"{what} has no average to use. Pass its decay to job.steps, as ema=.")
         check_outside_step(self._step, what)
         return self._samples
 

@@ -21,6 +21,7 @@ from ntp.job.pace import Pacer
 from ntp.job.passes import Passes, PassObserver
 from ntp.job.profiling import phase, traced
 from ntp.job.runtime import Runtime
+from ntp.job.scaling import gradient_scale
 from ntp.job.stopwatch import LOOP, STEP
 from ntp.parallel.layers.tokens import Reducer
 
@@ -208,8 +209,7 @@ class Step:
         self.loss = totals.loss / totals.weight if totals.weight else 0.0
         self.grad_norm = math.sqrt(totals.squared_norm) / totals.weight if totals.weight else 0.0
         self.skipped = not (totals.weight and math.isfinite(self.grad_norm))
-        clipping = 1.0 if clip is None else min(1.0, clip / (self.grad_norm + 1e-6))
-        return 0.0 if self.skipped else clipping / totals.weight
+        return gradient_scale(totals.squared_norm, totals.weight, clip)
 
     def _result(self, totals: Totals, samples: int, verdict_s: float) -> StepResult:
         """The wait for a verdict counts as the incident's time, and not as the step's."""

@@ -149,8 +149,6 @@ def test_buffers_of_rare_types_are_saved_and_moved():
 
 MISTAKES = {
     "no plan for Sequential": lambda job: loop(job, build=lambda: nn.Sequential(nn.Linear(2, 2))),
-    "Adafactor is not element-wise": lambda j: loop(j, optimize=optimizer(torch.optim.Adafactor)),
-    "Muon is not element-wise": lambda job: loop(job, optimize=optimizer(torch.optim.Muon, True)),
     "LBFGS cannot step": lambda job: loop(job, optimize=optimizer(torch.optim.LBFGS)),
     "did not see": lambda job: loop(job, optimize=lambda model: adamw(nn.Linear(2, 2))),
     "cannot be dealt": lambda job: loop(job, global_batch=1),

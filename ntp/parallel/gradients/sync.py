@@ -48,7 +48,7 @@ class GradientSync:
     def begin(self) -> None:
         """Start a step."""
         self._uses: Counter[int] = Counter()  # forward passes of a region with no backward yet
-        self._prepared = False
+        self._prepared = self._scaled = False
         for rounds in self._rounds:
             rounds.turn = 0
         for _, _, gradient in self._places.values():
@@ -131,14 +131,16 @@ class GradientSync:
         return [id(entry) in touched for entry in self._model.parameters]
 
     def gradients(self, scale: float, used: str) -> Iterator[Gradient]:
-        """The scaled sums of the parameters that any worker used.
+        """The scaled sums of the parameters that any worker used. Only a step's first call scales.
 
         Those that only other groups update are among them, with no elements. So the optimizer's
         counts and keys are alike in all workers.
         """
         kept = [bucket for bucket in self._buckets if bucket.kept]
-        if buffers := [bucket.flat for bucket in kept if bucket.flat.numel()]:
+        buffers = [bucket.flat for bucket in kept if bucket.flat.numel()]
+        if buffers and not self._scaled:
             private.foreach_mul_(buffers, scale)
+        self._scaled = True
         wanted = {id(e) for e, bit in zip(self._model.parameters, used, strict=True) if bit == "1"}
         own = [gradient for bucket in kept for gradient in bucket.gradients]
         return (gradient for gradient in own + self._foreign if id(gradient.entry) in wanted)

@@ -90,7 +90,8 @@ class States:
     def take_all(self) -> dict[Entry, dict[str, Tensor]]:
         """Empty it. Returns the tensors that it had."""
         had = {e: {k: self.get(e, k) for _, k in self.keys(e)} for e in self._model.parameters}
-        for table in (*self._own.values(), self._others, *(x.state for x in self._optimizers.all)):
+        tables: list[dict[Tensor, Any]] = [*self._own.values(), self._others]
+        for table in (*tables, *(optimizer.state for optimizer in self._optimizers.all)):
             table.clear()
         return had
 

@@ -39,7 +39,7 @@ def update_whole(
 ) -> list[Update]:
     """All members call it with the same entries. `shares` has theirs, by rank."""
     order = sorted(gradients, key=lambda x: -_cost(x.entry.placement.shape))
-    updates = {}
+    updates: dict[int, Update] = {}
     for start in range(0, len(order), group.size):
         tensors = [_Tensor(x, shares) for x in order[start : start + group.size]]
         results = _round(optimizer, tensors, group, host_sum)
