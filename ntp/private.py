@@ -71,6 +71,24 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def may_be_differentiated() -> bool:
+    """Whether a backward pass may follow what runs now. If that cannot be told, it may.
+
+    Gradients are also off in the forward pass of a `Function`, such as a reentrant checkpoint,
+    and only there forward-mode ones are too. Its node has edges if they were on outside it.
+    """
+    if torch.is_grad_enabled():
+        return True
+    if torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled():
+        return False
+    apply, frame, nodes = torch.autograd.Function.apply.__code__, sys._getframe(), []
+    while (caller := frame.f_back) is not None:
+        if caller.f_code is apply:
+            nodes.append(frame.f_locals.get(next(iter(frame.f_code.co_varnames), "")))
+        frame = caller
+    return not nodes or any(getattr(node, "next_functions", True) for node in nodes)
+
+
 def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The innermost pair, to pack and to unpack."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

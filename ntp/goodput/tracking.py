@@ -23,6 +23,10 @@ _FIGURES = (
     *("wall_s", "productive_s", "tokens", "lost_steps"),
 )
 _OF_INCIDENTS = ("detect_s", "recover_s", "lost_s", "lost_steps", "moved_bytes")
+_TAKEN = {  # ntp's own keys, up to any slash
+    *(*_FIGURES, "step", "loss", "grad_norm", "tokens_per_s", "lowest_degree", "power_w"),
+    *("incident/", "badput_s/", "workers/", "lowest_degree/"),
+}
 _FIGURES_EVERY_S = 10.0
 _LINES_AT_ONCE = 1000
 
@@ -112,8 +116,14 @@ class Tracker:
             if kind == "end" or "incident/lost_s" in row or event["time"] >= self._figures_due:
                 self._figures_due = event["time"] + _FIGURES_EVERY_S
                 row |= self._figures()
-            known = {name: value for name, value in row.items() if value is not None}
-            self._rows.append((account.reader.line, known))
+            self._add_row(row | _metrics(event, ""))
+        elif kind == "evaluation":
+            prefix = "eval_ema/" if event.get("ema") else "eval/"
+            self._add_row({"step": event["step"]} | _metrics(event, prefix))
+
+    def _add_row(self, row: dict[str, Any]) -> None:
+        known = {name: value for name, value in row.items() if value is not None}
+        self._rows.append((self._account.reader.line, known))
 
     def _of_step(self, event: Event) -> dict[str, Any]:
         ledger, seconds = self._account.ledger, event["time"] - self._last_commit
@@ -137,3 +147,13 @@ class Tracker:
             **{f"workers/{state}": count for state, count in workers.counts().items()},
             "power_w": sum(workers.draw_w.values()) or None,
         }
+
+
+def _metrics(event: Event, prefix: str) -> dict[str, float | None]:
+    """The script's figures. One with a key of ntp's or of wandb's goes under `metrics/`."""
+    found = {}
+    for name, value in event.get("metrics", {}).items():
+        key = prefix + name
+        taken = key.startswith("_") or "".join(key.partition("/")[:2]) in _TAKEN
+        found["metrics/" * taken + key] = finite(value)
+    return found

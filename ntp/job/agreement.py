@@ -34,6 +34,14 @@ def check_batches(totals: Totals, workers: int) -> None:
         )
 
 
+def check_measurers(totals: Totals, workers: int) -> None:
+    if round(totals.measurers) not in (0, workers):
+        raise UsageError(
+            "Only some workers called step.log_grad_norms, and each has a part of the gradient. "
+            "Call it in all, right under `with step:`, and choose the steps by step.index."
+        )
+
+
 def check_objects(totals: Totals, names: Collection[str]) -> None:
     which = f"state[{next(iter(names))!r}]" if len(names) == 1 else f"One of state={sorted(names)}"
     if round(totals.voters) * round(totals.squared_digests) != round(totals.digests) ** 2:

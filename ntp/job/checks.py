@@ -28,14 +28,14 @@ class Checks:
         self._fingerprints = fingerprints
 
     def read(self, sums: Sequence[Tensor]) -> tuple[list[float], Evidence, int]:
-        """Returns the values of `sums`, what the checks found, and the fingerprints' skew."""
+        """Returns the elements of `sums`, what the checks found, and the fingerprints' skew."""
         links, fingerprints = self._links, self._fingerprints
         counts = [(source, n) for corrupt in self.transfers for source, n in corrupt.items()]
         parts = [*sums, *(count.to(sums[0].device) for _, count in counts)]
         parts += [links.wrong] if links else []
         parts += [fingerprints.measure()] if fingerprints else []
         values = iter(torch.cat([part.to(torch.float64).view(-1) for part in parts]).tolist())
-        numbers = list(itertools.islice(values, len(sums)))
+        numbers = list(itertools.islice(values, sum(map(Tensor.numel, sums))))
         bad_transfers = tuple(source for source, _ in counts if next(values))
         bad_links, bad_sum = links.read(values) if links else ((), False)
         prints, skew = fingerprints.read(values) if fingerprints else ((), 0)

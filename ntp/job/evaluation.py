@@ -1,36 +1,57 @@
 """`job.evaluate`: a pass over a dataset, shared among the replicas."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ntp.comm.group import Group
+from ntp.control.protocol.commits import witnesses
 from ntp.control.protocol.interfaces import Ballot
+from ntp.control.protocol.messages import Evaluated
 from ntp.errors import Interrupted, UsageError
 from ntp.faults.errors import is_device_error
 from ntp.job.data import Samples
+from ntp.job.figures import Figures, metrics_of
 from ntp.job.generation import Generation
 from ntp.job.losses import WeightedSum, with_weight
 from ntp.job.pipeline import Pipeline
 from ntp.job.runtime import Runtime
 from ntp.layout.samples import ReplicaTime, deal
 from ntp.layout.schedule import Schedule
+from ntp.parallel.layers.items import LossItems
 from ntp.parallel.model import ShardedModel
 from ntp.state import codec
 
 
-def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: bool) -> float:
+class _Unknown(float):
+    """NaN. A worker that saw no batch cannot tell whether a dict is due, so it reads as one too."""
+
+    def __getitem__(self, name: str) -> float:
+        return math.nan
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr({} if name in ("get", "items", "keys", "values") else math.nan, name)
+
+
+def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: bool) -> Any:
     member, model = runtime.member, runtime.state.model
+    reporters, step = witnesses(member.record.layout), member.progress.step
 
     def work(generation: Generation) -> Ballot:
+        nonlocal step
+        step = member.progress.step  # which a restore sets back
+        figures = Figures(model.device)
         with runtime.state.averaged(ema):
-            sums = run(generation)
-        return runtime.state.prepare(member.due, member.progress, sums)
+            sums = run(generation, figures)
+        return runtime.state.prepare(member.due, member.progress, sums, figures=figures.sums)
 
-    def run(generation: Generation) -> dict[str, Tensor]:
+    def run(generation: Generation, figures: Figures) -> dict[str, Tensor]:
         degrees, host = member.record.layout.degrees, generation.host_group
         # Whole micro-batches are dealt, so that each is the same under any layout.
         sizes = samples.sizes(len(samples.dataset))
@@ -53,7 +74,9 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: 
                     if runtime.mesh.halted and not is_device_error(error):
                         raise Interrupted from error  # it may have read an abort's garbage
                     raise
-                if pipeline.is_last:
+                if isinstance(value, Mapping):
+                    _add_figures(figures, value, model.context.items, sizes[index])
+                elif pipeline.is_last:
                     total.add(*_mean_and_weight(value), sizes[index])
         pipeline.finish()
         return total.for_vote(host.rank, host.size)
@@ -65,7 +88,30 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: 
     finally:
         for module, training in modes.items():
             module.training = training
-    return totals.loss / totals.weight if totals and totals.weight else math.nan
+    if totals is None or not totals.figures:
+        return totals.loss / totals.weight if totals and totals.weight else _Unknown("nan")
+    if totals.weight:
+        raise UsageError(
+            "The function given to job.evaluate returned a dict for only some batches."
+        )
+    metrics = metrics_of(totals)
+    if member.worker in reporters | witnesses(member.record.layout):  # a fault may have taken some
+        result = member.progress.votes, step, ema, tuple(metrics.items())
+        runtime.client.send(Evaluated(*runtime.client.who, *result))
+    return metrics
+
+
+def _add_figures(figures: Figures, values: Mapping[str, Any], known: LossItems, size: int) -> None:
+    """Each is weighted as it would be if it were returned alone."""
+    figures.mark_present()
+    for name, value in values.items():
+        mean, weight = with_weight(value)
+        if weight is None:
+            items = known.of(mean)
+            weight = size if items is None else items.count
+            if items is not None and items.divisor is not None and known.is_loss(mean):
+                mean = mean * items.divisor / weight
+        figures.add(name, mean, weight)
 
 
 def _batches(
@@ -87,6 +133,7 @@ def _mean_and_weight(value: Any) -> tuple[Tensor, Any]:
     if not (isinstance(mean, Tensor) and mean.numel() == 1):
         raise UsageError(
             "The function given to job.evaluate must return a mean over its batch, such as "
-            f"model(**batch).loss, or a pair (mean, weight), and not a {type(mean).__name__}."
+            "model(**batch).loss, a pair (mean, weight), or a dict of either, and not a "
+            f"{type(mean).__name__}."
         )
     return mean, weight

@@ -197,11 +197,12 @@ class Job:
 
     def evaluate(
         self, fn: Callable[[Any], Any], dataset: Any, *, micro_batch: int, ema: bool = False
-    ) -> float:
+    ) -> Any:
         """The weighted mean of `fn(batch)` over the dataset, in eval mode and without gradients.
 
         Every worker calls it, between steps or after the loop. `fn` returns a mean, weighted as in
-        `step.backward`, or a pair (mean, weight). A worker that is parked meanwhile gets NaN.
+        `step.backward`, or a pair (mean, weight); or a dict of those, which gives a dict. A worker
+        that is parked meanwhile gets NaN, also under any name.
         """
         samples = self._between_steps("job.evaluate", ema)
         if dataset_size(dataset) is None:

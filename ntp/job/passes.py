@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ntp import private
 from ntp.errors import UsageError
+from ntp.job.figures import Figures
 from ntp.job.generation import Generation
 from ntp.job.losses import WeightedSum, with_weight
 from ntp.job.meter import Meter
@@ -90,6 +91,7 @@ class Passes(Observer):
         self._schedule = Schedule(model.stage, model.spans.stages, len(sizes))
         self.pipeline = Pipeline(generation, self._schedule, model.device, self._handing_over)
         self._losses = WeightedSum(model.context)
+        self.figures = Figures(model.device)
         self._done = 0  # backward passes
         self._postponed: deque[_WeightPass] = deque()
         self._in_backward = False
@@ -115,7 +117,7 @@ class Passes(Observer):
             with self._transferring():
                 self._fetch_weights(self._transfer, region)
         if not self._in_backward:
-            self._sync.used(region, +1)
+            self._sync.used(region, int(private.may_be_differentiated()))
             self._advance_transfer(region)
 
     def _fetch_weights(self, source: Refresh | Transfer, region: int) -> None:

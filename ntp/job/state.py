@@ -111,6 +111,7 @@ class TrainingState(State[Generation]):
         sums: Mapping[str, Tensor] | None = None,
         used: Iterable[bool] = (),
         corrupt: Corrupt | None = None,
+        figures: Mapping[str, Tensor] | None = None,
     ) -> Ballot:
         """`sums` are named as in `Totals`. Here is a step's one read from the device."""
         generation, mesh, record = self._generation, self._mesh, self._record
@@ -131,8 +132,10 @@ class TrainingState(State[Generation]):
         with phase("read"):
             is_step = bool(used)
             sums = sums or {"loss": torch.zeros((), dtype=torch.float64, device=mesh.device)}
-            values, evidence, skew = checks.read([*sums.values(), *generation.refresh.late_changes])
-            numbers, late_changes = values[: len(sums)], values[len(sums) :]
+            figures, late = figures or {}, generation.refresh.late_changes
+            values, evidence, skew = checks.read([*sums.values(), *figures.values(), *late])
+            numbers, rest = values[: len(sums)], iter(values[len(sums) :])
+            named, late_changes = tuple(zip(figures, rest, rest, strict=False)), list(rest)
         mesh.check_results()
         if any(late_changes):
             raise UsageError(CHANGED_LATE)
@@ -154,13 +157,14 @@ class TrainingState(State[Generation]):
             garbled=evidence.garbled,
             skew=skew,
             used="".join("1" if bit else "0" for bit in used),
+            figures=named,
         )
         self.optimizer.updates = {}
         if used and self.optimizer.has_whole:
             with phase("update"):
                 where = generation, record.layout, mesh
                 prepare_whole_tensors(self.optimizer, *where, totals, self._clip)
-        return Ballot(totals, evidence)
+        return Ballot(totals, evidence, expected=tuple(x[0] for x in progress.totals.figures))
 
     def averaged(self, wanted: bool) -> contextlib.AbstractContextManager[None]:
         """Inside a call between steps: the weights are their moving average, if that is wanted."""
@@ -173,9 +177,9 @@ class TrainingState(State[Generation]):
     def tally(self, ballot: Ballot, pause: bool) -> m.Totals:
         assert self._generation is not None
         host, firsts = self._generation.host_group, self._generation.firsts_group
-        own_s, whole_s = ballot.times
+        _, whole_s = ballot.times
         with phase("vote"):
-            vote = Vote(replace(ballot.totals, pause=pause), own_s, self._stopwatch, host, firsts)
+            vote = Vote(ballot, pause, self._stopwatch, host, firsts)
             if ballot.is_step:
                 self._injector.reach("vote")
             totals, times = vote.result()

@@ -13,7 +13,8 @@ from torch import Tensor
 from ntp.control.protocol.messages import StepResult, Totals
 from ntp.errors import Interrupted, UsageError
 from ntp.faults.errors import is_device_error
-from ntp.job.agreement import check_batches, check_losses, with_batch
+from ntp.job.agreement import check_batches, check_losses, check_measurers, with_batch
+from ntp.job.figures import Figures, metrics_of
 from ntp.job.generation import Generation
 from ntp.job.injection import FaultPoints
 from ntp.job.meter import Meter
@@ -24,6 +25,7 @@ from ntp.job.runtime import Runtime
 from ntp.job.scaling import gradient_scale
 from ntp.job.stopwatch import LOOP, STEP
 from ntp.parallel.layers.tokens import Reducer
+from ntp.state.storage.contents import duty
 
 _CAUGHT = (
     "The script caught this around step.backward or a pipeline stage's forward pass, but half of "
@@ -57,7 +59,9 @@ class Step:
         self.skipped = False
         self.loss = math.nan
         self.grad_norm = math.nan
+        self.metrics: dict[str, float] = {}
         self._runtime = runtime
+        self._measures_norms = False
         self._work = work  # None if the try failed in other workers before this one began it
         self._batches = [] if work is None else work.batches
         self._state = "new"
@@ -122,6 +126,18 @@ class Step:
             raise UsageError(f"step.run takes a function of a batch, not a {type(fn).__name__}.")
         self._open_passes("step.run").run(fn, self._batches)
 
+    def log(self, name: str, value: Tensor | float, weight: Tensor | float = 1) -> None:
+        """Add to `metrics[name]`, the weighted mean of all that is logged under it in this step.
+
+        It reads nothing from the device. Any workers may call it, any number of times.
+        """
+        self._open_passes("step.log").figures.add(name, value, weight)
+
+    def log_grad_norms(self) -> None:
+        """Add `grad_norm/LAYER` to `metrics`, for each layer that trains. All workers call it."""
+        self._open_passes("step.log_grad_norms")
+        self._measures_norms = True
+
     def _open_passes(self, what: str) -> Passes:
         if self._state != "open":
             raise UsageError(f"{what} works only inside `with step:`.")
@@ -175,11 +191,13 @@ class Step:
             # Prepare: it communicates, and changes no state.
             passes.launch_rest()
             reach("sync")
-            ballot = state.prepare(member.due, member.progress, passes.sums(), sync.touched())
+            sums, figures = passes.sums(), self._figures(work, passes.figures)
+            ballot = state.prepare(member.due, member.progress, sums, sync.touched(), None, figures)
             warmed_up = self.index > member.record.progress.step  # past a layout's first step
             times = passes.meter.read() if warmed_up else ballot.times
             reach("commit")
             audited, own = member.due.audit, with_batch(ballot.totals, work.samples)
+            own = replace(own, measurers=self._measures_norms)
             # Vote: once it has passed in one worker, every worker must go on to apply.
             totals = member.vote(replace(ballot, totals=own, is_step=True, times=times))
         except Interrupted:
@@ -190,6 +208,7 @@ class Step:
         if totals is not None:
             check_losses(totals, member.progress.votes == 1, audited, runtime.warn)
             check_batches(totals, len(member.record.layout.seats))
+            check_measurers(totals, len(member.record.layout.seats))
             scale = self._take_totals(totals, work.clip)
             reach("optimizer")
             if not self.skipped:
@@ -204,10 +223,22 @@ class Step:
         member.follow_verdict()
         member.note_leader()
 
+    def _figures(self, work: Work, figures: Figures) -> dict[str, Tensor]:
+        if self._measures_norms:
+            model, member, generation = (
+                self._runtime.state.model,
+                self._runtime.member,
+                work.generation,
+            )
+            own = duty(model.geometry, member.record.layout, member.worker).weights
+            figures.add_norms(model, generation.sync.kept(), own, generation.tensor_group.size)
+        return figures.sums
+
     def _take_totals(self, totals: Totals, clip: float | None) -> float:
         """Returns the factor for the summed gradients: the mean's, and the clipping's."""
         self.loss = totals.loss / totals.weight if totals.weight else 0.0
         self.grad_norm = math.sqrt(totals.squared_norm) / totals.weight if totals.weight else 0.0
+        self.metrics = metrics_of(totals)
         self.skipped = not (totals.weight and math.isfinite(self.grad_norm))
         return gradient_scale(totals.squared_norm, totals.weight, clip)
 
@@ -227,6 +258,7 @@ class Step:
             skipped=self.skipped,
             duration_s=time.monotonic() - verdict_s - self._began,
             received_bytes=round(totals.received_bytes),
+            metrics=tuple(self.metrics.items()),
             **self._runtime.stopwatch.lap(STEP),
         )
 

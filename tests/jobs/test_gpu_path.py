@@ -47,7 +47,14 @@ def test_shrink_and_grow_with_one_read_from_the_device_a_step():
 
         Mesh.halt = late
 
-    case = Case(
+    class Logging(Case):
+        def backward(self, model, batch, step):
+            step.log_grad_norms()
+            step.log("loss", loss := model(**batch).loss, len(batch["labels"]))
+            step.log("index", torch.tensor(step.index))
+            step.backward(loss)
+
+    case = Logging(
         llama(6, 2),
         steps=7,
         global_batch=7,

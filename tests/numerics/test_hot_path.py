@@ -10,11 +10,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ntp
+from ntp.parallel.gradients.sync import GradientSync
 from ntp.parallel.layers.linear import Products
 from ntp.parallel.layers.overlap import Factor, Overlap
 from tests.support import families
 from tests.support.launching import inject, shape
-from tests.support.parity import Case, llama, model_loss
+from tests.support.parity import Case, llama, model_loss, own
 
 
 def test_a_trace_names_the_phases_and_shows_weight_gradients_under_the_all_reduce():
@@ -157,3 +158,34 @@ def test_selective_checkpointing_still_sees_a_saved_product_change():
 
     with pytest.raises(RuntimeError, match="has been mutated"):
         checkpoint(block, x, use_reentrant=False, context_fn=keep).sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_pass_without_gradients_leaves_the_sync_under_the_backward_pass(reentrant):
+    def build():
+        model = llama(layers=2)()
+        for layer in model.model.layers if reentrant else ():
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=True)
+        return model
+
+    def loss(model, batch, step):
+        with torch.no_grad():
+            for _ in range(step):
+                model(**batch)
+        return model(**batch).loss
+
+    def note_the_turns():
+        launch_own = GradientSync.launch_own
+
+        def noting(sync):
+            with open(f"turns-{own.worker}", "a") as file:
+                print(sync._rounds[0].turn, file=file)
+            launch_own(sync)
+
+        GradientSync.launch_own = noting
+
+    case = Case(build, loss=loss, steps=2, global_batch=3)
+    case.check(*shape(1, 1), "sync.bucket_bytes=1", faults=0, setup=note_the_turns)
+    with open("turns-0") as file:
+        plain, _, with_such_a_pass, _ = map(int, file)
+    assert with_such_a_pass == plain > 1

@@ -169,7 +169,9 @@ def test_wandb_logs_offline_and_asks_for_nothing(trouble, monkeypatch, capfd, re
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", os.getcwd())
     monkeypatch.setenv("NETRC", "no-such-file")
-    log = Log().start().steps(3).end()
+    log, metrics = Log().start().steps(2), {"reward": 2, "loss": 3, "grad_norm/head": 4, "no": None}
+    log.write("step", 1, step=2, loss=1, tokens=5, degrees=[3, 3], metrics=metrics)
+    log.write("evaluation", step=3, metrics={"loss": 5}).end()
     monkeypatch.setattr(sinks, "FINISH_S", TIMEOUT_S)
     if trouble != "no key":
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
@@ -186,7 +188,9 @@ def test_wandb_logs_offline_and_asks_for_nothing(trouble, monkeypatch, capfd, re
             kept.finish(hurried=lambda: False)
     assert [child.exit_code for child in kept.children] == [0]
     assert "wandb logs offline" in capfd.readouterr().err
-    assert len(wandb_run(log.dir)[2]) == 4
+    _, _, last, evaluation, _ = wandb_run(log.dir)[2]
+    assert [last[key] for key in ("reward", "metrics/loss", "grad_norm/head")] == [2, 3, 4]
+    assert last["loss"] == 1 and (evaluation["step"], evaluation["eval/loss"]) == (3, 5)
 
 
 def test_training_outlasts_a_frozen_sink_and_a_broken_one():

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import clip_grad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import Glm4MoeForCausalLM, MixtralConfig, MixtralForCausalLM
 
@@ -272,3 +273,19 @@ def test_the_tables_of_all_four_kinds_of_hook():
         getattr(module, f"register_{kind}_hook")(print)
         with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
             assert list(own.values()) == list(common.values()) == [print]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_whether_a_backward_pass_may_follow_is_known_inside_checkpoints(mode):
+    x, found = torch.ones(1, requires_grad=True), []
+
+    def note(x):
+        found.append(private.may_be_differentiated())
+        return x * 2
+
+    with mode():
+        note(x)
+        checkpoint(note, x, use_reentrant=False)
+        checkpoint(note, x, use_reentrant=True)
+        checkpoint(lambda x: checkpoint(note, x, use_reentrant=True), x, use_reentrant=True)
+    assert found == [mode is torch.enable_grad] * 4

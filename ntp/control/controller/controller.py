@@ -400,6 +400,10 @@ class Controller:
                 self._take_activations((*unknown, message.activations))
             case m.Interlude() if message.generation == generation:
                 self._log("interlude", time=message.time, **dict(message.spent))
+            case m.Evaluated() if (message.votes, message.step) > self.record.notes.evaluated:
+                self.record = self.record.noting(evaluated=(message.votes, message.step))
+                metrics = dict(message.metrics)
+                self._log("evaluation", step=message.step, ema=message.ema, metrics=metrics)
             case m.Finished():
                 roster.finished[worker] = message
                 first = self.record.final_votes is None and not roster.closing

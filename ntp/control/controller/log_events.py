@@ -44,7 +44,11 @@ def resume_line(resumed: m.Resumed) -> Log:
 
 
 def step_lines(results: Collection[m.StepResult]) -> list[Log]:
-    return [Log("step", asdict(result)) for result in results]
+    lines = []
+    for fields in map(asdict, results):
+        metrics = dict(fields.pop("metrics"))
+        lines.append(Log("step", fields | ({"metrics": metrics} if metrics else {})))
+    return lines
 
 
 def seating(record: m.Record, stages: int, tp: int) -> dict[str, object]:

@@ -18,6 +18,7 @@ class Ballot:
     evidence: m.Evidence | None = None
     is_step: bool = False
     times: tuple[float, float] = (0.0, 0.0)  # for `Timed`: its own work, and the whole
+    expected: tuple[str, ...] = ()  # the names of the last vote's figures, which all workers know
 
 
 class Client(Protocol):

@@ -13,6 +13,8 @@ from ntp.layout.layout import Layout, Move, Replica, StageGroup
 from ntp.layout.memory import Activations, Memory
 from ntp.layout.units import Holding, Share, Space
 
+Figure = tuple[str, float, float]  # a name, a total and a weight: see `ntp.job.figures`
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -37,7 +39,9 @@ class Totals:
     odd_divisors: float = 0.0  # how many those are
     batches: float = 0.0  # of the global batch, as each worker has it
     squared_batches: float = 0.0
+    measurers: float = 0.0  # workers that took the gradient's norms by layer
     used: str = ""  # "1" for each parameter that got a gradient anywhere
+    figures: tuple[Figure, ...] = ()
 
 
 PRIME = 2**31 - 1  # a vote adds in float64, which is exact for millions of such numbers
@@ -99,6 +103,7 @@ class StepResult:
     loop_s: float = 0.0
     recovery_s: float = 0.0
     stage_degrees: tuple[tuple[int, ...], ...] = ()
+    metrics: tuple[tuple[str, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -205,6 +210,16 @@ class Interlude(FromWorker):
     generation: int
     time: float
     spent: tuple[tuple[str, float], ...]
+
+
+@dataclass(frozen=True)
+class Evaluated(FromWorker):
+    """From the witnesses: what `job.evaluate` gave at that vote, if it was a dict."""
+
+    votes: int
+    step: int
+    ema: bool
+    metrics: tuple[tuple[str, float], ...]
 
 
 @dataclass(frozen=True)
@@ -447,6 +462,7 @@ class Notes:
     shape: int = 0  # a digest of the `JobShape`
     holder: int | None = None  # the worker that has the final weights, until `train` returns there
     final_yields: int = 0  # of the first worker that returned from `train`
+    evaluated: tuple[int, int] = (0, 0)  # the vote and the step of the latest `Evaluated`
 
 
 @dataclass(frozen=True)

@@ -136,14 +136,16 @@ class GradientSync:
         Those that only other groups update are among them, with no elements. So the optimizer's
         counts and keys are alike in all workers.
         """
-        kept = [bucket for bucket in self._buckets if bucket.kept]
-        buffers = [bucket.flat for bucket in kept if bucket.flat.numel()]
+        buffers = [x.flat for x in self._buckets if x.kept and x.flat.numel()]
         if buffers and not self._scaled:
             private.foreach_mul_(buffers, scale)
         self._scaled = True
         wanted = {id(e) for e, bit in zip(self._model.parameters, used, strict=True) if bit == "1"}
-        own = [gradient for bucket in kept for gradient in bucket.gradients]
-        return (gradient for gradient in own + self._foreign if id(gradient.entry) in wanted)
+        return (x for x in self.kept() + self._foreign if id(x.entry) in wanted)
+
+    def kept(self) -> list[Gradient]:
+        """Those whose sums this worker has, once `squared_norm` has waited for them."""
+        return [gradient for x in self._buckets if x.kept for gradient in x.gradients]
 
     def _accumulate(self, parameter: Tensor) -> None:
         if (values := parameter.grad) is not None:

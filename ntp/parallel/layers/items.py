@@ -39,9 +39,16 @@ class LossItems:
         if loss.grad_fn is not None or not self._open:
             self._latest = items
 
+    def is_loss(self, value: object) -> bool:
+        return hasattr(value, _KEY)
+
+    def of(self, value: object) -> Items | None:
+        """Its own, if it is a loss of the model's, or else the latest loss's."""
+        return getattr(value, _KEY, self._latest)
+
     def take(self, loss: Tensor, weighted: bool) -> Items | None:
         """`weighted` is whether the user gave its weight."""
-        items: Items | None = getattr(loss, _KEY, self._latest)
+        items = self.of(loss)
         found = list(_noted_in(loss)) if self._open > 1 or (self._open and not items) else []
         if self._open and items and not weighted and not next(_noted_in(loss), None):
             self._warn(
