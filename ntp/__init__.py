@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ntp.parallel.layers.loss import causal_lm_loss
     from ntp.parallel.layers.selective import selective_recomputation
     from ntp.parallel.plans.plan import MLP, Attention, Experts, Layers, Vocabulary
+    from ntp.parallel.token_losses import token_kl, token_log_probs, token_z_loss
 
 __all__ = [
     "MLP",
@@ -34,6 +35,9 @@ __all__ = [
     "run",
     "sample_order",
     "selective_recomputation",
+    "token_kl",
+    "token_log_probs",
+    "token_z_loss",
 ]
 
 _HOMES = {
@@ -47,6 +51,7 @@ _HOMES = {
     "parallel.layers.loss": ["causal_lm_loss"],
     "parallel.layers.selective": ["selective_recomputation"],
     "parallel.plans.plan": ["MLP", "Attention", "Experts", "Layers", "Vocabulary"],
+    "parallel.token_losses": ["token_kl", "token_log_probs", "token_z_loss"],
 }
 
 if not TYPE_CHECKING:

@@ -65,7 +65,8 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: 
         for index, batch in _batches(samples, own, sizes, generation.replica_group, model):
             pipeline.begin_batch(runtime.config.run.seed, member.progress.step, "evaluate", index)
             runtime.injector.reach("evaluate")
-            with torch.no_grad(), model.context.bound(generation.tensor_group, neighbours=pipeline):
+            group, shares = generation.tensor_group, generation.shares
+            with torch.no_grad(), model.context.bound(group, neighbours=pipeline, shares=shares):
                 try:
                     value = pipeline.call(fn, batch)
                     if pipeline.error is not None:
@@ -81,8 +82,10 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: 
         pipeline.finish()
         return total.for_vote(host.rank, host.size)
 
-    modes = {module: module.training for module in model.module.modules()}
-    model.module.eval()
+    roots = [part.module for part in (model, *model.frozen)]
+    modes = {module: module.training for root in roots for module in root.modules()}
+    for root in roots:
+        root.eval()
     try:
         totals = member.call(work)
     finally:
@@ -96,8 +99,8 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: 
         )
     metrics = metrics_of(totals)
     if member.worker in reporters | witnesses(member.record.layout):  # a fault may have taken some
-        result = member.progress.votes, step, ema, tuple(metrics.items())
-        runtime.client.send(Evaluated(*runtime.client.who, *result))
+        (worker, incarnation), votes = runtime.client.who, member.progress.votes
+        runtime.client.send(Evaluated(worker, incarnation, votes, step, ema, (*metrics.items(),)))
     return metrics
 
 

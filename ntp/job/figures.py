@@ -56,8 +56,8 @@ class Figures:
         layers, parts = _layer_names(model), defaultdict[str, list[Tensor]](list)
         for gradient in gradients:
             placement, whole = gradient.entry.placement, (gradient.total, gradient.cut)
-            views = placement.views(*whole, *whole, placement.cut(duty))
-            parts[layers[id(gradient.entry.tensor)]] += [x for x, _ in views if x.numel()]
+            pairs = placement.views(*whole, *whole, placement.cut(duty))
+            parts[layers[id(gradient.entry.tensor)]] += [x for x, _ in pairs if x.numel()]
         for name, views in parts.items():
             norms = torch.stack(private.foreach_norm(views)) if views else self._zero
             squared = norms.double().square().sum() * degree  # as the group's mean is taken

@@ -38,6 +38,7 @@ class Generation:
         self.calls: dict[object, int] = {}  # how often each function of the script calls the model
         if active:
             self.seat, self.group = layout.seats[worker], layout.group_of(worker)
+            self.shares = [self.group.share(model.geometry, one) for one in self.group.workers]
             self.sync = GradientSync(model, layout, groups.sync, mesh, config.sync)
             on_block = functools.partial(injector.reach, "refresh")
             self.new_refresh = functools.partial(

@@ -33,6 +33,7 @@ from ntp.job.streams.feed import StreamFeed
 from ntp.layout.grid import Grid
 from ntp.layout.schedule import bubble_warning
 from ntp.parallel.checked import checked_plan
+from ntp.parallel.frozen import JointModel, check_apart, freeze
 from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.plan import Plan
 from ntp.parallel.plans.registry import Entry
@@ -61,6 +62,7 @@ class Job:
         self._grid = Grid(shape.replicas, shape.tp, shape.stages)
         self._stage_degrees = ((shape.tp,) * shape.stages,) * shape.replicas
         self._model: ShardedModel | None = None
+        self._frozen: list[ShardedModel] = []
         self._samples: Samples | None = None
         self._step: Step | None = None
         self._reached = 0  # the count of steps, once the loop has ended
@@ -109,25 +111,37 @@ class Job:
         weights: str | os.PathLike[str] | None = None,
         init: Init | None = None,
         gather_logits: bool = False,
+        frozen: bool = False,
     ) -> M:
         """Shard `model` in place and move it to the device, without communicating.
 
         A model on the meta device is filled from `weights`, a folder or hub name with safetensors,
         or by `init`, which is called with each module as `model.apply` would; True stands for
-        the model's own initialisation.
+        the model's own initialisation. A `frozen` one is a further model, which never trains.
         """
-        if self._model is not None:
+        if self._model is not None and not frozen:
             raise UsageError(
-                "job.parallelize takes one model a job. Put all the parts that train in one module."
+                "job.parallelize takes one model a job that trains. Put all such parts in one "
+                "module, and pass frozen=True for a reference or a teacher."
             )
+        if self._samples is not None:
+            raise UsageError("Call job.parallelize for each model before job.steps.")
+        others = [*filter(None, [self._model]), *self._frozen]
+        check_apart(model, others)
+        if frozen:
+            freeze(model)
         layout = self.config.layout
         options = gather_logits, self._runtime.warn, layout.stage_layers, layout.sequence_parallel
         plan = checked_plan(model, gather_logits, self.run_dir) if plan is None else plan
-        sharded = ShardedModel(model, plan, self._grid, self.device, *options)
+        beside = others[0].context if others else None
+        sharded = ShardedModel(model, plan, self._grid, self.device, *options, beside, frozen)
         share = sharded.geometry.built_by(self.worker).weights
         weights = None if weights is None else hub.pinned(weights, self.run_dir)
         sharded.shard(share, source_for(sharded, share, weights, init, self.config.run.seed))
-        self._model = sharded
+        if frozen:
+            self._frozen.append(sharded)
+        else:
+            self._model = sharded
         return model
 
     def steps(
@@ -151,7 +165,10 @@ class Job:
         Parked and joining workers wait in here; if the job ends meanwhile, they never return.
         """
         if self._model is None:
-            raise UsageError("Call job.parallelize(model) before job.steps.")
+            raise UsageError(
+                "Call job.parallelize(model) before job.steps"
+                + (", for the model that trains too." if self._frozen else ".")
+            )
         if self._samples is not None:
             raise UsageError(
                 "job.steps is called once a job, since a replacement must know which loop to "
@@ -165,9 +182,13 @@ class Job:
             require(clip > 0, "clip", clip, "above 0, or None")
         if ema is not None:
             require(isinstance(ema, int | float) and 0 <= ema < 1, "ema", ema, "from 0 to below 1")
+        if self._frozen:
+            self._model = JointModel(self._model.trained, self._frozen)
         self._model.check_tensors()
-        export_plan(self._model)  # what cannot be saved is refused now, and not at a checkpoint
-        spaces, work = self._model.geometry.spaces, self._model.spans.work
+        export_plan(
+            self._model.trained
+        )  # what cannot be saved is refused now, and not at a checkpoint
+        spaces, work = self._model.geometry.spaces, self._model.work
         piped = micro_batch if self._grid.stages > 1 else 1  # with no bubble, replicas may differ
         shape = JobShape(spaces, dataset_size(dataset), count, batches.largest, work, piped)
         if warning := bubble_warning(self._grid, batches.largest, micro_batch):
@@ -227,7 +248,9 @@ class Job:
         runtime, member, weights, holder = self._runtime, self._member, None, (0, 0)
         model = runtime.state.model
         model.check_tensors()
-        adapters = {name for _, _, name in adapter_tensors(model)} if trainable_only else set()
+        adapters = (
+            {name for _, _, name in adapter_tensors(model.trained)} if trainable_only else set()
+        )
 
         def wanted(entry: Entry) -> bool:
             return not trainable_only or entry.tensor.requires_grad or entry.name in adapters
@@ -334,6 +357,7 @@ class Job:
             runtime.state.between_steps = False
             stopwatch.switch(STEP)
             check_outside_step(self._step, "job.steps", entered=True)
+            optimizer.model.check_frozen()
             if self._rewound is not None:  # the user's code after that call is about to run again
                 optimizer.adopt_settings(self._rewound)
                 self._rewound = None

@@ -29,6 +29,7 @@ from ntp.job.data import seed_host
 from ntp.job.generation import Generation
 from ntp.job.job import Job
 from ntp.job.runtime import Runtime
+from ntp.job.trainers import with_advice
 from ntp.launcher.launch import launch
 
 Train = Callable[[Job], object]
@@ -101,7 +102,7 @@ def _work(train: Train, config: Config, assignment: Assignment, channel: Channel
     except JobEnded:
         raise
     except BaseException as error:
-        return _report(error, config, assignment, channel, member)
+        return _report(with_advice(error), config, assignment, channel, member)
 
 
 def _report(

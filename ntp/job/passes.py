@@ -149,6 +149,8 @@ class Passes(Observer):
                 "each micro-batch's losses, and call it once."
             )
         total = self._weigh(loss, weight) if pipeline.is_last else None
+        if not pipeline.queued:
+            self._model.check_frozen()
         self._sync.refresh_trainable()
         pipeline.queued += 1
         self.meter.switch(on=False)

@@ -217,7 +217,7 @@ class Saver:
         about = self._about(archive, description is not None)
         if description is not None:
             model = self._holdings.model
-            about |= {"export": export_plan(model), "setup": self._setup.describe()}
+            about |= {"export": export_plan(model.trained), "setup": self._setup.describe()}
             averages = self._optimizer.states.averages
             about["averaged"] = [e.name for e in model.parameters if e.tensor in averages]
             about |= {"structure": model.structure, "options": model.options}

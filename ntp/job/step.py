@@ -96,7 +96,9 @@ class Step:
             self._bindings.enter_context(measurement.hooked())
         seed = runtime.config.run.seed, self.index, generation.seat.replica
         passes = Passes(model, generation, sizes, seed, meter, runtime.stopwatch, observers)
-        bound = model.context.bound(group, *observers, passes, neighbours=passes.pipeline)
+        bound = model.context.bound(
+            group, *observers, passes, neighbours=passes.pipeline, shares=generation.shares
+        )
         self._bindings.enter_context(bound)
         self._passes = passes
         return self

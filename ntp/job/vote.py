@@ -34,7 +34,7 @@ class Vote:
         self._stopwatch, self._group, self._firsts = stopwatch, group, firsts
         own = self._own = ballot.totals
         self._new = {name for name, _, _ in own.figures} - set(ballot.expected)
-        sections = {
+        sections: dict[str, Sequence[float]] = {
             "hold-ups": stopwatch.ballot(),
             "numbers": [pause if name == "pause" else getattr(own, name) for name in _NUMBERS],
             "used": list(map(int, own.used)),

@@ -1,6 +1,7 @@
 """What a model is made of, and who holds it while the job is healthy."""
 
 import bisect
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -54,6 +55,7 @@ class Space:
     follows: int | None = None  # KV heads go wherever a query head of this space needs them
     stages: Span = (0,)
     replicated: bool = False  # its one unit is all of those stages' tensors that are not sharded
+    model: int = 0  # 0 for the one that trains; the frozen ones count from 1
 
     @property
     def units(self) -> int:
@@ -102,7 +104,7 @@ class Stage:
         blocks = {
             space: round(weight * geometry.spaces[space].size / geometry.spaces[space].block)
             for space, weight in self.dealt
-            if geometry.spans[space] == (index,)
+            if geometry.spans[space] == (index,) and not geometry.spaces[space].model
         }
         self.blocks = dict(sorted(blocks.items(), key=lambda block: -block[1]))
         self._leaders = geometry.leaders
@@ -220,10 +222,13 @@ class Geometry:
         return sum(map(mul, self.item_counts(share), per_item))
 
     def _deal_home(self, loads: list[list[float]]) -> tuple[Share, ...]:
+        """Each model is dealt as if it were alone, since it is sharded before the next is seen."""
         columns: list[dict[int, Ranges]] = [{} for _ in range(self.tp)]
+        alone: dict[tuple[int, int], list[float]] = defaultdict(lambda: [0.0] * self.tp)
         for space, weight in self.dealt:
             base, extra = divmod(self.spaces[space].units, self.tp)
             holders = [loads[stage] for stage in self.spans[space]]
+            holders += [alone[self.spaces[space].model, stage] for stage in self.spans[space]]
             lightest = set(sorted(range(self.tp), key=holders[-1].__getitem__)[:extra])
             start = 0
             for column, dealt in enumerate(columns):

@@ -74,14 +74,18 @@ class ShardedModel:
         warn: Callable[[str], None] = lambda message: None,
         stage_layers: Sequence[int] = (),
         sequence_parallel: bool = False,
+        beside: Context | None = None,
+        frozen: bool = False,
     ) -> None:
+        """`beside` is the context of any other model of the job."""
         if not isinstance(module, nn.Module):
             raise UsageError(f"job.parallelize takes an nn.Module, not a {type(module).__name__}.")
         refuse_old_transformers(module)
         self.module, self.device = private.unwrapped(module), device
         self.root = unwrap(module)
         self.origin: Path | None = None  # the folder that its weights came from
-        self.context = Context(device, warn)
+        self.context = Context(device, warn, beside)
+        self.frozen: Sequence[ShardedModel] = ()  # the other models that it stands for
         registry = Registry(self.module, grid.tp, grid.stages)
         plan = plan_for(self.root) if plan is None else plan
         if plan is None:
@@ -101,7 +105,10 @@ class ShardedModel:
             self._modules_of(ShardedExperts),
         )
         layers = [layer.module for layer in registry.layers]
+        if frozen and sum(stage_layers) != len(layers):  # that cut is the trained model's
+            stage_layers = ()
         self.spans = Spans(self.root, layers, ends, experts, grid.stages, stage_layers)
+        self.work = self.spans.work
         self.split_layers = split_layers(self.root, registry.layers) if sequence_parallel else []
         spaces, self.entries = registry.finish(self.spans, self.split_layers)
         self._stage_spaces = registry.stage_spaces
@@ -116,12 +123,20 @@ class ShardedModel:
         ]
         self.region_of = {id(e.tensor): max(e.regions) for e in self.parameters if e.regions}
         self.regions, self.layers = registry.regions, registry.layers
-        self.geometry = Geometry(spaces, grid, self.spans.work)
+        self.geometry = Geometry(spaces, grid, self.work)
         self.structure, self.options = identify_model(self.module, self.root, spaces)
         self.share = self.geometry.nothing
         for entry in self.parameters:
             if entry.tensor.requires_grad:
                 refuse_fp16(entry.tensor.dtype)
+
+    @property
+    def trained(self) -> "ShardedModel":
+        """Without any frozen models."""
+        return self
+
+    def check_frozen(self) -> None:
+        """Refuse a frozen model that the script has changed."""
 
     @functools.cached_property
     def long_regions(self) -> frozenset[int]:

@@ -144,7 +144,7 @@ class Rounds:
         for entry in trainable:
             if entry.placement.segments:
                 blocks.setdefault(min(entry.regions), []).append(entry)
-        tp, last = self._model.geometry.tp, len(self._model.regions) - 1
+        tp, last = self._model.geometry.tp, len(self._model.trained.regions) - 1
         inner = [_bytes(block) for region, block in blocks.items() if 0 < region < last]
         # The embedding's gradient comes last, and must not hold up the layers'.
         embedding = blocks.pop(0, [])

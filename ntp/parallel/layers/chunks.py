@@ -4,8 +4,12 @@
 
 The gradients are taken in the forward pass, so no product is computed twice. The backward pass
 scales them. What is kept between the two is the hidden state's gradient and the head's.
+
+`by_chunks` is for a result with a value for each token, whose gradients only the backward pass
+knows. It keeps nothing, and computes the logits again there.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +17,7 @@ from torch import Tensor
 
 from ntp import private
 from ntp.layout.loss_chunks import count_chunks
-from ntp.parallel.layers.deferred import Formula, gradients_of
+from ntp.parallel.layers.deferred import Deferred, Formula, gradients_of
 from ntp.parallel.layers.linear import Products, autocast_off
 from ntp.parallel.layers.loss import SummedLoss
 from ntp.parallel.layers.saved import keeping_all
@@ -37,6 +41,29 @@ def in_chunks(summed: SummedLoss, formula: Formula, products: Products) -> Summe
         return total
 
     return chunked
+
+
+def by_chunks(
+    compute: Callable[..., Tensor], logits: Sequence[Tensor], products: Products | None
+) -> Tensor:
+    """`compute(tokens, *their logits)` gives [..., tokens]. Returns that for all of the tokens."""
+    formulas = [x.formula if isinstance(x, Deferred) and x.is_pending else None for x in logits]
+    shapes = [x.hidden.shape for x in formulas if x is not None]
+    count = max((count_chunks(x[:-1].numel(), x[-1]) for x in shapes), default=1)
+    if count == 1:
+        return compute(slice(None), *(x.flatten(0, -2) for x in logits))
+
+    def of_chunk(tokens: slice, *rows: Tensor) -> Tensor:
+        pairs = zip(formulas, rows, strict=True)
+        return compute(tokens, *(x if formula is None else formula.of(x) for formula, x in pairs))
+
+    pairs = zip(formulas, logits, strict=True)
+    inputs = [(x if formula is None else formula.hidden).flatten(0, -2) for formula, x in pairs]
+    weights = {id(p): p for x in formulas if x is not None and x.trains for p in x.parameters}
+    chunks = [slice(*part) for part in parts(len(inputs[0]), count)]
+    how = of_chunk, chunks, products, len(inputs)
+    result: Tensor = _Recomputed.apply(how, *inputs, *weights.values())
+    return result
 
 
 class _Sums:
@@ -90,3 +117,35 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         times = Tensor.mul_ if private.accumulates_gradients() else Tensor.mul  # it may come again
         return None, None, None, *(x if x is None else times(x, scale) for x in ctx.saved_tensors)
+
+
+class _Recomputed(torch.autograd.Function):
+    """Takes tensors of [tokens, ...], and then the heads' weights."""
+
+    @staticmethod
+    def forward(ctx: Any, how: Any, *tensors: Tensor) -> Tensor:
+        ctx.of_chunk, ctx.chunks, ctx.products, count = how
+        ctx.save_for_backward(*tensors[:count])
+        ctx.weights, inputs = tensors[count:], [x.detach() for x in tensors[:count]]
+        with keeping_all():
+            found = [ctx.of_chunk(at, *(x[at] for x in inputs)) for at in ctx.chunks]
+        return torch.cat(found, -1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, sums = ctx.saved_tensors, _Sums()
+        pairs = list(zip(inputs, ctx.needs_input_grad[1:], strict=False))
+        wholes = [x.new_zeros(x.shape) if wanted else None for x, wanted in pairs]
+        for at in ctx.chunks:
+            rows = [x.detach()[at].requires_grad_(wanted) for x, wanted in pairs]
+            with torch.enable_grad(), keeping_all():
+                result = ctx.of_chunk(at, *rows)
+            with ctx.products.collecting(sums.add_product), autocast_off(gradient.device):
+                found = gradients_of(result, [*rows, *ctx.weights], gradient[..., at])
+            for whole, part in zip(wholes, found, strict=False):
+                if whole is not None and part is not None:
+                    whole[at] = part
+            for weight, part in zip(ctx.weights, found[len(rows) :], strict=True):
+                if part is not None:
+                    sums.add(weight, part)
+        return None, *wholes, *(sums.found.get(id(weight)) for weight in ctx.weights)

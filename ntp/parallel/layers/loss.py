@@ -44,13 +44,13 @@ def mean_loss(
     return mean
 
 
-def _wide(logits: Tensor) -> Tensor:
+def wide(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def _whole(logits: Tensor, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
     return F.cross_entropy(
-        _wide(logits.flatten(0, -2)),
+        wide(logits.flatten(0, -2)),
         targets,
         ignore_index=ignored,
         reduction="sum",
@@ -85,14 +85,14 @@ class _Sharded(torch.autograd.Function):
         vocabulary: int,
         group: Reducer,
     ) -> Tensor:
-        wide = _wide(logits)
+        values = wide(logits)
         here, columns = columns >= 0, columns.clamp(min=0)[:, None]
-        table = wide.new_zeros(group.size + 1, len(wide))
-        table[group.rank] = wide.logsumexp(dim=-1)
-        if wide.shape[-1]:
-            table[-1] = wide.gather(-1, columns)[:, 0].masked_fill(~here, 0) * (1 - smoothing)
+        table = values.new_zeros(group.size + 1, len(values))
+        table[group.rank] = values.logsumexp(dim=-1)
+        if values.shape[-1]:
+            table[-1] = values.gather(-1, columns)[:, 0].masked_fill(~here, 0) * (1 - smoothing)
         if smoothing:
-            table[-1] += wide.sum(dim=-1) * (smoothing / vocabulary)
+            table[-1] += values.sum(dim=-1) * (smoothing / vocabulary)
         group.all_reduce(table).wait()
         normalizer = table[:-1].logsumexp(dim=0)
         ctx.save_for_backward(logits, normalizer, columns, here, labelled)

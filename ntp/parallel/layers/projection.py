@@ -38,7 +38,7 @@ def override(module: nn.Module, replacement: Callable[..., Any], compiles: bool 
 def _refuse_copy(_: object) -> NoReturn:
     raise UsageError(
         "A copy of a parallelized model would still run the original. Copy it before "
-        "job.parallelize; to shard both, put them in one module with a plan."
+        "job.parallelize; for a reference or a teacher, pass that copy with frozen=True."
     )
 
 

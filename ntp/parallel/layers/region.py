@@ -21,7 +21,9 @@ from torch import Tensor, nn
 from ntp import private
 from ntp.errors import Interrupted, UsageError
 from ntp.hardware.device import generator
+from ntp.layout.ranges import Ranges
 from ntp.layout.samples import derive_seed
+from ntp.layout.units import REPLICATED, Share
 from ntp.parallel.layers.absent import Absent, refuse_more
 from ntp.parallel.layers.items import LossItems
 from ntp.parallel.layers.linear import Products
@@ -73,61 +75,91 @@ class Neighbours(Protocol):
         """A forward pass was cut short, so this stage is no longer in step with them."""
 
 
-class Context:
-    """What a model's sharded layers need to run. It is bound only while they may."""
+@dataclass
+class _Binding:
+    """What the models of a job run with, all at once."""
 
-    def __init__(self, device: torch.device, warn: Callable[[str], None]) -> None:
+    edges: tuple[Reducer, Sequence[Observer]] | None = None
+    neighbours: Neighbours | None = None
+    shares: Sequence[Share] = ()
+    outer_stream: Tensor | None = None
+    halted: bool = False
+
+
+class Context:
+    """What a model's sharded layers need to run. It is bound only while they may.
+
+    Binding it also binds those that were made `beside` it, or that it was made beside.
+    """
+
+    def __init__(
+        self, device: torch.device, warn: Callable[[str], None], beside: "Context | None" = None
+    ) -> None:
         self.device, self.warn = device, warn
-        self.items = LossItems(warn)
-        self._bound: tuple[Reducer, Sequence[Observer]] | None = None
-        self._neighbours: Neighbours | None = None
+        self._binding: _Binding = beside._binding if beside else _Binding()
+        self.items: LossItems = beside.items if beside else LossItems(warn)
+        self.products: Products = beside.products if beside else Products(Overlap())
+        self.overlap: Overlap = self.products.overlap
+        self.splitting: Splitting = (
+            beside.splitting if beside else Splitting(lambda: self.current()[0])
+        )
+        self.first_region = self.space_offset = 0  # of its model's, among those of the job
         self.foreign: dict[int, str] = {}  # the regions of other stages, with their names
         self.inside: tuple[int, torch.Size | None] | None = None  # a region, and its input's shape
-        self._halted = False
-        self.overlap = Overlap()
-        self.products = Products(self.overlap)
-        self._outer_stream: Tensor | None = None
-        self.splitting = Splitting(lambda: self.current()[0])
         self.split_blocks: Collection[nn.Module] = ()  # those whose sums are scattered
         # Raises if a tensor outside the layers, such as the loss, uses what has a partial gradient.
         self.check_whole: Callable[[Tensor], None] = lambda tensor: None
 
     @contextlib.contextmanager
     def bound(
-        self, group: Reducer, *observers: Observer, neighbours: Neighbours | None = None
+        self,
+        group: Reducer,
+        *observers: Observer,
+        neighbours: Neighbours | None = None,
+        shares: Sequence[Share] = (),
     ) -> Iterator[None]:
-        self._bound, self._neighbours, self._outer_stream = (group, observers), neighbours, None
+        """`shares` are those of the group's workers."""
+        binding = self._binding
+        binding.edges, binding.neighbours = (group, observers), neighbours
+        binding.shares, binding.outer_stream = shares, None
         self.items.reset()
         self.splitting.reset()
         self.overlap.reset()
         try:
             yield
         finally:
-            self._bound = self._neighbours = None
+            binding.edges = binding.neighbours = None
 
     @contextlib.contextmanager
     def halted(self) -> Iterator[None]:
-        self._halted = True
+        self._binding.halted = True
         try:
             yield
         finally:
-            self._halted = False
+            self._binding.halted = False
 
     def current(self) -> tuple[Reducer, Sequence[Observer]]:
-        if self._halted:
+        if self._binding.halted:
             raise Interrupted
-        if self._bound is None:
+        if self._binding.edges is None:
             raise UsageError(
                 "A parallelized model runs only inside `with step:`, where all its workers take "
                 "part. To evaluate it between steps, call job.evaluate(fn, dataset, "
                 "micro_batch=...) in every worker."
             )
-        return self._bound
+        return self._binding.edges
 
     def neighbours(self) -> Neighbours:
         self.current()
-        assert self._neighbours is not None
-        return self._neighbours
+        assert self._binding.neighbours is not None
+        return self._binding.neighbours
+
+    def joint_space(self, space: int) -> int:
+        return space if space == REPLICATED else space + self.space_offset
+
+    def units_by_worker(self, space: int) -> list[Ranges]:
+        """Of one of this model's spaces, in the group that it is bound to."""
+        return [share[self.joint_space(space)] for share in self._binding.shares]
 
     @torch.compiler.disable
     def enter(self, region: int, inputs: Sequence[Any], random: bool = False) -> list[Any]:
@@ -152,13 +184,13 @@ class Context:
             if len(gather.bands) == 1:  # first, or it would wait for what the observers issue
                 gather()
         for observer in observers:
-            observer.before_forward(region)
+            observer.before_forward(self.first_region + region)
         self.overlap.reset()
         if banded is not None:
-            self.overlap.enter(region, banded.tokens, gathers[id(banded)])
+            self.overlap.enter(self.first_region + region, banded.tokens, gathers[id(banded)])
         entered = [gathers[id(x)]() if id(x) in gathers else x for x in inputs]
         if random:
-            self._outer_stream = self._take_own_stream(group)
+            self._binding.outer_stream = self._take_own_stream(group)
         self.inside = region, None if leading is None else leading.shape
         places = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad]
         if places and torch.is_grad_enabled():
@@ -189,9 +221,9 @@ class Context:
         """Sum `partial` over the replica, in place: no earlier operation may have saved it."""
         group, _ = self.current()
         self.inside = None
-        if self._outer_stream is not None:
-            generator(self.device).set_state(self._outer_stream)
-            self._outer_stream = None
+        if self._binding.outer_stream is not None:
+            generator(self.device).set_state(self._binding.outer_stream)
+            self._binding.outer_stream = None
         inputs = [x for x in entered if isinstance(x, Tensor) and x.requires_grad]
         if not inputs and any(parameter.requires_grad for parameter in block.parameters()):
             inputs = [partial.new_empty(0).requires_grad_()]
@@ -228,15 +260,15 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        _, observers = ctx.context.current()
+        (_, observers), region = ctx.context.current(), ctx.context.first_region + ctx.region
         # Several inputs may have been given the same tensor, and each is summed in place.
         partials = [gradients[0], *(other.clone() for other in gradients[1:])]
         for observer in observers:
-            observer.before_reducing(ctx.region)
+            observer.before_reducing(region)
         sums = list(map(ctx.context.sum, partials, ctx.tokens))
         ctx.context.products.settle()
         for observer in observers:
-            observer.after_backward(ctx.region)
+            observer.after_backward(region)
         return None, None, None, *[total() for total in sums]
 
 

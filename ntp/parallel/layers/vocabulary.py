@@ -1,6 +1,8 @@
 """The sharded embedding and output head, and the loss that goes with them."""
 
 import inspect
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from ntp.parallel.layers.blocks import Forward, local_index
 from ntp.parallel.layers.chunks import in_chunks
 from ntp.parallel.layers.deferred import Deferred, Formula, deferred
 from ntp.parallel.layers.items import Items
-from ntp.parallel.layers.logits import refuse_other_gradients, withhold
+from ntp.parallel.layers.logits import Logits, Opener, Shard, refuse_other_gradients, withhold
 from ntp.parallel.layers.projection import Projection, override
 from ntp.parallel.layers.region import Context
 from ntp.parallel.plans.families import from_transformers
@@ -31,6 +33,7 @@ class VocabularyRows:
     def resize(self, geometry: Geometry, share: Share, device: torch.device) -> Tensor:
         """Returns `local` on the host: each row's place in the shard, or -1."""
         table = local_index(geometry, self.space, share, -1)
+        self.items = geometry.spaces[self.space].items
         self.local = table.to(device)
         self.held = (table >= 0).nonzero()[:, 0].to(device)
         return table
@@ -101,11 +104,14 @@ class ShardedHead:
         self._rows, self._model, self._gather = rows, model, gather
         self._in_model = False  # in its forward pass, where only the loss reads the logits
         self._split = False  # the latest logits
+        self._stock = from_transformers(inspect.unwrap(type(model).forward))
+        self._unlabelled = False  # the present call of the model, as far as can be told
+        self._seen: Callable[[], Tensor | None] = lambda: None  # as the head's or the loss's logits
         for tensor, dim in self._projection.by_output():
             registry.claim(tensor, self.region, dim, [(rows.space, 1)])
 
     def install(self, context: Context) -> None:
-        rows = self._rows
+        rows, self._context = self._rows, context
 
         def head(forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             (x,) = context.enter(self.region, [x])
@@ -120,9 +126,11 @@ class ShardedHead:
             if self._split:
                 parameters = list(self.module.parameters())
                 several = count_chunks(x.shape[:-1].numel(), x.shape[-1]) > 1
-                if several and not any(map(private.has_gradient_hooks, parameters)):
+                watched = self._unlabelled and not self._stock  # for `_keep`
+                if (several or watched) and not any(map(private.has_gradient_hooks, parameters)):
                     return deferred(Formula(project, None, x, parameters))
-                return project(x)
+                self._seen = weakref.ref(logits := project(x))
+                return logits
             logits = project(x)
             whole = logits.new_zeros(*logits.shape[:-1], rows.size)
             return context.leave(whole.index_copy(-1, rows.held, logits), self.module, [x])
@@ -131,6 +139,7 @@ class ShardedHead:
             if not self._split:
                 return loss.causal_lm_loss(logits, labels, **options)
             refuse_other_gradients(logits, self.region, self.module)
+            self._seen = weakref.ref(logits)
             summed = loss.sharded(context.current()[0], rows.local)
             if isinstance(logits, Deferred) and logits.is_pending:
                 summed = in_chunks(summed, logits.formula, context.products)
@@ -138,8 +147,9 @@ class ShardedHead:
 
         def model(forward: Forward, *args: Any, **kwargs: Any) -> Any:
             self._in_model = self._split = True
+            self._unlabelled = len(args) <= 1 and kwargs.get("labels") is None
             try:
-                return withhold(forward(*args, **kwargs))
+                return withhold(forward(*args, **kwargs), self._keep)
             finally:
                 self._in_model = False
 
@@ -149,6 +159,44 @@ class ShardedHead:
             count_tokens(self._model, context, sharded_loss if self._standard else None)
         if not self._gather:
             override(self._model, model, compiles=True)
+
+    def _keep(self, logits: Any) -> Opener:
+        """What the model returned as its logits, for `ntp.token_log_probs` and the like."""
+        context, rows = self._context, self._rows
+        bound, adapters = context.current(), self._adapters()
+        pending = isinstance(logits, Deferred) and logits.is_pending
+        known = isinstance(logits, Tensor) and (self._stock or pending or self._is_seen(logits))
+
+        def opened() -> Logits:
+            if context.current() is not bound:
+                raise UsageError("That output of the model is from another step or evaluation.")
+            if not (known and logits.shape[-1] == len(rows.held)):
+                raise UsageError(
+                    f"ntp cannot tell that what {type(self._model).__name__} returns is its head's "
+                    "logits, changed only element by element. Return those, and pass all inputs "
+                    "but the first by name; or call job.parallelize with gather_logits=True."
+                )
+            refuse_other_gradients(logits, self.region, self.module)
+            values = logits
+            if adapters and isinstance(logits, Deferred) and logits.is_pending:
+                if adapters != self._adapters():
+                    raise UsageError(
+                        "The head's adapters were switched between the call of the model and the "
+                        "use of its output. Put both in the same `with model.disable_adapter():`."
+                    )
+                values = logits.formula.value()  # as their dropout could not be drawn again
+            columns = list(map(rows.items, context.units_by_worker(rows.space)))
+            return Logits(values, Shard(bound[0], columns, rows.held, rows.local, context.products))
+
+        return opened
+
+    def _is_seen(self, logits: Tensor) -> bool:
+        unchanged = logits.is_inference() or not private.count_changes(logits)
+        return logits is self._seen() and unchanged
+
+    def _adapters(self) -> tuple[object, ...]:
+        head: Any = self.module
+        return (head.disable_adapters, *head.active_adapters) if hasattr(head, "lora_A") else ()
 
     def resize(self, geometry: Geometry, share: Share, device: torch.device) -> None:
         self._rows.resize(geometry, share, device)

@@ -28,6 +28,7 @@ class Entry:
     placement: Placement
     regions: tuple[int, ...]  # that use it; none if it is used outside all of them
     on_own_tokens: bool = False  # it is used where sequence parallelism splits them
+    frozen_model: int = 0  # as `Space.model`
 
     @property
     def whole_gradient(self) -> bool:

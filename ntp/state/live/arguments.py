@@ -67,6 +67,11 @@ def _check_optimizer(model: ShardedModel, optimizer: Any) -> None:
                 "The optimizer has a parameter that job.parallelize did not see. Put it in the "
                 "model, and add any adapter, before that call."
             )
+        if known[parameter].frozen_model:
+            raise UsageError(
+                f"The optimizer has {known[parameter].name}, of a model that job.parallelize was "
+                "given with frozen=True, and that never trains. Give it only the other model's."
+            )
         states = filter(has_elements, optimizer.state.get(parameter, {}).values())
         if any(state.shape != parameter.shape for state in states):
             raise UsageError(

@@ -34,7 +34,7 @@ def gather_weights(
                 moves[space] += [Move(worker, leader, space, units)] * bool(units)
             covered = combined(covered, share)
 
-    entries = [entry for entry in model.entries if wanted(entry)]
+    entries = [entry for entry in model.trained.entries if wanted(entry)]
     pieces = [
         piece
         for entry in entries
@@ -53,7 +53,7 @@ def gather_weights(
             entry.placement.copy(whole, entry.placement.whole, view.cpu(), piece.cut)
     if not receives:
         return None
-    everything = len(entries) == len(model.entries)
+    everything = len(entries) == len(model.trained.entries)
     return OrderedDict(
         (name, wholes.get(id(value), value))
         for name, value in model.state_dict().items()
