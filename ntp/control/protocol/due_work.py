@@ -33,9 +33,15 @@ class DueWork:
 def due_work(config: Config, record: Record, progress: Progress, final: bool) -> DueWork:
     """What is due at the start of a step, or with `final` at the end of the loop."""
     step, snapshot, checkpoint = progress.step, None, None
+
+    def has_passed(every: int, since: int | None) -> bool:
+        """Nothing hides a snapshot behind a transfer, so an interval may be one step longer."""
+        late = every > 1 and record.is_moving(progress)
+        return since is None or step - since >= (1 if final else every + late)
+
     every, last, failed = config.snapshot_every, progress.snapshot, progress.unsaved_step
     rests = record.saves_only or not (final or failed is None or step - failed >= _BACK_OFF * every)
-    if every and not rests and (last is None or step - last.step >= (1 if final else every)):
+    if every and not rests and has_passed(every, None if last is None else last.step):
         slot = 0 if last is None else 1 - last.slot
         snapshot = Archive(SNAPSHOT, step, progress.cursor, record.generation, slot)
     every, saved = config.checkpoint.every, progress.saved_step
@@ -43,6 +49,6 @@ def due_work(config: Config, record: Record, progress: Progress, final: bool) ->
         final and step > saved and (every or record.stop)
     ):
         checkpoint = Archive(CHECKPOINT, step, progress.cursor, record.generation)
-    every, audited = config.audit.every, progress.audited_step
-    due = audited is None or step - audited >= (1 if final else every)
+    every = config.audit.every
+    due = has_passed(every, progress.audited_step)
     return DueWork(snapshot, checkpoint, bool(every and (due or snapshot or checkpoint)))
