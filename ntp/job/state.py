@@ -118,6 +118,9 @@ class TrainingState(State[Generation]):
         assert generation is not None
         self.holdings.buffers.follow()
         transfer, checks = generation.transfer, Checks([] if corrupt is None else [corrupt])
+        if used:
+            self.optimizer.examine()
+            used = self.optimizer.with_filled(used)
         generation.refresh.finish()
         if transfer is not None:
             with self._stopwatch.on(RECOVERY), phase("transfer"):

@@ -136,6 +136,38 @@ def test_bf16_weights_are_stepped_as_their_masters_and_owners_share_the_work(mon
         assert sorted(file.read().split()) == ["0"] * 14 + ["1"] * 14
 
 
+class Mixed(Orthogonal):
+    """SGD, but for what is marked or has a decay. As in Muon's first code, all is stepped."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                gradient = torch.zeros_like(p) if p.grad is None else p.grad
+                x = self.state[p].setdefault("momentum", torch.zeros_like(p)).lerp_(gradient, 0.3)
+                marked = id(p) in self.marked or group.get("decay")
+                p -= group["lr"] * (x / (x.norm() + 1e-3) if marked else x)
+
+
+def test_choices_by_identity_by_a_later_setting_and_with_no_gradient():
+    def optimize(model):
+        model.optimizer = Mixed(model.parameters())
+        model.optimizer.marked = {id(model.model.layers[0].mlp.up_proj.weight)}
+        return model.optimizer, None
+
+    def before_step(model, index):
+        model.optimizer.param_groups[0]["decay"] = 0.1 * (index > 1)
+
+    def loss(model, batch, step):
+        if step == 1:  # the MLP is not used
+            return model.model.layers[0].self_attn.o_proj.bias.square().sum() + 0 * len(batch)
+        return model(**batch).loss
+
+    options = {"optimize": optimize, "before_step": before_step, "loss": loss, "regrown_by": (4,)}
+    case = Case(steps=5, global_batch=2, **options)
+    checked(case, *shape(2, 2), inject((1, 3, "commit")), faults=1)
+
+
 def with_a_hook(model):
     optimizer, _ = adafactor(model)
     optimizer.register_step_pre_hook(lambda *_: None)

@@ -51,15 +51,7 @@ def check_arguments(
             raise UsageError(f"{name} needs state_dict and load_state_dict, to survive a fault.")
 
 
-def _check_optimizer(model: ShardedModel, optimizer: Any) -> None:
-    name = type(optimizer).__name__
-    if not isinstance(optimizer, Optimizer):
-        raise UsageError(f"job.steps takes a torch optimizer, not a {name}.")
-    if inner := [key for key, value in vars(optimizer).items() if isinstance(value, Optimizer)]:
-        raise UsageError(
-            f"{name} wraps another optimizer, whose state ntp would miss. Pass the inner one, "
-            f"optimizer.{inner[0]}, and leave out accelerator.prepare if that made it."
-        )
+def check_known(model: ShardedModel, optimizer: Optimizer) -> None:
     known = {entry.tensor: entry for entry in model.parameters}
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         if parameter not in known:
@@ -72,6 +64,20 @@ def _check_optimizer(model: ShardedModel, optimizer: Any) -> None:
                 f"The optimizer has {known[parameter].name}, of a model that job.parallelize was "
                 "given with frozen=True, and that never trains. Give it only the other model's."
             )
+
+
+def _check_optimizer(model: ShardedModel, optimizer: Any) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(f"job.steps takes a torch optimizer, not a {name}.")
+    if inner := [key for key, value in vars(optimizer).items() if isinstance(value, Optimizer)]:
+        raise UsageError(
+            f"{name} wraps another optimizer, whose state ntp would miss. Pass the inner one, "
+            f"optimizer.{inner[0]}, and leave out accelerator.prepare if that made it."
+        )
+    check_known(model, optimizer)
+    known = {entry.tensor: entry for entry in model.parameters}
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         states = filter(has_elements, optimizer.state.get(parameter, {}).values())
         if any(state.shape != parameter.shape for state in states):
             raise UsageError(

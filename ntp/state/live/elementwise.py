@@ -32,6 +32,7 @@ _LONG_STEPS = 32  # on the small matrix, for one that changes its ways after a w
 _LEAST_RATE = 0.01  # a warm-up starts from 0, at which any optimizer would pass
 _OWN = ("state", "param_groups", "step")  # the last is a scheduler's wrapper
 _ADVICE = "Use one that treats each tensor by itself, such as AdamW, SGD, Muon or Adafactor."
+_PLAIN = int, float, str, list, tuple
 Place = tuple[Any, ...]
 
 
@@ -39,13 +40,17 @@ Place = tuple[Any, ...]
 class Traits:
     states_per_element: int = 0
     attributes: set[str] = field(default_factory=set)  # that its steps change, beside its state
-    tried: set[Tensor] = field(default_factory=set)
     whole: set[Tensor] = field(default_factory=set)  # the parameters that it must step whole
+    filled: set[Tensor] = field(default_factory=set)  # those whose missing gradient counts as 0
 
 
-def examine(optimizer: Optimizer, shapes: Mapping[Tensor, tuple[int, ...]]) -> Traits:
+def examine(
+    optimizer: Optimizer,
+    shapes: Mapping[Tensor, tuple[int, ...]],
+    first_states: Mapping[Tensor, Mapping[str, Any]],
+) -> Traits:
     """`shapes` has each parameter's whole shape. The optimizer is left as it is."""
-    traits, verdicts, trials = Traits(), dict[Any, bool](), dict[Tensor, _Trial]()
+    traits, verdicts, trials = Traits(), dict[Any, tuple[bool, bool]](), dict[Tensor, _Trial]()
     stock = type(optimizer).__module__.startswith("torch.optim.")  # none goes by size or by step
     few = len(_GRADIENT_SCALES)
     for group in optimizer.param_groups:
@@ -53,21 +58,41 @@ def examine(optimizer: Optimizer, shapes: Mapping[Tensor, tuple[int, ...]]) -> T
             options = {key: x for key, x in group.items() if key not in LISTS}
             if not stock and "param_names" in group:  # layers that differ in number are alike
                 options["param_names"] = [re.sub(r"\d+", "0", group["param_names"][index])]
-            flags = [x for x in optimizer.state.get(real, {}).values() if not has_elements(x)]
-            trials[real] = _Trial(optimizer, options, real, _SMALL, few if stock else _LONG_STEPS)
+            flags = {k: x for k, x in optimizer.state.get(real, {}).items() if type(x) is bool}
+            given = optimizer, options, {**flags, **first_states.get(real, {})}, real
+            small = trials[real] = _Trial(*given, _SMALL, few if stock else _LONG_STEPS)
+            kind = repr((options, flags)), None if stock else small.first_step()
             for shape in [_SMALL] if stock else [_SMALL, _capped(shapes[real])]:
-                key = repr((options, flags)), shape
-                if math.prod(shape) > 1 and key not in verdicts:
-                    large = _Trial(optimizer, options, real, shape, few)
-                    verdicts[key] = (trials[real] if shape is _SMALL else large).judge(traits)
-                if verdicts.get(key) and shapes[real]:
+                if math.prod(shape) > 1 and (kind, shape) not in verdicts:
+                    trial = small if shape is _SMALL else _Trial(*given, shape, few)
+                    verdicts[kind, shape] = trial.judge(traits), trial is small and small.fills()
+                whole, fills = verdicts.get((kind, shape), (False, False))
+                traits.filled |= {real} if fills else set()
+                if whole and shapes[real]:
                     traits.whole.add(real)
                     break
-    traits.tried = set(trials)
     for pair in _pairs(optimizer, traits.whole):
         _judge_apart([trials[real] for real in pair], optimizer, traits)
     traits.states_per_element *= 1 + bool(traits.whole)  # the next waits for the vote
     return traits
+
+
+def outline(optimizer: Optimizer) -> str:
+    """What the trial holds for: a new group, or a setting that is turned on, needs another."""
+
+    def kind(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return len(value)
+        return value if isinstance(value, str) else bool(value)
+
+    return repr(
+        [
+            sorted(
+                (k, kind(x)) for k, x in group.items() if "lr" not in k and isinstance(x, _PLAIN)
+            )
+            for group in optimizer.param_groups
+        ]
+    )
 
 
 def _pairs(optimizer: Optimizer, whole: set[Tensor]) -> Iterator[list[Tensor]]:
@@ -106,7 +131,7 @@ def _judge_apart(trials: list["_Trial"], optimizer: Optimizer, traits: Traits) -
                 twin.step()
         return [parameter.detach().cpu() for parameter in parameters]
 
-    with trials[0].refusing_errors():
+    with trials[0].running(), trials[-1].running():
         if has_modes(optimizer) or any(map(_Trial.differ, trials, run(False), run(True))):
             raise UsageError(
                 f"{type(optimizer).__name__} is not element-wise, and its update of one tensor "
@@ -122,18 +147,20 @@ def _capped(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class _Trial:
-    """Steps on one tensor, which stands in for `real`."""
+    """Steps on made-up values. They are lent to the real parameter, which may be known by name."""
 
     def __init__(
         self,
         optimizer: Optimizer,
         options: dict[str, Any],
+        state: Mapping[str, Any],
         real: Tensor,
         shape: tuple[int, ...],
         steps: int,
     ) -> None:
         self._optimizer, self.real, self._shape, self.steps = optimizer, real, shape, steps
-        self._name, self.options = type(optimizer).__name__, dict(options)
+        self._name, self.options, self.state = type(optimizer).__name__, dict(options), state
+        self._odd_state = False
         if options.get("lr") is not None:
             self.options["lr"] = max(float(options["lr"]), _LEAST_RATE)
 
@@ -144,8 +171,30 @@ class _Trial:
         scales = torch.logspace(-1, 1, math.prod(shape), device="cpu").view(shape)
         return [torch.randn(shape, generator=random, device="cpu") * scales for _ in range(2)]
 
-    def parameter(self, place: Place) -> nn.Parameter:
-        return nn.Parameter(self._values[0][place].clone().to(self.real.device))
+    def parameter(self, place: Place) -> Tensor:
+        """Inside `running`."""
+        self.real.grad, self.real.data = None, self._values[0][place].clone().to(self.real.device)
+        return self.real
+
+    def first_step(self) -> str:
+        """Parameters that differ in this are treated differently."""
+        with self.running():
+            return repr(self._run((...,), Traits(), moves=False, steps=1).tolist())
+
+    def fills(self) -> bool:
+        """Whether it steps a parameter that has no gradient, as if that were 0."""
+
+        def after(gradient: Tensor | None) -> Tensor:
+            twin = _copy(self._optimizer, [(self, parameter := self.parameter((...,)))])
+            for values in (self.gradient(0), gradient):
+                before = parameter.detach().cpu().clone()
+                parameter.grad = None if values is None else values.to(parameter.device)
+                twin.step()
+            return parameter.detach().cpu() - before
+
+        with self.running(), contextlib.suppress(Exception):  # it may need a gradient
+            return bool((found := after(None)).any()) and found.equal(after(0 * self.gradient(0)))
+        return False
 
     def gradient(self, step: int) -> Tensor:
         scale = _GRADIENT_SCALES[step % len(_GRADIENT_SCALES)]
@@ -157,8 +206,8 @@ class _Trial:
         top, left = slice(0, shape[0] // 3), slice(0, 3 * shape[-1] // 8)
         rest = slice(top.stop, None)
         places: list[Place] = [(top,), (rest, ..., left), (rest, ..., slice(left.stop, None))]
-        pieces, self._odd_state = torch.full_like(self._values[0], math.nan), False
-        with self.refusing_errors():
+        pieces = torch.full_like(self._values[0], math.nan)
+        with self.running():
             whole = self._run((...,), traits, moves=False)
             if self.differ(whole, self._run((...,), traits, moves=True)):
                 raise self._immovable()
@@ -168,12 +217,12 @@ class _Trial:
                         pieces[place] = self._run(place, traits, moves=False)
         return self._odd_state or self.differ(whole, pieces)
 
-    def _run(self, place: Place, traits: Traits, moves: bool) -> Tensor:
+    def _run(self, place: Place, traits: Traits, moves: bool, steps: int = 0) -> Tensor:
         """With `moves`, a new copy takes over halfway, with only what a joiner is sent."""
         parameter = self.parameter(place)
         twin = _copy(self._optimizer, [(self, parameter)])
         before = _attributes(twin)
-        for step in range(self.steps):
+        for step in range(steps or self.steps):
             if moves and step == self.steps // 2:
                 twin = self._moved(twin, parameter, traits)
             parameter.grad = self.gradient(step)[place].clone().to(parameter.device)
@@ -194,7 +243,7 @@ class _Trial:
         traits.states_per_element = max(traits.states_per_element, sum(shapes))
         return parameter.detach().cpu()
 
-    def _moved(self, twin: Any, parameter: nn.Parameter, traits: Traits) -> Any:
+    def _moved(self, twin: Any, parameter: Tensor, traits: Traits) -> Any:
         (group,) = twin.param_groups
         attributes = {name: vars(twin)[name] for name in traits.attributes if name in vars(twin)}
         sent = [dict(twin.state[parameter]), group | {"params": []}, attributes]
@@ -213,8 +262,11 @@ class _Trial:
         return not torch.allclose(a, b, rtol=1e-6, atol=1e-4 * update, equal_nan=True)
 
     @contextlib.contextmanager
-    def refusing_errors(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
+        real = self.real
+        weights, gradient, trains = real.data, real.grad, real.requires_grad
         try:
+            real.requires_grad_(True)
             with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
                 yield
         except UsageError:
@@ -223,6 +275,9 @@ class _Trial:
             raise UsageError(
                 f"A copy of {self._name} cannot step ({type(error).__name__}: {error}). {_ADVICE}"
             ) from None
+        finally:
+            real.grad, real.data = None, weights
+            real.requires_grad_(trains).grad = gradient
 
     def _immovable(self) -> UsageError:
         return UsageError(
@@ -236,7 +291,7 @@ def has_modes(optimizer: object) -> bool:
     return all(callable(getattr(type(optimizer), name, None)) for name in ("train", "eval"))
 
 
-def _copy(optimizer: Optimizer, stand_ins: list[tuple[_Trial, nn.Parameter]]) -> Any:
+def _copy(optimizer: Optimizer, stand_ins: list[tuple[_Trial, Tensor]]) -> Any:
     """Of the optimizer, for those parameters. It shares nothing that can be copied."""
     twin: Any = object.__new__(type(optimizer))
     homes = {real: id(group) for group in optimizer.param_groups for real in group["params"]}
@@ -257,7 +312,7 @@ def _copy(optimizer: Optimizer, stand_ins: list[tuple[_Trial, nn.Parameter]]) ->
         own = {**copy.deepcopy(trial.options), "params": [parameter]}
         if (group := groups.setdefault(homes[trial.real], own)) is not own:
             group.update({key: group[key] + own[key] for key in LISTS if key in own})
-        for key, value in optimizer.state.get(trial.real, {}).items():  # as Adagrad starts with
+        for key, value in trial.state.items():  # as Adagrad starts with
             first = float(value.flatten()[0]) if has_elements(value) and value.numel() else 0.0
             filled = torch.full_like(parameter, first) if has_elements(value) else None
             twin.state[parameter][key] = copy.deepcopy(value) if filled is None else filled

@@ -24,11 +24,11 @@ from ntp.parallel.model import ShardedModel
 from ntp.parallel.plans.registry import Entry
 from ntp.state import codec
 from ntp.state.live.alone import step_alone, without
-from ntp.state.live.arguments import check_arguments
+from ntp.state.live.arguments import check_arguments, check_known
 from ntp.state.live.configured import SCHEDULE, configured, sampled_schedule, scripts_groups
-from ntp.state.live.elementwise import Traits, examine
+from ntp.state.live.elementwise import Traits, examine, outline
 from ntp.state.live.several import Optimizers, Schedulers, listed
-from ntp.state.live.states import States, Update
+from ntp.state.live.states import States, Update, has_elements
 
 
 class ShardedOptimizer:
@@ -67,9 +67,17 @@ class ShardedOptimizer:
             for options in (*(x.defaults for x in self._optimizers.all), *self._optimizers.groups):
                 if options.get("fused"):
                     options["fused"] = False
-        shapes = {entry.tensor: entry.placement.shape for entry in model.parameters}
-        self._traits = [examine(one, shapes) for one in self._optimizers.all]
-        self.has_whole = any(traits.whole for traits in self._traits)
+        self._first_states = {
+            parameter: {
+                k: x.flatten()[:1].clone() if has_elements(x) else copy.deepcopy(x)
+                for k, x in state.items()
+            }
+            for one in self._optimizers.all
+            for parameter, state in one.state.items()
+        }
+        self._traits = [Traits() for _ in self._optimizers.all]
+        self._outlines = [""] * len(self._traits)  # of the settings that each was tried with
+        self.examine()
         self._configured: dict[str, str] = {}  # as in the script whose settings are in force
         self._script = self.describe()
         scripted = self._configuration(self._decode(self._script)) | sampled_schedule(scheduler)
@@ -86,10 +94,38 @@ class ShardedOptimizer:
         return max(x.states_per_element for x in self._traits) + (self.decay is not None)
 
     def needs_whole(self, parameter: Tensor) -> bool:
-        """One that was added after the trial does, if any of its optimizer's do."""
-        traits = self._traits_of(parameter)
-        untried = bool(traits.whole) and parameter not in traits.tried and parameter.dim() > 0
-        return parameter in traits.whole or (untried and self._optimizers.has(parameter))
+        return parameter in self._traits_of(parameter).whole
+
+    @property
+    def has_whole(self) -> bool:
+        return any(traits.whole for traits in self._traits)
+
+    def examine(self) -> None:
+        """Try each optimizer whose settings are of a new kind. What earlier trials found stands."""
+        for place, (one, traits) in enumerate(zip(self._optimizers.all, self._traits, strict=True)):
+            if (now := outline(one)) != self._outlines[place]:
+                shapes = {entry.tensor: entry.placement.shape for entry in self.model.parameters}
+                check_known(self.model, one)
+                found = examine(one, shapes, self._first_states)
+                traits.states_per_element = max(traits.states_per_element, found.states_per_element)
+                traits.attributes |= found.attributes
+                traits.whole |= found.whole
+                traits.filled |= found.filled
+                self._outlines[place] = now
+
+    def with_filled(self, used: Iterable[bool]) -> list[bool]:
+        """Which parameters a step changes, given those that have a gradient."""
+        filled = set[Tensor]().union(*(traits.filled for traits in self._traits))
+        for entry in self.model.parameters if filled else ():
+            parameter = entry.tensor
+            apart = self.needs_whole(parameter) or parameter in self.states.masters
+            if parameter in filled and apart and not parameter.requires_grad:
+                raise UsageError(
+                    f"{entry.name} is frozen, and its optimizer steps it all the same, on a "
+                    "gradient of zeros. Leave it out of the optimizer, or have that skip it."
+                )
+        pairs = zip(used, self.model.parameters, strict=True)
+        return [bit or (e.tensor in filled and e.tensor.requires_grad) for bit, e in pairs]
 
     def wide_weights(self, parameter: Tensor) -> Tensor:
         """What the optimizer steps. It is a new tensor if the master is missing or out of date."""
@@ -218,6 +254,10 @@ class ShardedOptimizer:
             "objects": self.save_objects(),
             "attributes": self._optimizers.describe_attributes(attributes),
             "configured": self._configured,
+            "tried": [
+                [tried, *(sorted(names[p] for p in x) for x in (traits.whole, traits.filled))]
+                for tried, traits in zip(self._outlines, self._traits, strict=True)
+            ],
         }
         return codec.encode(description, "job.steps")
 
@@ -268,6 +308,11 @@ class ShardedOptimizer:
     def _adopt(self, values: dict[str, Any], share: Share) -> None:
         had, self._stepped, self._changes = self.states.take_all(), [], {}
         self._adopt_settings(values)
+        tensors = {entry.name: entry.tensor for entry in self.model.parameters}
+        for place, (tried, whole, filled) in enumerate(values.get("tried", ())):
+            self._outlines[place] = tried
+            self._traits[place].whole |= {tensors[name] for name in whole}
+            self._traits[place].filled |= {tensors[name] for name in filled}
         for entry in self.model.parameters:
             known = values["parameters"][entry.name]
             entry.tensor.requires_grad_(known["requires_grad"])
@@ -285,7 +330,12 @@ class ShardedOptimizer:
                 self._scheduler.load_state_dict(values["scheduler"])
         self._epoch = self._scheduler_epoch()
         self._configured = values["configured"]
-        self._optimizers.adopt_attributes(values.get("attributes", {}))
+        for traits, names in zip(
+            self._traits,
+            self._optimizers.adopt_attributes(values.get("attributes", {})),
+            strict=True,
+        ):
+            traits.attributes |= names
         self.load_objects(values["objects"])
 
     def _traits_of(self, parameter: Tensor) -> Traits:

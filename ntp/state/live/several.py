@@ -37,9 +37,6 @@ class Optimizers:
             self._count = count
         return self._owners.get(parameter, self.all[0])
 
-    def has(self, parameter: Tensor) -> bool:
-        return any(parameter is other for group in self.groups for other in group["params"])
-
     def state(self, parameter: Tensor) -> dict[str, Any]:
         """Reading it adds no entry."""
         found: dict[str, Any] = self.of(parameter).state.get(parameter, {})
@@ -74,10 +71,14 @@ class Optimizers:
             if key in names[place]
         }
 
-    def adopt_attributes(self, described: Mapping[str, Any]) -> None:
+    def adopt_attributes(self, described: Mapping[str, Any]) -> list[set[str]]:
+        """Returns each optimizer's names."""
+        names: list[set[str]] = [set() for _ in self.all]
         for name, value in described.items():
             place, _, key = name.rpartition("/")
             vars(self.all[int(place or 0)])[key] = value
+            names[int(place or 0)].add(key)
+        return names
 
 
 class Schedulers:
