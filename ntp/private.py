@@ -186,6 +186,13 @@ def import_optimizer_dependencies() -> None:
     importlib.import_module("torch._dynamo")
 
 
+def dataset_steps(dataset: Any) -> list[Any]:
+    """Of which a Hugging Face `IterableDataset` is made, such as a file's reader or a shuffle."""
+    inner = [getattr(dataset, name, None) for name in ("_ex_iterable", "ex_iterable")]
+    inner += getattr(dataset, "ex_iterables", ())
+    return [x for step in inner if step is not None for x in (step, *dataset_steps(step))]
+
+
 def count_cuda_devices() -> int:
     """As CUDA counts them. `torch.cuda.device_count` may ask NVML."""
     return torch._C._cuda_getDeviceCount()

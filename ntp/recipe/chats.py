@@ -11,7 +11,7 @@ from ntp import UsageError
 from ntp.decoding import is_text
 
 CHAT_FIELDS = ("messages", "conversations")
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's
 _ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
 _STAND_IN = "\ue000"  # for a message's content; of private use, so no template has it
 _GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -30,7 +30,7 @@ def parse_chat(messages: list[Any], tools: Any, where: str) -> Chat:
     found = []
     for number, message in enumerate(messages, 1):
         if isinstance(message, dict) and "role" not in message and "value" in message:
-            message = {"role": message.get("from"), "content": message["value"]}
+            message = message | {"role": message.get("from"), "content": message["value"]}
         if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
             raise UsageError(
                 f"{where}: item {number} is no message. The field must be text, or a list of "
@@ -44,6 +44,11 @@ def parse_chat(messages: list[Any], tools: Any, where: str) -> Chat:
         if not (isinstance(content, str) and is_text(content)):
             raise UsageError(f"{where}: the content of message {number} is not text. Mend it.")
         typed = unicodedata.normalize("NFKC", message["role"]).strip(" .:").lower()
+        if typed == "function_call" or message.get("weight") not in (None, 0, 1):
+            raise UsageError(
+                f"{where}: message {number} has the role function_call, or a weight other than 0 "
+                "or 1. Write a call as an assistant's message with tool_calls."
+            )
         found.append(message | {"role": _ROLES.get(typed, message["role"]), "content": content})
     if not any(message["role"] == "assistant" for message in found):
         roles = ", ".join(dict.fromkeys(repr(message["role"]) for message in found)) or "none"
@@ -77,7 +82,7 @@ class Template:
             )
         if not tokenizer.is_fast:
             raise UsageError(f"{name} has chats, which need a tokenizer with a tokenizer.json.")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._special = tokenizer, set(tokenizer.added_tokens_decoder)
         self.identity = repr((tokenizer.chat_template, tokenizer.special_tokens_map))
 
     def encode(self, chat: Chat) -> tuple[list[int], np.ndarray]:
@@ -99,12 +104,32 @@ class Template:
             starts, stops = np.array(found["offset_mapping"]).reshape(-1, 2).T
             for turn, message in enumerate(chat.messages):
                 if message["role"] == "assistant":
-                    start, stop = self._span(chat, turn, text)
-                    begun = (stops > start) | (starts >= start)  # a space may have no width
-                    labelled |= begun & (starts < stop) & (stops <= stop)
+                    labelled |= self._turn(chat, turn, text, ids, starts, stops)
+        for turn, message in enumerate(chat.messages):
+            if message["role"] == "assistant" and message.get("weight") == 0:
+                text = self._text(chat, chat.messages)
+                labelled &= ~self._turn(chat, turn, text, ids, starts, stops)
         if not labelled[1:].any():
             raise UsageError(f"{chat.where}: the template leaves out the assistant's turns.")
         return ids, labelled
+
+    def _turn(
+        self,
+        chat: Chat,
+        turn: int,
+        text: str,
+        ids: list[int],
+        starts: np.ndarray,
+        stops: np.ndarray,
+    ) -> np.ndarray:
+        """Its tokens. If no special one closes it, one that follows does, as a role's."""
+        start, stop = self._span(chat, turn, text)
+        begun = (stops > start) | (starts >= start)  # a space may have no width
+        found: np.ndarray = begun & (starts < stop) & (stops <= stop)
+        for last in np.flatnonzero(found[:-1] & ~found[1:]):
+            closed = not self._special.isdisjoint(np.array(ids)[found][-3:].tolist())
+            found[last + 1] = not closed and ids[last + 1] in self._special
+        return found
 
     def _span(self, chat: Chat, turn: int, text: str) -> tuple[int, int]:
         """From the end of its prompt to the end of the turn, in the whole chat's text."""

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 import ntp
 from ntp.recipe import corpus, data_files
 from ntp.recipe.budget import Budget
+from ntp.recipe.chats import Template, parse_chat
 from ntp.recipe.samples import Corpus, Mixture, collate
 from ntp.recipe.settings import DataConfig, LoopConfig
 from ntp.recipe.text import passages
@@ -310,3 +311,26 @@ def test_no_damaged_byte_of_a_table_gives_a_traceback(name):
         except ntp.UsageError:
             refused += 1
     assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("template", "labelled"),
+    [
+        (
+            "{% for m in messages %}<|start|>{{ m.role[0] }}{{ m.content }}{% endfor %}",
+            "A<|start|>C",
+        ),
+        (
+            "{% for m in messages %}<|start|>{{ m.role[0] }}{{ m.content }}"
+            "{{ '<|stop|>' if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}",
+            "A<|end|>C<|stop|>",
+        ),
+    ],
+    ids=["closed by the next role", "the last turn is closed otherwise"],
+)
+def test_each_turn_has_its_closing_token_unless_its_weight_is_0(template, labelled):
+    tokenizer = chat_tokenizer(template + "{{ '<|start|>a' * add_generation_prompt }}")
+    messages = chat("1111", "A", "2222", "B", "3333", "C")
+    messages[3]["weight"] = 0
+    ids, mask = Template(tokenizer, "file").encode(parse_chat(messages, None, "line 1"))
+    assert tokenizer.decode(np.array(ids)[mask]) == labelled

@@ -98,6 +98,18 @@ class Source:
         return sample if self._splits or not self._stream else END
 
     def _shard(self, dataset: Any) -> Any:
+        for step in private.dataset_steps(dataset):
+            if getattr(step, "split_when_sharding", False):
+                raise UsageError(
+                    f"loader.streams={self._streams} would make the dataset's skip or take count "
+                    "in each stream, and so give other samples. Choose them by file or by filter, "
+                    "or set loader.streams=1."
+                )
+            if _is_unseeded(getattr(step, "generator", None)):
+                raise UsageError(
+                    f"The dataset is shuffled with no seed, so its {self._streams} streams would "
+                    "not agree on their shards. Give it one."
+                )
         count = min(self._streams, dataset.num_shards)
         if count < self._streams and not self._stream:
             self._warn(f"loader.streams={self._streams}, but the dataset has shards for {count}")
@@ -107,6 +119,12 @@ class Source:
         if epoch := getattr(dataset, "epoch", 0):
             shard.set_epoch(epoch)
         return shard
+
+
+def _is_unseeded(generator: Any) -> bool:
+    """numpy then takes 128 bits from the system."""
+    sequence = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
+    return isinstance(entropy := getattr(sequence, "entropy", 0), int) and entropy >= 2**80
 
 
 def _random_states() -> dict[str, Any]:
