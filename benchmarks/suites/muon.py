@@ -1,7 +1,8 @@
 """How evenly a group shares Muon's update, on paced devices.
 
 Muon runs for real on small matrices, and then sleeps until each has taken the time that its shape
-gives it. The shapes have Llama 70B's proportions, in one stage of four.
+gives it. The shapes have Llama 70B's proportions, in one stage of four. Every other step is not
+paced, which shows what the workers' own Python takes on the cores that they share.
 """
 
 import statistics
@@ -35,7 +36,7 @@ def measure(folder: Path) -> Iterator[Figure | str]:
 
     def train(job: ntp.Job) -> None:
         def paced(optimizer: torch.optim.Muon) -> None:
-            began, real = time.monotonic(), job._runtime.member.stepping  # and no trial
+            began, real = time.monotonic(), job._runtime.member.stepping and one.index % 2
             step(optimizer)
             work = sum(flops(p.shape) for group in optimizer.param_groups for p in group["params"])
             time.sleep(max(0, real * ALONE_S * work / total - (time.monotonic() - began)))
@@ -50,7 +51,7 @@ def measure(folder: Path) -> Iterator[Figure | str]:
         step, torch.optim.Muon.step = torch.optim.Muon.step, paced
         prepare, state.prepare_whole_tensors = state.prepare_whole_tensors, timed
         data = [{"input_ids": x, "labels": x} for x in torch.randint(SHAPE.vocab, (8, 2))]
-        for one in job.steps(data, optimizer, count=STEPS + 1, global_batch=1, micro_batch=1):
+        for one in job.steps(data, optimizer, count=2 * STEPS + 1, global_batch=1, micro_batch=1):
             with one:
                 one.run(lambda batch: model(**batch).loss)
 
@@ -59,7 +60,10 @@ def measure(folder: Path) -> Iterator[Figure | str]:
         ntp.run(train, [*settings(folder / str(degree), 1, degree), *quiet])
         found = notes(folder / str(degree), "updates")
         # The last worker to arrive waits for nobody's backward pass.
-        times = [min(x["s"] for x in found if x["step"] == i) for i in range(1, STEPS + 1)]
-        ratios = [seconds * degree / ALONE_S for seconds in times]
+        times = [min(x["s"] for x in found if x["step"] == i) for i in range(2 * STEPS + 1)]
+        ratios = [seconds * degree / ALONE_S for seconds in times[1::2]]
         name = f"the update at degree {degree}, over one process's divided by the degree"
         yield Figure(name, *estimate(ratios, statistics.fmean), at_most=1.25, paced=True)
+        unpaced = statistics.fmean(times[2::2]) * degree / ALONE_S
+        rest = estimate([ratio - unpaced for ratio in ratios], statistics.fmean)
+        yield Figure("the same, less what it takes with no pace", *rest, paced=True)

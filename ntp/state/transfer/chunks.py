@@ -60,7 +60,7 @@ class MessageBuffer:
                 if (dtype := piece.dtype) not in typed:
                     typed[dtype] = self.data.view(dtype)
                 start = offset // dtype.itemsize
-                yield piece, typed[dtype].as_strided(piece.shape, _strides(piece.shape), start)
+                yield piece, typed[dtype].as_strided(piece.shape, strides_of(piece.shape), start)
                 offset += piece.padded
             offset += _WORD * bool(run)
 
@@ -161,5 +161,5 @@ def chunked(pieces: Sequence[Piece], chunk_bytes: int) -> list[list[Piece]]:
 
 
 @functools.lru_cache(1024)
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def strides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

@@ -8,6 +8,8 @@ Each round gives every member one tensor, and tensors of like cost share a round
 in shards, so it moves and is saved as any state is, and applying the result needs no peer.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,9 +23,9 @@ from ntp.layout.units import Share
 from ntp.parallel.gradients.gradient import Gradient
 from ntp.parallel.plans.placement import Cut
 from ntp.state import codec
-from ntp.state.checksum import like
 from ntp.state.live.optimizer import ShardedOptimizer
 from ntp.state.live.states import Form, Update, form_of
+from ntp.state.transfer.chunks import strides_of
 
 _ALIGNMENT = 16
 _Shape = tuple[tuple[int, ...], torch.dtype]
@@ -151,14 +153,14 @@ class _Box:
         room = [[-(-size // _ALIGNMENT) * _ALIGNMENT for size in run] for run in used]
         self.sizes = list(map(sum, room))
         self.flat = torch.empty(sum(self.sizes), dtype=torch.uint8, device=group.transport.device)
+        starts = itertools.accumulate(itertools.chain(*room), initial=0)
+        typed = functools.cache(self.flat.view)
         self.views = [
             [
-                like(data[:size], torch.empty(shape, dtype=dtype, device="meta"))
-                for data, size, (shape, dtype) in zip(flat.split(own), sizes, run, strict=False)
+                typed(dtype).as_strided(shape, strides_of(shape), next(starts) // dtype.itemsize)
+                for shape, dtype in run
             ]
-            for flat, own, sizes, run in zip(
-                self.flat.split(self.sizes), room, used, shapes, strict=True
-            )
+            for run in shapes
         ]
 
 
