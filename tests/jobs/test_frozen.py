@@ -120,6 +120,7 @@ def test_a_teacher_costs_no_read_from_the_device_and_keeps_one_order_of_collecti
     assert {path.read_text() for path in run.dir.glob("reads-[02]-*")} == {"1"}
 
 
+@SOAK
 def test_a_resume_at_another_layout_and_in_the_other_order_and_an_export():
     Distilling(steps=1).run(*shape(1, 2)).succeeded()
     run = Distilling(steps=2, teacher_first=True).check(*shape(1, 3), faults=0)
