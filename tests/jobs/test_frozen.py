@@ -83,7 +83,7 @@ class Distilling(Case):
 def test_a_teacher_with_stages_and_split_tokens_through_a_kill_and_a_return():
     case = Distilling(steps=3, global_batch=4, regrown_by=(2,), teacher_first=True, by_run=True)
     layout = *shape(1, 3, 2), "layout.sequence_parallel=true", "snapshot.every=1"
-    run = case.check(*layout, inject((4, 1, "backward")), faults=1)
+    run = case.check(*layout, inject((4, 1, "commit")), faults=1)  # once its snapshot is whole
     assert run.stage_degrees == [((3, 3),), ((3, 2),), ((3, 3),)]
     assert restores(run) == [("snapshot", 1)]
 
@@ -165,7 +165,9 @@ def test_the_example_of_dpo_through_a_kill():
     (model := transformers.LlamaForCausalLM(config)).save_pretrained("model")
     rows = [{"prompt": f"{n}+{n}=", "chosen": f"{2 * n}", "rejected": "no"} for n in range(24)]
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    example, settings = ROOT / "docs/examples/dpo.py", ("run.dir=run", *shape(1, 2), inject((0, 1)))
+    # A kill earlier in the step would race its snapshot, and might repeat the step before.
+    settings = "run.dir=run", *shape(1, 2), inject((0, 1, "commit"))
+    example = ROOT / "docs/examples/dpo.py"
     run = command(example, "model", "pairs.jsonl", "tuned", *settings).succeeded(1)
 
     def log_prob(of, row, side):

@@ -269,7 +269,7 @@ def test_the_example_of_chat_fine_tuning_through_a_kill():
     torch.manual_seed(0)
     (model := transformers.LlamaForCausalLM(config)).save_pretrained("model")
     write_lines("chats.jsonl", [{"messages": one} for one in sums(20)])
-    settings = "run.dir=run", *shape(1, 2), "loader.shuffle_window=1", inject((0, 1))
+    settings = "run.dir=run", *shape(1, 2), "loader.shuffle_window=1", inject((0, 1, "commit"))
     example = ROOT / "docs/examples/chat.py"
     run = command(example, "model", "chats.jsonl", "tuned", *settings).succeeded(1)
     assert [event["samples"] for event in run.events("step")] == [8, 8, 4]
