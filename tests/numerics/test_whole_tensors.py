@@ -227,7 +227,7 @@ def test_the_example_of_pretraining_on_a_stream_through_a_kill():
     options = {"vocab_size": 259, "num_hidden_layers": 1, "num_attention_heads": 2}
     transformers.LlamaConfig(**sizes, **options).save_pretrained("model")
     Path("corpus.jsonl").write_text((json.dumps({"text": "a b c d"}) + "\n") * 64)
-    settings = "run.dir=run", *shape(1, 2), inject((0, 1))
+    settings = "run.dir=run", *shape(1, 2), inject((0, 1, "commit"))
     run = command(ROOT / "docs/examples/pretrain.py", "model", "corpus.jsonl", "out", *settings)
     losses = [event["loss"] for event in run.succeeded(1).events("step")]
     assert len(losses) == 4 and losses == sorted(losses, reverse=True)
