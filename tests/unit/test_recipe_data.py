@@ -252,7 +252,7 @@ def test_an_epoch_of_chats_and_parquet_through_a_kill_is_one_processs():
     write_lines("chats.jsonl", [{"messages": one} for one in sums(14)])
     pq.write_table(pa.table({"text": ["x" * 63] * 10}), "text.parquet")
     run = command(
-        *("-m", "ntp", "train", "run.dir=run", *shape(1, 2), inject((0, 1))),
+        *("-m", "ntp", "train", "run.dir=run", *shape(1, 2), inject((0, 1, "commit"))),
         *("data.path=[chats.jsonl,text.parquet,unused]", "data.weights=[3,1,0]"),
         *("data.tokenizer=tokenizer", "data.validation=0.1", "train.epochs=1"),
         *("train.global_batch=8", "train.first_batch=4", "train.ramp_steps=2"),
@@ -291,7 +291,7 @@ def test_packed_chats_and_text_on_stages_through_a_kill():
     write_lines("chats.jsonl", [{"messages": one} for one in sums(30)])
     write_lines("text.jsonl", [{"text": "x" * n} for n in range(1, 30)])
     run = command(
-        *("-m", "ntp", "train", "run.dir=run", *shape(1, 2, 2), inject((1, 1))),
+        *("-m", "ntp", "train", "run.dir=run", *shape(1, 2, 2), inject((1, 1, "commit"))),
         *("data.path=[chats.jsonl,text.jsonl]", "data.tokenizer=tokenizer", "train.tokens=1e3"),
         *("data.position_ids=true", "train.global_batch=6", "train.micro_batch=2"),
         *("train.verify=true", "model.dtype=float64", "layout.sequence_parallel=true"),
