@@ -21,7 +21,7 @@ TEXT = {
         **{"v_head_dim": 3, "first_k_dense_replace": 1},
         **{"n_routed_experts": 8, "n_group": 2, "topk_group": 1, **_EXPERTS},
     },
-    "gpt_oss": {"num_local_experts": 5, **_EXPERTS, **_WINDOWS},
+    "gpt_oss": {"num_local_experts": 5, "intermediate_size": 24, **_EXPERTS, **_WINDOWS},
     "llama4_text": {
         **{"num_local_experts": 5, "intermediate_size_mlp": 26, "interleave_moe_layer_step": 2},
         **{"attention_chunk_size": 4, "no_rope_layers": [1, 0]},
