@@ -81,7 +81,8 @@ def checked_plan(model: Any, gather_logits: bool = False, folder: Path | None = 
             "all samples have as many, pass their count: step.backward(loss, weight=...)"
         )
     if not verdict.chosen.keys() - {VOCABULARY}:
-        reasons = (f"{label} cannot be split, as {why}" for label, why in plan.left_whole.items())
+        blocks = ((label, why) for label, why in plan.left_whole.items() if label != VOCABULARY)
+        reasons = (f"{label} cannot be split, as {why}" for label, why in blocks)
         raise anatomy.refusal(next(reasons, "it finds no attention, MLP or experts in its layers"))
     return plan
 
@@ -120,6 +121,10 @@ class _Check:
         """Tries all blocks together, and moves on to the next proposal of the one that is wrong."""
         kinds, problems = self._real.kinds, dict[str, str]()
         chosen = {form: 0 for form in kinds if form in self._small.kinds}
+        for form in list(chosen):
+            if not any(map(self._reference.has_trained, self._small.kinds[form].blocks)):
+                problems[form] = "it does not run on text alone, and cannot be checked"
+                del chosen[form]
         while chosen and (problem := self._problem(chosen)):
             form, problem = self._blame(chosen, problem)
             problems.setdefault(form, problem)

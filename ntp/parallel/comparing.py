@@ -51,6 +51,10 @@ class Reference:
     def is_finite(self) -> bool:
         return bool(self._expected.outputs["the model"][0].isfinite().all())
 
+    def has_trained(self, name: str) -> bool:
+        """Whether the pass gave that module a gradient."""
+        return any(x.grad is not None for x in self._model.get_submodule(name).parameters())
+
     def wrong_layer(self, names: list[str]) -> str | None:
         """What keeps those modules from being a plan's layers."""
         inputs, outputs = self._expected.inputs, self._expected.outputs

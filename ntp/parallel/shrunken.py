@@ -21,6 +21,7 @@ from ntp.parallel.plans.families import Anatomy, bare, is_pretrained, own_parame
 VOCABULARY = 128
 _MOST_PARAMETERS = 50_000_000
 _CHANNELS, _WINDOW = 24, 8
+_NARROWEST = 32  # below that, a latent or a norm of one or two numbers would be all rounding
 _TOWERS = ("vision_config", "audio_config")
 
 _OF_HEADS = re.compile(r"(head|rotary|rope|qk|key|value)_dim$|d_head$|head_size$|^kv_channels$")
@@ -92,16 +93,16 @@ def shrunken_config(config: Any, most: int = 16) -> Any:
 def _divisor(values: Mapping[str, Any], most: int) -> int:
     """The largest that leaves each head, and its rotary part, an even size."""
     sizes = [x for key, value in _leaves(values) if _OF_HEADS.search(key) for x in _numbers(value)]
-    rotated = _numbers(values.get("head_dim"))
+    hidden, rotated = _named(values, _HIDDEN), _numbers(values.get("head_dim"))
     if not rotated:
-        pairs = itertools.product(_named(values, _HIDDEN), _named(values, _HEADS))
-        rotated = [hidden // heads for hidden, heads in pairs if heads and not hidden % heads]
+        pairs = itertools.product(hidden, _named(values, _HEADS))
+        rotated = [width // heads for width, heads in pairs if heads and not width % heads]
     parts = [x for key, x in _leaves(values) if key == "partial_rotary_factor" and x]
 
     def fits(divisor: int) -> bool:
         rotary = [int(size // divisor * part) for size in rotated for part in parts]
         whole = not any(size % (2 * divisor) for size in (*sizes, *rotated))
-        whole = whole and not any(size % divisor for size in _named(values, _HIDDEN))
+        whole = whole and not any(x % divisor or x < _NARROWEST * divisor for x in hidden)
         return whole and all(size and not size % 2 for size in rotary)
 
     return next((x for x in range(most, 1, -1) if fits(x)), 1)

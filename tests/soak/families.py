@@ -57,7 +57,8 @@ differ.
 *Replicated* names each part of a layer in which over 5% of the layer's weights, experts aside, are
 not split. *Stages* and *sequence parallel* say whether a small copy was exact with that setting, or
 ntp refused it. *Packed* says whether `position_ids` keep documents apart. Of vision-language types
-only the language model was run, and of most of them only the start-up check.
+only the language model was run, and of most of them only the start-up check. An empty
+cell in those columns was not tried.
 """
 GROUPS = {
     "Language models that declare a `base_model_tp_plan`": "with a declared plan",
@@ -89,6 +90,7 @@ def row(kind):
     try:
         plan = checked_plan(model)
     except ntp.UsageError as error:
+        print(f"  {kind}: {str(error)[:300]}")
         reason = re.split(r": |\. Describe", str(error))[1 if "no plan" in str(error) else 0]
         return [f"refused: {reason}", "", "", ""]
     left, packs = replicated(model, plan), "yes" if plan.packs else "refused"
@@ -107,9 +109,7 @@ def row(kind):
         return model(**batch, labels=batch["input_ids"]).loss
 
     def staged():
-        own = [x for x in plan if not (gather and isinstance(x, ntp.Vocabulary))]
-        own = own if gather and not plan.no_layers else plan
-        test_stage_forward.check(copy.deepcopy(small), loss, own, 2, tolerance=TOLERANCE)
+        test_stage_forward.check(copy.deepcopy(small), loss, plan, 2, tolerance=TOLERANCE)
 
     def split():
         options = {"sequence_parallel": True, "gather_logits": gather}
@@ -117,7 +117,7 @@ def row(kind):
 
     if not gather and outcome(kind, lambda: reloaded(small, plan)) != "yes":
         left = f"{left}; no `weights=`".removeprefix("; ")
-    return [left, outcome(kind, staged), outcome(kind, split), packs]
+    return [left, "" if gather else outcome(kind, staged), outcome(kind, split), packs]
 
 
 def replicated(model, plan):
@@ -142,7 +142,7 @@ def small_copy(model, plan):
     for dtype, divisor in (torch.float64, 16), (torch.float32, 16), (torch.float64, 8):
         try:
             small = prepared(shrunken(Anatomy(model), divisor), dtype)
-            small(input_ids=text_ids(small), use_cache=False)
+            copy.deepcopy(small)(input_ids=text_ids(small), use_cache=False)
             break
         except Exception:
             continue
@@ -156,9 +156,8 @@ def small_copy(model, plan):
 
 def reloaded(small, plan):
     def build():
-        model = copy.deepcopy(small).to("meta")
-        model.tie_weights()
-        return model
+        empty = {id(x): torch.nn.Parameter(x.to("meta")) for x in small.parameters()}
+        return copy.deepcopy(small, empty | {id(x): x.to("meta") for x in small.buffers()})
 
     with tempfile.TemporaryDirectory() as folder:
         copy.deepcopy(small).save_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -142,12 +143,14 @@ class Pretrained:
     def _check_layers(self) -> None:
         """Tensors are matched by name, and a layer of transformers' knows its first place."""
         for layer in self._model.layers:
-            parts = layer.module.modules()
-            counted: set[Any] = {
-                p.layer_idx for p in parts if from_transformers(p) and _has_index(p)
-            }
-            built = {str(index // len(counted)) for index in counted}  # some count their sublayers
-            if built - set(layer.name.split(".")):
+            parts: list[Any] = [
+                p for p in layer.module.modules() if from_transformers(p) and _has_index(p)
+            ]
+            # Like parts of one layer, such as two attentions, are numbered one after another.
+            counts = Counter(map(type, parts))
+            built = {str(part.layer_idx // counts[type(part)]) for part in parts}
+            own = set(layer.name.split("."))
+            if built - own and {str(part.layer_idx) for part in parts} - own:
                 raise UsageError(
                     f"{layer.name} was built as layer {min(built)}, and would get another layer's "
                     "weights. Prune or reorder a model from from_pretrained, and save it once."
