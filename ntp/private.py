@@ -158,6 +158,17 @@ def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def add_hook_like(module: nn.Module, other: nn.Module, hook: Any, new: Any) -> None:
+    """Register `new` on the module, in the way that the forward hook `hook` is on the other."""
+    before, after = forward_hooks(other)
+    for key in (key for key, known in before.items() if known is hook):
+        module.register_forward_pre_hook(
+            new, with_kwargs=key in other._forward_pre_hooks_with_kwargs
+        )
+    for key in (key for key, known in after.items() if known is hook):
+        module.register_forward_hook(new, with_kwargs=key in other._forward_hooks_with_kwargs)
+
+
 def all_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
     """Those, and the tables for the backward pass."""
     return [*forward_hooks(module), module._backward_pre_hooks, module._backward_hooks]

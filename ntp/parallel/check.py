@@ -42,7 +42,7 @@ def check_plan(
     hidden = {part for _, block in split.regions for part in block.modules() if part is not block}
     hidden |= {split.root, *split.rewritten, *(() if gather_logits else split.heads)}
     names = [name for name, module in split.root.named_modules() if module not in hidden]
-    reference = Reference(whole, batch, names, gather_logits)
+    reference = Reference(lambda: copy.deepcopy(whole), batch, names, gather_logits)
     if problem := reference.wrong_layer([layer.name for layer in split.layers]):
         raise UsageError(f"The plan's layer {problem}. Name others, or drop ntp.Layers.")
     for degree in degrees:

@@ -5,10 +5,9 @@ folder, so one worker checks for all that share it, and a replacement or a resum
 """
 
 import contextlib
+import copy
 import hashlib
-import inspect
 import json
-import marshal
 import re
 import sys
 from collections import Counter
@@ -25,16 +24,18 @@ from ntp.layout import ranges
 from ntp.layout.units import Geometry, Share
 from ntp.parallel.comparing import CPU, Reference, prepared
 from ntp.parallel.layers.vocabulary import has_standard_loss
+from ntp.parallel.plans.changes import checksum, own_attention, repeat_changes
 from ntp.parallel.plans.families import (
     VOCABULARY,
     Anatomy,
     DerivedPlan,
+    bare,
     plan_for,
     refuse_old_transformers,
     unwrap,
 )
-from ntp.parallel.plans.plan import MLP, Attention, Block, Plan
-from ntp.parallel.shrunken import shrunken, text_ids
+from ntp.parallel.plans.plan import MLP, Attention, Block, Plan, Vocabulary
+from ntp.parallel.shrunken import counterparts, shrunken, text_ids
 from ntp.waiting import poll_until, try_lock
 
 FILE_NAME = "checked-plans.jsonl"
@@ -104,25 +105,38 @@ class _Check:
         raise _CannotRun(f"a small copy of it raised {_short(errors[0])}") from errors[0]
 
     def _run_whole(self, model: nn.Module, gather: bool) -> None:
-        self._small, self._ids, standard = Anatomy(model), text_ids(model), has_standard_loss(model)
+        real, standard = self._real, has_standard_loss(model)
+        self._small, self._ids = Anatomy(model), text_ids(model)
+        twins = counterparts(real.root, model)
+        self._blocks = {  # of each kind, those that the copy has too
+            form: [name for name, block in kind.blocks.items() if bare(block) in twins]
+            for form, kind in real.kinds.items()
+        }
+        self._blocks[VOCABULARY] = list(self._small.kinds[VOCABULARY].blocks)
+        changed = [x for kind in real.kinds.values() if kind.changes for x in kind.blocks.values()]
+
+        def copied() -> nn.Module:
+            made: dict[int, Any] = {}
+            duplicate = copy.deepcopy(model, made)
+            repeat_changes({x: made[id(twin)] for x, twin in twins.items()}, changed)
+            return duplicate
+
         batch: dict[str, Any] = {"input_ids": self._ids, "use_cache": False}
         batch |= {"labels": self._ids} if standard else {}
         pattern, layers = self._small.layers_spec.module, self._small.layers.named_children()
         self._layers = [pattern.replace("*", name) for name, _ in layers]
-        watched = (
-            x for x in self._small.kinds.values() if isinstance(x.proposals[0], Attention | MLP)
-        )
-        names = [*self._layers, *(name for kind in watched for name in kind.blocks)]
-        self._reference = Reference(model, batch, names, gather or not standard)
+        watched = (x for x in real.kinds if isinstance(real.kinds[x].proposals[0], Attention | MLP))
+        names = [*self._layers, *(name for form in watched for name in self._blocks[form])]
+        self._reference = Reference(copied, batch, names, gather or not standard)
         if not self._reference.is_finite:
             raise FloatingPointError("its result is not finite")
 
     def verdict(self) -> Verdict:
         """Tries all blocks together, and moves on to the next proposal of the one that is wrong."""
         kinds, problems = self._real.kinds, dict[str, str]()
-        chosen = {form: 0 for form in kinds if form in self._small.kinds}
+        chosen = {form: 0 for form in kinds if self._blocks[form]}
         for form in list(chosen):
-            if not any(map(self._reference.has_trained, self._small.kinds[form].blocks)):
+            if not any(map(self._reference.has_trained, self._blocks[form])):
                 problems[form] = "it does not run on text alone, and cannot be checked"
                 del chosen[form]
         while chosen and (problem := self._problem(chosen)):
@@ -139,9 +153,7 @@ class _Check:
     def _blame(self, chosen: Mapping[str, int], problem: str) -> tuple[str, str]:
         """The kind of block that the problem names, or else the first that is wrong by itself."""
         for form in chosen:
-            if any(
-                re.search(rf"{re.escape(x)}\b", problem) for x in self._small.kinds[form].blocks
-            ):
+            if any(re.search(rf"{re.escape(x)}\b", problem) for x in self._blocks[form]):
                 return form, problem
         for form, index in chosen.items():
             if own := self._problem({form: index}):
@@ -151,7 +163,10 @@ class _Check:
     def _problem(self, chosen: Mapping[str, int]) -> str | None:
         plan: list[Block] = []
         for form, index in chosen.items():
-            plan += self._small.specs(form, self._real.kinds[form].proposals[index])
+            specs = self._real.specs(form, self._real.kinds[form].proposals[index])
+            plan += (
+                x for x in specs if isinstance(x, Vocabulary) or x.module in self._blocks[form]
+            )
         try:
             found = self._reference.difference(plan, _WORKERS, _uneven)
         except UsageError as error:
@@ -198,12 +213,9 @@ def _fingerprint(anatomy: Anatomy, gather: bool) -> str:
     config = anatomy.root.config.to_dict()
     facts: list[Any] = [anatomy.name, gather, sys.modules["transformers"].__version__]
     facts.append({key: value for key, value in config.items() if not key.startswith("_")})
+    facts.append((attention := own_attention(anatomy.body.config)) and checksum(attention))
     for form, kind in anatomy.kinds.items():
-        parts = next(iter(kind.blocks.values())).modules()
-        codes = (getattr(inspect.unwrap(part.forward), "__code__", None) for part in parts)
-        facts.append(
-            [form, sorted({marshal.dumps((x.co_code, x.co_names), 2).hex() for x in codes if x})]
-        )
+        facts.append(form)
         facts += [{k: v for k, v in vars(x).items() if k != "resize"} for x in kind.proposals]
     return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 

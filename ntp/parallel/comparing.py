@@ -1,6 +1,5 @@
 """Compares a sharded model with the whole one, in one process, with threads for workers."""
 
-import copy
 import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from ntp.layout.grid import Grid
 from ntp.layout.units import Geometry, Share
 from ntp.parallel.layers.experts import is_stock
 from ntp.parallel.model import ShardedModel
+from ntp.parallel.plans.changes import runs_on_cpu
 from ntp.parallel.plans.families import is_pretrained, unwrap
 from ntp.parallel.plans.plan import Plan
 
@@ -30,7 +30,7 @@ def prepared(model: nn.Module, dtype: torch.dtype = torch.float64) -> nn.Module:
     for module in model.modules():
         if is_stock(module) and private.experts_implementation(module) != "batched_mm":
             private.set_experts_implementation(module, "eager")  # the others take no float64
-        if is_pretrained(module) and private.attention_in(module.config) not in ("eager", "sdpa"):
+        if is_pretrained(module) and not runs_on_cpu(module.config):
             private.set_attention(module.config, "eager")  # the others need a GPU
     noise = torch.Generator().manual_seed(0)
     for parameter in model.parameters():  # zeros and ones would hide mistakes
@@ -42,9 +42,12 @@ def prepared(model: nn.Module, dtype: torch.dtype = torch.float64) -> nn.Module:
 class Reference:
     """A pass of the whole model, with the outputs and the gradients of the modules in `names`."""
 
-    def __init__(self, whole: nn.Module, batch: Any, names: list[str], gather: bool) -> None:
-        self._whole, self._batch, self._names, self._gather = whole, batch, names, gather
-        self._model = copy.deepcopy(whole)
+    def __init__(
+        self, copied: Callable[[], nn.Module], batch: Any, names: list[str], gather: bool
+    ) -> None:
+        """`copied` returns a new copy of the model each time."""
+        self._copied, self._batch, self._names, self._gather = copied, batch, names, gather
+        self._model = copied()
         self._expected = _run(self._model, names, batch)
 
     @property
@@ -71,7 +74,7 @@ class Reference:
         """The first, between it and workers with the shares that `deal` gives them."""
 
         def worker() -> ShardedModel:
-            return ShardedModel(copy.deepcopy(self._whole), plan, Grid(1, tp), CPU, self._gather)
+            return ShardedModel(self._copied(), plan, Grid(1, tp), CPU, self._gather)
 
         workers = [worker()]
         shares = deal(workers[0].geometry)

@@ -163,8 +163,9 @@ class ShardedModel:
             override(self.root, counter, compiles=True)
         elif not self.heads and has_standard_loss(self.root):
             count_tokens(self.root, self.context)
-        if is_pretrained(self.root):
-            Packing(self.root, self._derived.packs, self.context.warn)
+        for part in filter(is_pretrained, self.root.modules()):  # a script may call the body
+            if self.regions[0][1] in part.modules():
+                Packing(part, self._derived.packs, self.context.warn)
         if self._derived.notice:
             self.context.warn(self._derived.notice)
         if self._derived.checked:

@@ -23,8 +23,8 @@ def describe_replicated(
         named.append(f"{len(rest)} smaller parts ({_bytes(sum(size for _, size in rest))})")
     reasons = "".join(f". {name} is not split: {why}" for name, why in left_whole.items())
     return (
-        f"{_bytes(sizes.total())} ({sizes.total():,} bytes) of the {_bytes(total)} of weights stay "
-        f"replicated: {', '.join(named) or 'none'}{reasons}"
+        f"of {_bytes(total)} of weights, {sizes.total():,} bytes stay replicated: "
+        f"{', '.join(named) or 'none'}{reasons}"
     )
 
 

@@ -4,11 +4,9 @@ All widths are divided by one number, so that sums and products of them still ag
 heads stay as they are. The layers end once each kind has been seen, and a vision tower is left out.
 """
 
-import copy
 import itertools
 import math
 import re
-import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +14,7 @@ import torch
 from torch import nn
 
 from ntp import private
+from ntp.parallel.plans.changes import runs_on_cpu
 from ntp.parallel.plans.families import Anatomy, bare, is_pretrained, own_parameters
 
 VOCABULARY = 128
@@ -40,7 +39,7 @@ _WINDOWS = re.compile(r"^(sliding_window|keep_window_size|index_topk)$|chunk_siz
 
 
 def shrunken(anatomy: Anatomy, most: int) -> nn.Module:
-    """Up to `most` times narrower, initialised, and with any change to its blocks' code."""
+    """Up to `most` times narrower, and initialised. It has none of the script's changes."""
     root = anatomy.root
     kind = next(
         (x for x in type(root).__mro__ if x.__module__.startswith("transformers.models.")),
@@ -51,13 +50,10 @@ def shrunken(anatomy: Anatomy, most: int) -> nn.Module:
         with torch.device("meta"):
             small = Anatomy(kind(shrunken_config(root.config, most)))
         _drop_towers(small)
-        del small.layers[_count_layers(small.layers) :]
+        del small.layers[max(_count_layers(small.layers), _count_needed(anatomy)) :]
         if (count := sum(x.numel() for x in small.root.parameters())) > _MOST_PARAMETERS:
             raise ValueError(f"its sizes have unknown names, so {count:,} parameters are left")
-        model = _filled(small.root)
-    for real, own in zip(anatomy.layers, small.layers, strict=False):
-        _copy_code(bare(real), own, anatomy)
-    return model
+        return _filled(small.root)
 
 
 def text_ids(model: Any) -> torch.Tensor:
@@ -85,7 +81,7 @@ def shrunken_config(config: Any, most: int = 16) -> Any:
     if vocabulary > VOCABULARY:
         _renumber(whole, vocabulary, {})
     whole.pop("quantization_config", None)
-    attention = "sdpa" if private.attention_in(text) == "sdpa" else "eager"
+    attention = private.attention_in(text) if runs_on_cpu(text) else "eager"
     options = {"attn_implementation": attention, "experts_implementation": "eager"}
     return type(config).from_dict(whole, **options)
 
@@ -196,6 +192,12 @@ def _count_layers(layers: nn.ModuleList) -> int:
     return max(2, max(first.values(), default=0) + 1)
 
 
+def _count_needed(real: Anatomy) -> int:
+    """How many layers it takes to have each kind of the real model's blocks."""
+    places = {x: index for index, layer in enumerate(real.layers) for x in layer.modules()}
+    return 1 + max(places.get(next(iter(x.blocks.values())), 0) for x in real.kinds.values())
+
+
 def _filled(model: Any) -> nn.Module:
     """Tied tensors stay tied."""
     real: dict[int, torch.Tensor] = {}
@@ -217,19 +219,11 @@ def _filled(model: Any) -> nn.Module:
     return filled
 
 
-def _copy_code(real: Any, small: Any, anatomy: Anatomy, in_block: bool = False) -> None:
-    """Gives the copy's blocks any class or forward method that the script gave the real ones."""
-    if in_block and own_parameters(real) == own_parameters(small):
-        if type(real) is not type(small) and not isinstance(real, nn.Linear):
-            small.__class__ = type(real)
-            vars(small).update({k: v for k, v in vars(real).items() if k not in vars(small)})
-        if isinstance(own := vars(real).get("forward"), types.MethodType):
-            small.forward = types.MethodType(own.__func__, small)
-    blocks = (block for kind in anatomy.kinds.values() for block in kind.blocks.values())
-    known = set() if in_block else set(map(bare, blocks))
+def counterparts(real: nn.Module, small: nn.Module) -> dict[nn.Module, nn.Module]:
+    """The copy's module for each real one that it has, with the same parameters or class."""
+    real, found = bare(real), {}
     for name, child in real.named_children():
-        child, twin = bare(child), getattr(small, name, None)
-        if in_block and not own_parameters(child) and type(child) is not type(twin):
-            setattr(small, name, copy.deepcopy(child))
-        elif isinstance(twin, nn.Module):
-            _copy_code(child, twin, anatomy, in_block or child in known)
+        twin, names = getattr(small, name, None), own_parameters(child)
+        if isinstance(twin, nn.Module) and (names or type(bare(child)) is type(twin)):
+            found |= counterparts(child, twin)
+    return found | ({real: small} if own_parameters(real) == own_parameters(small) else {})

@@ -1,5 +1,6 @@
 """Families whose plans are derived: they train exactly, and nothing is split on a guess."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -114,8 +115,47 @@ def test_a_block_that_the_script_has_changed_is_checked_and_left_whole(family):
     notices, batch = [], batch_of(family)
     together.check(model, lambda x: x(**batch).loss, 3, plan, warn=notices.append)
     whole = sum(x.nbytes for n, x in model.named_parameters() if re.search(r"norm|1\.mlp", n))
-    assert f"({whole:,} bytes)" in notices[0]
+    assert f" {whole:,} bytes stay" in notices[0]
     assert "mlp is not split: the output of model.layers.1.mlp differs" in notices[0]
+
+
+def normalized(mlp, x):
+    return mlp.down_proj(nn.functional.normalize(mlp.gate_proj(x) * mlp.up_proj(x), dim=-1))
+
+
+def timed(mlp, calls):
+    original = mlp.forward
+    mlp.forward = lambda x: calls.append(1) or original(x)
+    mlp.up_proj.register_forward_hook(lambda *_: calls.append(1))
+
+
+CHANGES = {
+    "partial": lambda x, _: setattr(x, "forward", functools.partial(normalized, x)),
+    "closure": lambda x, _: setattr(x, "forward", lambda hidden: normalized(x, hidden)),
+    "hook": lambda x, _: x.down_proj.register_forward_pre_hook(lambda _, a: a[0].softmax(-1)),
+    "activation": lambda x, _: setattr(x, "act_fn", nn.Sequential(nn.Softmax(-1))),
+    "harmless": timed,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_one_late_block_is_checked(change):
+    model, calls = derived.builder("llama", num_hidden_layers=4)(), []
+    CHANGES[change](model.model.layers[3].mlp, calls)
+    plan = checked_plan(model)
+    assert plan.checked and not calls and "model.layers.2.mlp" in split_modules(plan)
+    assert ("model.layers.3.mlp" in split_modules(plan)) == (change == "harmless")
+
+
+def test_an_attention_function_of_the_scripts_is_checked(monkeypatch):
+    def sloped(module, query, *others, **options):
+        slopes = torch.arange(query.shape[1])[:, None, None]
+        return sdpa(module, query * slopes, *others, **options)
+
+    sdpa = transformers.AttentionInterface()["sdpa"]
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sloped", sloped)
+    plan = checked_plan(derived.builder("llama", attn_implementation="sloped")())
+    assert "differs" in plan.left_whole["model.layers.*.self_attn"]
 
 
 def test_a_block_with_a_parameter_that_its_config_lacks_is_left_whole():

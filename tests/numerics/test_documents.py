@@ -42,6 +42,15 @@ def test_though_the_config_asks_for_a_cache(family):
     assert_close(packed(model), one_by_one(model), 1e-5, "the logits")
 
 
+def test_where_the_script_calls_the_body():
+    def hidden(model, **options):
+        return model.model(IDS, position_ids=POSITIONS, **options).last_hidden_state
+
+    model = families.builder("llama")()
+    got = together.run_together(together.sharded(model, 2), lambda x, _: hidden(x.module))[0]
+    assert_close(got, hidden(model, use_cache=False), 1e-5, "the hidden state")
+
+
 def test_what_defeats_it_is_said():
     for more in ({"attention_mask": torch.ones_like(IDS)}, {"use_cache": True}):
         notices = []

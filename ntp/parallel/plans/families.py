@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from ntp import private
 from ntp.config.versions import refuse_older
 from ntp.errors import UsageError
+from ntp.parallel.plans.changes import changes_in, own_attention
 from ntp.parallel.plans.derive import proposals
 from ntp.parallel.plans.plan import Block, Layers, Plan, Vocabulary
 
@@ -47,11 +48,12 @@ class DerivedPlan(list[Block | Layers]):
 
 @dataclass
 class Kind:
-    """The blocks that have the same place in their layers, class and parameters."""
+    """The blocks that have the same place in their layers, class, parameters and changes."""
 
     label: str
     blocks: dict[str, nn.Module]
     proposals: list[Block]
+    changes: Sequence[str] = ()  # that the script has made to them
 
 
 class Anatomy:
@@ -97,7 +99,8 @@ class Anatomy:
         """Of such a family, and with no block that the script has changed."""
         kinds = [kind for form, kind in self.kinds.items() if form != VOCABULARY]
         complete = sum(len(kind.blocks) for kind in kinds) >= 2 * len(self.layers)
-        return self.is_tested_family and complete and all(map(_is_as_tested, kinds))
+        usual = complete and own_attention(self.body.config) is None
+        return self.is_tested_family and usual and all(map(_is_as_tested, kinds))
 
     def specs(self, form: str, proposal: Block) -> list[Block]:
         """That proposal for each block of the kind."""
@@ -134,7 +137,9 @@ class Anatomy:
                 place = names[block].removeprefix(f"{names[self.layers]}.{index}.")
                 label = f"{names[self.layers]}.*.{place}"
                 form = f"{place}: {type(bare(block)).__name__}({', '.join(own_parameters(block))})"
-                kinds.setdefault(form, Kind(label, {}, found)).blocks[names[block]] = block
+                changes = changes_in(block)
+                kind = kinds.setdefault(" ".join([form, *changes]), Kind(label, {}, found, changes))
+                kind.blocks[names[block]] = block
         return kinds
 
 
@@ -143,13 +148,7 @@ def _is_as_tested(kind: Kind) -> bool:
     unusual = any(getattr(spec, x, ()) for x in ("per_head", "per_kv_head", "full_norms"))
     if unusual or set(getattr(spec, "shared", ())) - {"q_norm", "k_norm"}:
         return False
-    parts = (part for block in kind.blocks.values() for part in block.modules())
-    return all(map(_runs_library_code, parts))
-
-
-def _runs_library_code(module: nn.Module) -> bool:
-    home = str(getattr(module.forward, "__module__", ""))
-    return home.startswith(("torch.", "transformers.", "peft."))
+    return not kind.changes
 
 
 def is_pretrained(module: nn.Module) -> bool:
