@@ -81,9 +81,12 @@ def shrunken_config(config: Any, most: int = 16) -> Any:
     if vocabulary > VOCABULARY:
         _renumber(whole, vocabulary, {})
     whole.pop("quantization_config", None)
-    attention = private.attention_in(text) if runs_on_cpu(text) else "eager"
-    options = {"attn_implementation": attention, "experts_implementation": "eager"}
-    return type(config).from_dict(whole, **options)
+    small = type(config).from_dict(
+        whole, attn_implementation="eager", experts_implementation="eager"
+    )
+    if runs_on_cpu(text):
+        private.set_attention(small.get_text_config(), private.attention_in(text) or "eager")
+    return small
 
 
 def _divisor(values: Mapping[str, Any], most: int) -> int:

@@ -16,6 +16,7 @@ from ntp.layout.grid import Grid
 from ntp.parallel import checked
 from ntp.parallel.checked import checked_plan
 from ntp.parallel.model import ShardedModel
+from ntp.parallel.plans.families import TESTED
 from tests.support import derived, families, order, together
 from tests.support.launching import command, inject, read_warnings, shape
 from tests.support.parity import Case
@@ -185,7 +186,9 @@ def test_a_verdict_is_read_back_for_that_config_alone(monkeypatch):
     assert split_modules(checked_plan(model, folder=Path())) == split_modules(first)
     with pytest.raises(ntp.UsageError, match=r"cannot check one.*ZeroDivisionError"):
         checked_plan(derived.builder("smollm3", attention_bias=True)(), folder=Path())
-    checked_plan(derived.builder("llama", attention_bias=True)())  # the suite has checked that
+    for family in TESTED:  # the suite has checked those
+        plan = checked_plan(families.builder(family)())
+        assert not (plan.checked or plan.notice)
 
 
 @soak

@@ -224,6 +224,15 @@ def test_how_transformers_converts_what_it_loads(mixtral):
     assert rules("model.norm.weight") == ("model.norm.weight", None)
 
 
+def test_a_hook_is_registered_as_another_was():
+    one, other, seen = torch.nn.Identity(), torch.nn.Identity(), []
+    one.register_forward_pre_hook(print, with_kwargs=True)
+    one.register_forward_hook(print)
+    private.add_hook_like(other, one, print, lambda *given: seen.append(type(given[2])))
+    other(1)
+    assert seen == [dict, int]
+
+
 def test_the_implementation_of_attention(mixtral):
     config = copy.deepcopy(mixtral.config)
     private.set_attention(config, "eager")

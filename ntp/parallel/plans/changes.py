@@ -16,7 +16,7 @@ from torch import nn
 
 from ntp import private
 
-_LIBRARIES = ("torch.", "transformers.", "peft.")
+_LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.")
 _ELEMENTWISE = (nn.SiLU, nn.GELU, nn.ReLU, nn.Dropout, nn.Identity)
 _PLAIN = (nn.Linear, nn.ModuleDict, nn.ParameterDict, *_ELEMENTWISE)
 _HARMLESS = ("transformers.activations", "transformers.pytorch_utils", "peft.")
@@ -62,7 +62,7 @@ def checksum(function: Any) -> str:
 
 
 def repeat_changes(twins: Twins, blocks: Iterable[nn.Module]) -> None:
-    """`twins` has the copy's module for each real one, and `blocks` the real ones that are changed."""
+    """`twins` has the copy's module for each real one. `blocks` are real, and changed."""
     for block in blocks:
         for real in block.modules():
             if (twin := twins.get(real)) is None:
