@@ -48,7 +48,7 @@ def shrunken(anatomy: Anatomy, most: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         with torch.device("meta"):
-            small = Anatomy(kind(shrunken_config(root.config, most)))
+            small = Anatomy(kind(_shrunken_config(anatomy, most)))
         _drop_towers(small)
         del small.layers[max(_count_layers(small.layers), _count_needed(anatomy)) :]
         if (count := sum(x.numel() for x in small.root.parameters())) > _MOST_PARAMETERS:
@@ -71,12 +71,18 @@ def text_ids(model: Any) -> torch.Tensor:
     )
 
 
-def shrunken_config(config: Any, most: int = 16) -> Any:
+def _shrunken_config(anatomy: Anatomy, most: int) -> Any:
+    config = anatomy.root.config
     whole, text = config.to_dict(), config.get_text_config()
     values = (
         whole if text is config else next(whole[k] for k, v in vars(config).items() if v is text)
     )
-    vocabulary = values.get("vocab_size") or 0
+    vocabulary, rope = values.get("vocab_size") or 0, values.get("rope_parameters")
+    for module in anatomy.body.modules():
+        if isinstance(rope, dict) and isinstance(
+            section := vars(module).get("mrope_section"), list
+        ):
+            rope.setdefault("mrope_section", section)  # a default that is in the code alone
     _shrink(values, _divisor(values, most), vocabulary)
     if vocabulary > VOCABULARY:
         _renumber(whole, vocabulary, {})
