@@ -230,7 +230,7 @@ def _filled(model: Any) -> nn.Module:
 
 def counterparts(real: nn.Module, small: nn.Module) -> dict[nn.Module, nn.Module]:
     """The copy's module for each real one that it has, with the same parameters or class."""
-    real, found = bare(real), {}
+    real, found = bare(real), dict[nn.Module, nn.Module]()
     for name, child in real.named_children():
         twin, names = getattr(small, name, None), own_parameters(child)
         if isinstance(twin, nn.Module) and (names or type(bare(child)) is type(twin)):
