@@ -64,6 +64,4 @@ def measure(folder: Path) -> Iterator[Figure | str]:
         ratios = [seconds * degree / ALONE_S for seconds in times[1::2]]
         name = f"the update at degree {degree}, over one process's divided by the degree"
         yield Figure(name, *estimate(ratios, statistics.fmean), at_most=1.25, paced=True)
-        unpaced = statistics.fmean(times[2::2]) * degree / ALONE_S
-        rest = estimate([ratio - unpaced for ratio in ratios], statistics.fmean)
-        yield Figure("the same, less what it takes with no pace", *rest, paced=True)
+        yield Figure("the same with no pace", statistics.fmean(times[2::2]) * degree / ALONE_S)
