@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import socket
 import sys
 import time
 import traceback
@@ -17,7 +18,7 @@ from ntp.comm.store import LOOPBACK
 from ntp.config.loading import resolve
 from ntp.config.settings import Config
 from ntp.control.protocol.member import Member
-from ntp.control.protocol.messages import Failed, Lost, Remark, Started
+from ntp.control.protocol.messages import Failed, Identified, Lost, Remark, Started
 from ntp.control.service.assignment import Assignment
 from ntp.control.service.channel import Channel
 from ntp.control.service.facts import broken_key, unfit_key
@@ -79,7 +80,8 @@ def _work(train: Train, config: Config, assignment: Assignment, channel: Channel
     channel.latest()  # for the present controller's inbox
     listed = config.uses_nvml(assignment.job_start.device)
     gpus = nvml_gpus(config.health.call_timeout_s) if listed else []
-    channel.send(Started(*who, os.getpid(), product_name(gpus, assignment.local_index)))
+    name = product_name(gpus, assignment.local_index)
+    channel.send(Started(*who, os.getpid(), name, socket.gethostname()))
     try:
         device = _device(channel, assignment)
         if config.run.share_gpus and device.type != "cpu":
@@ -87,6 +89,7 @@ def _work(train: Train, config: Config, assignment: Assignment, channel: Channel
         identity = identify(gpus, device, assignment.local_index)
         if identity is not None:
             channel.facts.set_gpu(assignment.worker, identity.uuid)
+            channel.send(Identified(*who, identity.uuid))
             bind(identity.cpus if config.run.bind_cpus else [])
         runtime = Runtime(config, assignment, channel, device, identity.domain if identity else "")
         member = runtime.member

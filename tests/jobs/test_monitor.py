@@ -54,6 +54,10 @@ def test_xid_79_shrinks_and_boosts_and_the_return_undoes_both(make_gpus, monkeyp
     assert power == [([2], [500], [650], False), ([2], [500], [500], False)]
     assert [gpu.calls() for gpu in (*gpus, other)] == [[], [], [650_000, 500_000], [], []]
     assert {event["gpu"] for event in run.events("worker")} == {"NVIDIA H100 80GB HBM3"}
+    assert {(e["worker"], e["uuid"]) for e in run.events("gpu")} == {
+        (worker, gpu.uuid) for worker, gpu in enumerate(gpus)
+    }
+    assert [event["worker"] for event in run.events("ready")] == [3]
     assert joules(run.dir) == 250
 
 

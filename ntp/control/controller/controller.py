@@ -377,6 +377,8 @@ class Controller:
             case m.Started():
                 roster.out.pop(worker, None)
                 self._log("worker", **asdict(message))
+            case m.Identified():
+                self._log("gpu", **asdict(message))
             case m.Beat():
                 self._liveness.hear(message, self._now)
             case m.Lost():

@@ -142,6 +142,14 @@ class FromWorker:
 class Started(FromWorker):
     pid: int
     gpu: str | None = None  # its name
+    hostname: str | None = None
+
+
+@dataclass(frozen=True)
+class Identified(FromWorker):
+    """The worker has opened its GPU."""
+
+    uuid: str
 
 
 @dataclass(frozen=True)

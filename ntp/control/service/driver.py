@@ -102,6 +102,8 @@ class Driver:
 
     def _note(self, message: m.Message) -> None:
         """Log what the controller decides nothing by."""
+        if isinstance(message, m.Ready) and message.incarnation:
+            self._log.write("ready", worker=message.worker, incarnation=message.incarnation)
         if isinstance(message, m.Ready) and message.flops:
             token, position = message.flops
             self._log.write("model", token_flops=token, position_flops=position)

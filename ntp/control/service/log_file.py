@@ -17,6 +17,7 @@ from ntp.goodput.reader import UNFIT, Reader
 
 _MOST_WAITING = 200_000  # lines
 _LINES_AT_ONCE = 500  # of the earlier log, read at each tick for the running goodput
+_OF_LAYOUT = ("degrees", "stage_degrees", "seats", "idle")  # what a rotated log begins with
 _SYNC_EVERY_S = 1.0  # a host that dies loses its NFS cache
 
 
@@ -46,7 +47,8 @@ class LogFile:
         if event["event"] in ("start", "model"):
             self._heading[event["event"]] = event
         elif event["event"] == "layout" and "start" in self._heading:
-            self._heading["start"] = self._heading["start"] | {"degrees": event["degrees"]}
+            layout = {key: event[key] for key in _OF_LAYOUT if key in event}
+            self._heading["start"] = self._heading["start"] | layout
 
     def tick(self) -> None:
         if not self.tasks.busy_s:

@@ -24,6 +24,8 @@ _STUCK_S = 5.0
 # A new controller is told of these again. The fields say which occurrence an event is of.
 _REPEATED = {
     "worker": ("worker", "incarnation"),
+    "gpu": ("worker", "incarnation"),
+    "ready": ("worker", "incarnation"),
     "lost": ("worker", "incarnation"),
     "probe": ("worker", "incarnation", "passed"),
     "health": ("worker", "reading", "time"),
