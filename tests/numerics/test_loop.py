@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 import ntp
 from ntp.state import codec
-from ntp.state.live.optimizer import MASTER
+from ntp.state.live.states import MASTER
 from tests.support.launching import inject, launch, shape
 from tests.support.parity import Case, adamw, await_gate, await_returns, llama, own, tokens
 from tests.support.tiny import Tally

@@ -42,7 +42,7 @@ def holdings_of(whole, worker):
     model.shard(model.geometry.built_by(worker).weights)
     optimizer = ShardedOptimizer(model, torch.optim.AdamW(model.module.parameters()), None, {})
     for entry in model.parameters:
-        optimizer.set_state(entry, "exp_avg", -entry.tensor.detach())
+        optimizer.states.set(entry, "exp_avg", -entry.tensor.detach())
     return Holdings(optimizer)
 
 

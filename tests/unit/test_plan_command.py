@@ -52,7 +52,7 @@ def assert_is_the_runtimes(model, real, dtype):
     assert model.params == sum(p.numel() for p in real.module.parameters())
     real.shard(geometry.stages[-1].home[0])
     trainer = ShardedOptimizer(real, torch.optim.AdamW([{"params": []}]), None, {})
-    trainer.states_per_element = 2
+    trainer._traits[0].states_per_element = 2
     ours, theirs = model.memory(geometry, dtype, 1e9), Holdings(trainer).memory(10**9, 32 << 20)
     assert ours.item_bytes == theirs.item_bytes
     assert ours == theirs or (grid.stages > 1 and ours.transfer_bytes >= theirs.transfer_bytes)

@@ -316,7 +316,9 @@ class ShardedOptimizer:
         for entry in self.model.parameters:
             known = values["parameters"][entry.name]
             entry.tensor.requires_grad_(known["requires_grad"])
-            self.states.adopt(entry, known, share, had.pop(entry))
+            # An optimizer may have started two of its states as one tensor.
+            copies = {key: x.contiguous().clone() for key, x in had.pop(entry).items()}
+            self.states.adopt(entry, known, share, copies)
 
     def adopt_settings(self, description: bytes) -> None:
         """Only the optimizer's groups, the scheduler and the user's objects."""
