@@ -176,6 +176,7 @@ def test_a_lone_replica_compares_the_copies_that_it_has():
     assert findings(run) == [(3, "copies", [1])] and restores(run) == [("snapshot", 2)]
 
 
+@pytest.mark.soak
 def test_a_bad_adapter_is_named_and_evicted_under_nccl_rules():
     settings = [*shape(2, 2), *STRICT, "audit.every=2", inject(fault("bad_link", 1, 1))]
     run = Case(steps=4).check(*settings, faults=1, setup=nccl_rules.install)

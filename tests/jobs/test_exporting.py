@@ -19,6 +19,7 @@ from tests.support import families
 from tests.support.families import with_lora
 from tests.support.launching import command, inject, restores, shape
 from tests.support.parity import Case, llama, tokens
+from tests.support.sweeps import sweep
 
 Auto = transformers.AutoModelForCausalLM
 
@@ -27,7 +28,9 @@ def export():
     return exporting.export(Path("run"), Path("out"), pytest.fail)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "mixtral", "glm4_moe"])
+@pytest.mark.parametrize(
+    "family", sweep(["llama", "gpt2", "phi3", "mixtral", "glm4_moe"], "gpt2", "mixtral")
+)
 def test_from_pretrained_loads_an_export(family, monkeypatch):
     # In float32, to which from_pretrained rounds GLM's router whatever was saved.
     case = Case(families.builder(family, torch.float32), steps=2)

@@ -12,6 +12,7 @@ import torch
 
 from tests.support.launching import alive, inject, launch, read_events, shape, wait_until
 from tests.support.parity import Case, adamw, llama, own, tokens
+from tests.support.sweeps import sweep
 
 
 def test_a_kill_in_each_phase():
@@ -63,9 +64,12 @@ def test_a_kill_inside_the_vote_rolls_everyone_forward():
 
 @pytest.mark.parametrize("mode", ["overlapped", pytest.param("blocking", marks=pytest.mark.soak)])
 @pytest.mark.parametrize(
-    ("victim", "phase"), [(5, "groups"), (6, "transfer"), (2, "transfer"), (7, "commit")]
+    "second",
+    sweep([(5, "groups"), (6, "transfer"), (2, "transfer"), (7, "commit")], (2, "transfer")),
+    ids=str,
 )
-def test_a_second_kill_during_recovery(victim, phase, mode):
+def test_a_second_kill_during_recovery(second, mode):
+    victim, phase = second
     case = Case(steps=5, regrown_by=(4,), processes=victim in (5, 6))
     faults = inject((4, 2, "forward"), (victim, 2, phase))
     # Worker 2 takes no part in that transfer unless it is the source, so give it a part.
@@ -216,7 +220,7 @@ def test_a_device_error_on_a_sound_device_lets_it_return():
     [(lambda job: job.is_leader, "failed 4 times"), (lambda job: True, "device error")],
     ids=["one at a time", "all"],
 )
-@pytest.mark.parametrize("mode", ["overlapped", "blocking"])
+@pytest.mark.parametrize("mode", sweep(["overlapped", "blocking"], "overlapped"))
 def test_a_device_error_on_every_try_is_one_failure(who, words, mode):
     error = torch.AcceleratorError("CUDA error: device-side assert triggered")
     settings = ["recovery.rejoin_after_s=null", f"reshard.mode={mode}"]

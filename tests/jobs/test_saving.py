@@ -32,6 +32,7 @@ from tests.support.launching import (
 )
 from tests.support.nccl_rules import STRICT
 from tests.support.parity import Case, adamw, llama, tokens
+from tests.support.sweeps import sweep
 from tests.support.tiny import Tally
 
 
@@ -40,6 +41,7 @@ def scheduled(model):
     return optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5], 0.5)
 
 
+@pytest.mark.soak
 def test_a_single_replica_goes_from_8_to_7_and_back():
     case = Case(llama(16, 4, head_dim=2), optimize=scheduled, micro_batch=6, regrown_by=(4,))
     run = case.check(*shape(1, 8), inject((3, 2, "commit")), faults=1)
@@ -48,7 +50,7 @@ def test_a_single_replica_goes_from_8_to_7_and_back():
     assert [event["lost_steps"] for event in run.events("layout")] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("phase", ["forward", "sync", "vote", "optimizer"])
+@pytest.mark.parametrize("phase", sweep(["forward", "sync", "vote", "optimizer"], "sync", "vote"))
 def test_a_single_replica_loses_at_most_one_step(phase):
     """The second kill comes just after the step that regrew, and the third in the last step."""
     case = Case(steps=8, micro_batch=6, regrown_by=(3, 7), shuffle=True, optimize=scheduled)
@@ -175,6 +177,7 @@ def test_resuming_takes_the_checkpoints_parameter_groups():
     assert "step-00000002.old" in saved_steps(), "the user's own copy was deleted"
 
 
+@pytest.mark.soak
 def test_the_checkpoint_rung_under_nccl_rules():
     def once_saved(job, step):
         if step.index == 2:
@@ -194,7 +197,7 @@ def test_too_little_shared_memory_is_found_at_the_start():
     assert run.events("step") == []
 
 
-@pytest.mark.parametrize("later", [(3, 2), (1, 5), (1, 1)], ids=str)
+@pytest.mark.parametrize("later", sweep([(3, 2), (1, 5), (1, 1)], (3, 2)), ids=str)
 def test_resuming_at_any_shape(later):
     """It is saved while degraded. Blocks of channels and rows differ with the degree."""
     options = {"build": llama(6, 2, channels=256), "optimize": scheduled, "shuffle": True}
@@ -258,7 +261,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", sweep(DAMAGE, "truncated", "a flipped value"))
 def test_the_newest_whole_checkpoint_loads(damage):
     Case(steps=3).run(*shape(2, 2), "checkpoint.every=2").succeeded()
     DAMAGE[damage](Path("run/checkpoints/step-00000003"))

@@ -41,6 +41,7 @@ def test_a_slow_worker_is_relieved_and_gets_its_units_back():
     assert run.degrees == [(3,), (3,), (3,)]
 
 
+@pytest.mark.soak
 def test_a_crawler_is_drained():
     run = throttled(7, 0.09, (2, 0, 0.08))
     assert [event["worker"] for event in run.events("straggler")] == [2]

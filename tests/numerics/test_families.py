@@ -13,6 +13,7 @@ from tests.support import families
 from tests.support.families import with_lora
 from tests.support.launching import inject, launch, shape
 from tests.support.parity import Case, own, tokens
+from tests.support.sweeps import sweep
 
 
 def padded():
@@ -26,14 +27,14 @@ def padded():
     return data
 
 
-@pytest.mark.parametrize("family", families.OPTIONS)
+@pytest.mark.parametrize("family", sweep(families.OPTIONS, "llama", "gpt2", "mixtral"))
 def test_through_a_shrink_and_a_grow(family):
     case = Case(families.builder(family), padded(), steps=4, regrown_by=(3,))
     run = case.check(*shape(2, 4), inject((5, 1, "backward")), "sync.bucket_bytes=1000", faults=1)
     assert run.degrees == [(4, 4), (4, 3), (4, 4)]
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("attention", sweep(["eager", "sdpa"], "sdpa"))
 @pytest.mark.parametrize("family", families.OPTIONS)
 def test_outputs_and_gradients_at_uneven_degrees(family, attention):
     model = families.builder(family, attn_implementation=attention)()
@@ -41,6 +42,7 @@ def test_outputs_and_gradients_at_uneven_degrees(family, attention):
         ntp.check_plan(model, None, default_collate(data[:3]), degrees=(1, 3, 4, 11))
 
 
+@pytest.mark.soak
 def test_per_head_norms_after_twenty_steps():
     case = Case(families.builder("qwen3", num_attention_heads=6), steps=23)
     case.check(*shape(2, 3), inject((0, 20), (4, 21)), faults=2)
@@ -57,7 +59,7 @@ def test_the_padding_row_gets_no_gradient():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", sweep([False, True], False))
 def test_checkpointing_where_some_workers_experts_get_no_token(reentrant):
     def build():
         model = base()
@@ -70,7 +72,7 @@ def test_checkpointing_where_some_workers_experts_get_no_token(reentrant):
     case.check(*shape(2, 3), inject((5, 1)), "sync.bucket_bytes=1", faults=1)
 
 
-@pytest.mark.parametrize("tp", [2, 6])
+@pytest.mark.parametrize("tp", sweep([2, 6], 2))
 def test_the_load_balancing_loss_does_not_grow_with_the_degree(tp):
     build = families.builder("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
     case = families.SameMicroBatches(build, steps=3, micro_batch=1, global_batch=4, regrown_by=(2,))
@@ -118,7 +120,7 @@ def test_a_model_with_no_language_head():
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
+@pytest.mark.parametrize("family", sweep(["llama", "phi3", "gpt2"], "llama", "phi3"))
 def test_lora_trains_and_peft_loads_the_adapter(family):
     base = families.builder(family)
 

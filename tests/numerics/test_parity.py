@@ -109,6 +109,7 @@ def test_a_row_bias_is_added_once():
     assert [tuple(event["degrees"]) for event in run.events("step")] == [(3, 3), (2, 3), (2, 3)]
 
 
+@pytest.mark.soak
 def test_a_vocabulary_of_50257_with_targets_on_every_edge():
     from ntp.layout.balance import balance
     from ntp.layout.grid import Grid

@@ -219,6 +219,7 @@ def test_a_store_that_cannot_be_served_or_reached():
     run.refused("Cannot reach cluster.store", "ntp store")
 
 
+@pytest.mark.soak
 def test_the_local_script(monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
     monkeypatch.setenv("WORKERS", "1")

@@ -25,27 +25,29 @@ from tests.support.launching import (
     torchrun,
     wait_until,
 )
+from tests.support.sweeps import sweep
 
 KILL = [inject((0, 2, "backward")), "recovery.rejoin_after_s=0", "--regrow"]
 
 
-def test_the_same_script_under_python_and_torchrun():
+@pytest.mark.parametrize("name", sweep(["python", "torchrun", "exec"], "exec"))
+def test_the_same_script_under_python_and_torchrun(name):
     ways = {
         "python": ([LOOP], [(2, 2), (1, 2), (2, 2)]),
         "torchrun": ([*torchrun(4), LOOP], [(2, 2), (1, 2), (2, 2)]),
         "exec": ([LOOP, "run.start=exec"], [(2,), (1,), (2,)]),
     }
     plain = command(LOOP, "run.dir=plain", *shape(1, 1), folder="plain").succeeded()
-    for name, (way, degrees) in ways.items():
-        run = command(*way, f"run.dir={name}", *shape(len(degrees[0]), 2), *KILL, folder=name)
-        assert run.succeeded(1).degrees == degrees
-        started = run.events("worker")
-        assert sorted(e["worker"] for e in started) == [0, *range(sum(degrees[0]))], "one restart"
-        returned = set(map(int, re.findall(r"returned in (\d+)", run.output)))
-        assert len(returned) == (4 if name == "torchrun" else 1)
-        assert returned.isdisjoint(event["pid"] for event in started)
-        weights = [torch.load(folder / "weights.pt") for folder in (run.dir, plain.dir)]
-        torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
+    way, degrees = ways[name]
+    run = command(*way, f"run.dir={name}", *shape(len(degrees[0]), 2), *KILL, folder=name)
+    assert run.succeeded(1).degrees == degrees
+    started = run.events("worker")
+    assert sorted(e["worker"] for e in started) == [0, *range(sum(degrees[0]))], "one restart"
+    returned = set(map(int, re.findall(r"returned in (\d+)", run.output)))
+    assert len(returned) == (4 if name == "torchrun" else 1)
+    assert returned.isdisjoint(event["pid"] for event in started)
+    weights = [torch.load(folder / "weights.pt") for folder in (run.dir, plain.dir)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
 
 
 def test_torchrun_with_the_wrong_worker_count_says_so_once():
