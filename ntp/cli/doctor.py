@@ -22,8 +22,8 @@ def add_parser(commands: Any) -> None:
     add = doctor.add_mutually_exclusive_group().add_argument
     add("--topo", metavar="FILE", type=Path, help="check a saved `nvidia-smi topo -m`")
     links = (
-        "also time the links between workers, and check the bytes (default: one for each GPU, or "
-        "two on the CPU). Exits with 1 if they fail"
+        "also time the links between workers, by collectives and by UCX, and check the bytes "
+        "(default: one for each GPU, or two on the CPU). Exits with 1 if they fail"
     )
     add("--links", metavar="WORKERS", type=int, nargs="?", const=0, help=links)
     purpose = "put back the power limits that a job on this host left changed"
@@ -37,12 +37,15 @@ def add_parser(commands: Any) -> None:
 
 def _doctor(arguments: argparse.Namespace) -> None:
     links, failure = _test_links(arguments.links)  # first, as it forks
-    facts = _examine(arguments.topo) | {"links": links}
+    reads, absent, found = _test_ucx(None if failure else arguments.links)
+    facts = _examine(arguments.topo)
+    facts.update(links=links, ucx_links=reads, ucx_absent=absent)
+    facts["findings"] += map(asdict, found)
     if failure:
         remedy = "Keep jobs off those GPUs. Reseat them, and check risers, cables and drivers."
         facts["findings"].append({"name": "bad_link", "problem": failure, "remedy": remedy})
     print(json.dumps(facts) if arguments.json else "\n".join(_describe(facts)))
-    if failure:
+    if failure or any(finding.name == "bad_ucx" for finding in found):
         raise SystemExit(1)
 
 
@@ -73,7 +76,7 @@ def _examine(saved: Path | None) -> dict[str, Any]:
     }
 
 
-def _test_links(workers: int | None) -> tuple[list[dict[str, Any]], str]:
+def _test_links(workers: int | None, ucx: bool = False) -> tuple[list[dict[str, Any]], str]:
     if workers is None:
         return [], ""
     import torch
@@ -87,11 +90,31 @@ def _test_links(workers: int | None) -> tuple[list[dict[str, Any]], str]:
             f"--links needs from 2 to {MAX_TP} workers, and on GPUs one for each: not {workers}."
         )
     try:
-        links = check_links("cuda" if gpus else "cpu", workers)
+        links = check_links("cuda" if gpus else "cpu", workers, ucx)
     except ConnectionError as error:
-        return [], f"The test of the links failed: {error}."
+        return [], f"The test of {'UCX' if ucx else 'the links'} failed: {error}."
     wrong = ", ".join(f"{x.source} to {x.target}" for x in links if not x.intact)
-    return [asdict(link) for link in links], wrong and f"Bytes came wrong from worker {wrong}."
+    problem = f"Bytes came wrong{' by UCX' * ucx} from worker {wrong}."
+    return [asdict(link) for link in links], wrong and problem
+
+
+def _test_ucx(workers: int | None) -> tuple[list[dict[str, Any]], str | None, list[Any]]:
+    """Its links, or why it is not there, and the findings."""
+    if workers is None:
+        return [], None, []
+    from ntp.comm import nixl
+    from ntp.hardware import ucx_checks
+
+    try:
+        nixl.find()
+    except UsageError as error:
+        return [], str(error), []
+    links, failure = _test_links(workers, ucx=True)
+    staged = ", ".join(f"{x['source']} to {x['target']}" for x in links if x["staged"])
+    found = [ucx_checks.staged(staged)] * bool(staged) + [ucx_checks.failed(failure)] * bool(
+        failure
+    )
+    return links, None, found
 
 
 def _describe(facts: dict[str, Any]) -> Iterator[str]:
@@ -106,11 +129,14 @@ def _describe(facts: dict[str, Any]) -> Iterator[str]:
     domains = [spans(domain) for domain in facts["nvlink_domains"] if len(domain) > 1]
     yield f"NVLink domains: {'; '.join(domains) or 'none'}"
     yield f"RDMA devices: {', '.join(facts['nics']) or 'none'}"
-    for link in facts["links"]:
+    for link in (*facts["links"], *facts["ucx_links"]):
+        way = f", by UCX over {link['transport']}" if "transport" in link else ""
         yield (
-            f"worker {link['source']} to {link['target']}: {link['latency_s'] * 1e6:.0f} us, "
+            f"worker {link['source']} to {link['target']}{way}: {link['latency_s'] * 1e6:.0f} us, "
             f"{link['bytes_per_s'] / 1e9:.3g} GB/s, bytes {'right' if link['intact'] else 'WRONG'}"
-        )
+        ) + ", written by the source" * (not link.get("one_sided", True))
+    if facts["ucx_absent"]:
+        yield f"UCX was not measured. {facts['ucx_absent']}"
     for finding in facts["findings"]:
         yield f"\n{finding['problem']}\n  Remedy: {finding['remedy']}"
     if not facts["findings"]:

@@ -1,6 +1,6 @@
-"""The environment variables that NCCL and torch need for a survivor to live on.
+"""The environment variables that NCCL, torch and UCX need for a survivor to live on.
 
-docs/gpu.md says what each costs. NCCL reads them once in a process, at its first communicator.
+docs/gpu.md and docs/ucx.md say why. NCCL reads them once in a process, at its first communicator.
 """
 
 import os
@@ -25,6 +25,21 @@ PREFERRED = {
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "60",  # after which a blocked launch gives up
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
 }
+UCX_REQUIRED = {
+    "UCX_PROTO_EMULATION_ENABLE": "n",  # an emulated read aborts its source if the reader dies
+    "UCX_RMA_PPLN_ENABLE": "y",  # without that, the way to device memory by the host
+    "UCX_TCP_CONN_NB": "y",  # or connecting to a host that is cut off blocks for minutes
+    "UCX_DEBUG_SIGNO": "0",  # it would take SIGHUP
+}
+UCX_PREFERRED = {
+    "UCX_TCP_BRIDGE_ENABLE": "y",  # the host's interface may be one
+    "UCX_MEM_EVENTS": "n",  # no hooks in malloc and mmap: all buffers are registered by hand
+    "UCX_ERROR_SIGNALS": "",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+    # Both call a refused read, or a lost peer, an error.
+    "UCX_LOG_LEVEL": "fatal",
+    "NIXL_LOG_LEVEL": "FATAL",
+}
 
 
 def set_for_aborts() -> None:
@@ -41,3 +56,9 @@ def set_for_sharing(worker: int, loopback: bool) -> None:
     os.environ.update(NCCL_HOSTID=f"ntp-worker-{worker}", NCCL_NET="Socket", NCCL_MNNVL_ENABLE="0")
     if loopback:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+
+
+def set_for_ucx(devices: list[str]) -> None:
+    """Before UCX is loaded. It uses those network devices, and no others."""
+    os.environ.update({**UCX_PREFERRED, **os.environ, **UCX_REQUIRED})
+    os.environ["UCX_NET_DEVICES"] = ",".join(devices)

@@ -60,6 +60,18 @@ class Pending:
             self._collective = None
 
 
+class Movers(Protocol):
+    """What a transfer needs of a group: a `Group` has it, and a `ReadGroup`."""
+
+    members: tuple[int, ...]
+    rank: int
+    device: torch.device
+
+    def all_to_all(
+        self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int]
+    ) -> Pending: ...
+
+
 class Group:
     """One communicator, whose collectives raise `Interrupted` once it is aborted."""
 
@@ -71,7 +83,7 @@ class Group:
         self.members = key.members
         self.rank = key.members.index(worker)
         self.size = len(key.members)
-        self.transport = transport
+        self.transport, self.device = transport, transport.device
         self.built = self.size == 1
         self.issued = 0
         self.broken = False

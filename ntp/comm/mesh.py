@@ -18,6 +18,7 @@ from ntp.comm.builder import Builder
 from ntp.comm.gloo import GlooTransport
 from ntp.comm.group import Group, GroupKey, is_own_trouble
 from ntp.comm.nccl import NcclTransport
+from ntp.comm.reads import ReadGroup
 from ntp.comm.transport import Network, Transport
 from ntp.errors import Interrupted, InvariantError
 
@@ -46,6 +47,7 @@ class Mesh:
         self._network, self._connect, self._make_group = network, connect, make_group
         self._halts: dict[int, str | None] = {}  # by generation: this worker's reason, if any
         self._groups: dict[GroupKey, Group] = {}
+        self._reading: ReadGroup | None = None
         self._draining = False
         self._builder: Builder | None = None
         self._prepared: dict[str, Group] = {}  # by name
@@ -109,7 +111,8 @@ class Mesh:
         busy = [(since, str(g)) for g, _, since in states if since is not None and not g.aborted]
         if (builder := self._builder) is not None:
             busy.append((0, f"{builder.current} to form"))
-        return sum(count for _, count, _ in states), min(busy)[1] if busy else None
+        moved, source = (0, None) if (reading := self._reading) is None else reading.state()
+        return moved + sum(count for _, count, _ in states), min(busy)[1] if busy else source
 
     def quiesce(self) -> dict[str, tuple[int, int]]:
         """Wait until the device is idle. Returns each intact group's size and count of collectives.
@@ -118,6 +121,8 @@ class Mesh:
         and may need the other members to abort too, which an idle one does only after the verdict.
         """
         self._draining = True
+        if self._reading is not None:
+            self._reading.stop()
         self._transport.drain(self.device)
         self._draining = False
         self._keep(lambda g: not (g.aborted or g.broken or g.transport.failure()))
@@ -125,6 +130,7 @@ class Mesh:
 
     def begin(self, generation: int, keep: Collection[str]) -> None:
         """Enter a generation, with only the groups that all their members found intact."""
+        self.read_with(None)
         self._keep(lambda group: group.name in keep)
         prepared = [self._prepared.pop(name) for name in list(self._prepared) if name in keep]
         self._groups = {**self._groups, **{group.key: group for group in prepared}}
@@ -156,6 +162,12 @@ class Mesh:
             raise
         finally:
             self._builder = None
+
+    def read_with(self, group: ReadGroup | None) -> None:
+        """Have this one, of this generation, in place of any other."""
+        before, self._reading = self._reading, group
+        if before is not None:
+            before.close()
 
     def build_ahead(
         self, prefix: str, keys: Iterable[GroupKey], on_done: Callable[[dict[str, int]], None]

@@ -118,6 +118,7 @@ class SyncConfig:
 class ReshardConfig:
     mode: str = one_of("overlapped", "blocking", default="overlapped")
     chunk_bytes: int = positive(32 << 20)
+    transport: str = one_of("collective", "ucx", default="collective")
 
 
 @dataclass

@@ -23,10 +23,15 @@ class SideStream:
         # Its kernels are short and hold up collectives, so they go ahead of the compute stream's.
         self._stream = self._module.Stream(priority=-1)
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        """Operations in here, collectives and waits for them included, go to this stream."""
+    def follow(self) -> None:
+        """Its later work starts after all that the compute stream was given so far."""
         self._stream.wait_stream(self._module.current_stream(self._device))
+
+    @contextlib.contextmanager
+    def entered(self, follow: bool = True) -> Iterator[None]:
+        """Operations in here, collectives and waits for them included, go to this stream."""
+        if follow:
+            self.follow()
         with self._module.stream(self._stream):
             yield
 

@@ -1,9 +1,11 @@
 """What a worker runs with under one layout: its groups, its gradient sync and its transfer."""
 
 import functools
+from collections.abc import Callable
 
 from ntp.comm.group import Group, GroupKey
 from ntp.comm.mesh import Mesh
+from ntp.comm.reads import ReadGroup
 from ntp.config.settings import Config
 from ntp.control.protocol.messages import Record
 from ntp.faults.injector import Injector
@@ -14,6 +16,10 @@ from ntp.state.live.fingerprints import Fingerprints
 from ntp.state.live.holdings import Holdings
 from ntp.state.transfer.refresh import Refresh
 from ntp.state.transfer.reshard import REPLICATED_SECTION, Transfer
+from ntp.state.transfer.threaded import ThreadedTransfer
+
+# From a generation, its movers, and this worker's partners among them.
+OpenReads = Callable[[int, tuple[int, ...], list[int]], ReadGroup]
 
 
 class Generation:
@@ -29,12 +35,17 @@ class Generation:
         holdings: Holdings,
         config: Config,
         injector: Injector,
+        open_reads: OpenReads | None,
     ) -> None:
         model, worker, layout = holdings.model, mesh.worker, record.layout
         self._mesh = mesh
         self._holdings, self._layout = holdings, layout
         active = worker in layout.seats
-        groups = self._groups = Membership(model.geometry, layout, record.moves, worker)
+        groups = Membership(model.geometry, layout, record.moves, worker, open_reads is not None)
+        self._groups, reads = groups, None
+        if open_reads is not None and groups.movers is not None:  # it connects while groups form
+            reads = open_reads(record.generation, groups.movers.members, groups.partners)
+            mesh.read_with(reads)
         self.calls: dict[object, int] = {}  # how often each function of the script calls the model
         if active:
             self.seat, self.group = layout.seats[worker], layout.group_of(worker)
@@ -60,13 +71,11 @@ class Generation:
                 holdings.optimizer.adopt(description, holdings.stored.optimizer)
         self.transfer: Transfer | None = None
         if groups.movers is not None:
-            self.transfer = Transfer(
-                holdings,
-                mesh[groups.movers],
-                record.moves,
-                config.reshard.chunk_bytes,
-                lambda: injector.reach("transfer"),
-            )
+            plan = record.moves, config.reshard.chunk_bytes, lambda: injector.reach("transfer")
+            if reads is None:
+                self.transfer = Transfer(holdings, mesh[groups.movers], *plan)
+            else:
+                self.transfer = ThreadedTransfer(holdings, reads, *plan)
             self.transfer.require(REPLICATED_SECTION)
             seats = (layout.seats.get(mover) for mover in groups.movers.members)
             if not active:
@@ -75,6 +84,7 @@ class Generation:
                 self.transfer.flush()  # one stage's passes wait for another's: no order suits both
             elif self.refresh.due:  # a new keeper must have its weights before it hands them on
                 self.transfer.require(len(model.regions) - 1)
+            self.transfer.release()
         self._active = active
 
     @functools.cached_property

@@ -13,8 +13,10 @@ class Membership:
     """One worker's groups. Each is None unless it is a member; a parked one may move state."""
 
     def __init__(
-        self, geometry: Geometry, layout: Layout, moves: Sequence[Move], worker: int
+        self, geometry: Geometry, layout: Layout, moves: Sequence[Move], worker: int, reads: bool
     ) -> None:
+        """With `reads` the movers use UCX, and so their group is not among the `keys`."""
+
         def if_member(key: GroupKey) -> GroupKey | None:
             return key if worker in key.members else None
 
@@ -22,7 +24,9 @@ class Membership:
         self.firsts = if_member(GroupKey("host", firsts))
         self.movers = if_member(transfer_group(moves))
         self.settings_source, self.receivers = _settings_group(moves, worker)
-        self.keys = {key for key in (self.firsts, self.movers, self.receivers) if key is not None}
+        ends = ((move.source, move.target) for move in moves if self.movers)
+        self.partners = sorted({w for pair in ends if worker in pair for w in pair} - {worker})
+        self.keys = set(filter(None, (self.firsts, None if reads else self.movers, self.receivers)))
         if worker in layout.seats:
             index, stage, _ = layout.seats[worker]
             replica, spans = layout.replicas[index], geometry.spans_of(stage)

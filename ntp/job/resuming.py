@@ -93,9 +93,13 @@ class Restorer:
         self._holdings, self._setup = holdings, setup
 
     def restore(self, archive: m.Archive, record: m.Record) -> None:
+        with contextlib.ExitStack() as held:
+            self._restore(archive, record, held)
+
+    def _restore(self, archive: m.Archive, record: m.Record, held: contextlib.ExitStack) -> None:
         assignment, model = self._assignment, self._holdings.model
         if archive.kind == m.SNAPSHOT:
-            parts, where = self._open_snapshot(archive, record), "The snapshot"
+            parts, where = self._open_snapshot(archive, record, held), "The snapshot"
         else:
             parts = Checkpoints(assignment.folder.path).open(archive)
             where = str(Checkpoints(Path(assignment.folder.name)).folder(archive.step))
@@ -113,7 +117,9 @@ class Restorer:
             )
             self._channel.send(resumed)
 
-    def _open_snapshot(self, archive: m.Archive, record: m.Record) -> Parts:
+    def _open_snapshot(
+        self, archive: m.Archive, record: m.Record, held: contextlib.ExitStack
+    ) -> Parts:
         """The nearest copy is read, so that the audit which follows compares independent ones."""
         worker, barred = self._assignment.worker, dict(record.barred)
         own, job = self._assignment.host, self._assignment.job_start.job
@@ -125,6 +131,8 @@ class Restorer:
         )
         local = map(LocalPart, snapshots.paths(self._channel.store, near, archive.slot))
         timeout_s = self._config.recovery.host_s
-        far = (part for h in hosts for part in remote.parts_of(h, job, archive.slot, timeout_s))
+        ucx_address = own.address if self._config.reshard.transport == "ucx" else None
+        clients = (remote.PartClient(h, job, archive.slot, timeout_s, ucx_address) for h in hosts)
+        far = (part for x in clients for part in held.enter_context(contextlib.closing(x)).parts())
         identity = {"step": archive.step, "generation": archive.generation}
         return Parts(local, identity, far)

@@ -11,6 +11,7 @@ import torch
 from ntp import private
 from ntp.comm.group import Group
 from ntp.comm.mesh import Mesh
+from ntp.comm.reads import ReadGroup, Reads
 from ntp.comm.store import LOOPBACK
 from ntp.comm.transport import Network
 from ntp.config.settings import Config, Fault
@@ -21,7 +22,7 @@ from ntp.control.service.channel import Channel
 from ntp.control.service.client import ControllerClient
 from ntp.errors import UsageError
 from ntp.faults.injector import Injector
-from ntp.faults.links import GarblingGroup
+from ntp.faults.links import GarblingGroup, GarblingReadGroup
 from ntp.hardware.device import memory_bytes
 from ntp.hardware.timer import Timer
 from ntp.job import injection
@@ -62,6 +63,13 @@ class Runtime:
         self._bad_peers: set[int | None] = set()
         group = functools.partial(GarblingGroup, self._bad_peers) if "bad_link" in kinds else Group
         self.mesh = Mesh(worker, device, network, assignment.address.connect, group)
+        self._reads, self._open_reads = None, None
+        if config.reshard.transport == "ucx":
+            where = assignment.host.address, recovery.backstop_s, assignment.address.connect
+            self._reads = Reads(worker, device, *where)
+            garbling = functools.partial(GarblingReadGroup, self._bad_peers)
+            reading = garbling if "bad_link" in kinds else ReadGroup
+            self._open_reads = functools.partial(reading, self._reads, self.mesh)
         self.client = ControllerClient(channel, who)
         self.member: Member[Generation] = Member(config, who, self.client, self.mesh)
         self.timer = Timer(device, paced=paced is not None)
@@ -96,7 +104,10 @@ class Runtime:
             self.stopwatch,
             self.injector,
             setup.clip,
+            self._open_reads,
         )
+        if self._reads is not None:
+            self._reads.await_ready()
         first = config.snapshot_every > 0 and channel.latest().generation < 0
         gib = config.layout.memory_gib
         limit = memory_bytes(self.mesh.device) if gib is None else int(gib * 2**30)

@@ -20,7 +20,7 @@ from ntp.errors import UsageError
 from ntp.faults.injector import Injector
 from ntp.job import agreement
 from ntp.job.checks import Checks
-from ntp.job.generation import Generation
+from ntp.job.generation import Generation, OpenReads
 from ntp.job.membership import Membership
 from ntp.job.profiling import phase
 from ntp.job.resuming import Restorer
@@ -50,7 +50,9 @@ class TrainingState(State[Generation]):
         stopwatch: Stopwatch,
         injector: Injector,
         clip: float | None,
+        open_reads: OpenReads | None,
     ) -> None:
+        self._open_reads = open_reads
         self.holdings, self.saver, self._restorer = holdings, saver, restorer
         self.model, self.optimizer = holdings.model, holdings.optimizer
         self._config, self._mesh, self._client = config, mesh, client
@@ -88,7 +90,7 @@ class TrainingState(State[Generation]):
                     self._unreadable = True
                     self._mesh.fail(str(error))
             self._generation = Generation(
-                record, self._mesh, self.holdings, self._config, self._injector
+                record, self._mesh, self.holdings, self._config, self._injector, self._open_reads
             )
         return self._generation
 
@@ -118,14 +120,14 @@ class TrainingState(State[Generation]):
         assert generation is not None
         self.holdings.buffers.follow()
         transfer, checks = generation.transfer, Checks([] if corrupt is None else [corrupt])
-        if used:
-            self.optimizer.examine()
-            used = self.optimizer.with_filled(used)
         generation.refresh.finish()
         if transfer is not None:
             with self._stopwatch.on(RECOVERY), phase("transfer"):
                 transfer.finish()
             checks.transfers.append(transfer.corrupt)
+        if used:  # only now, since a trial lends the parameters other tensors
+            self.optimizer.examine()
+            used = self.optimizer.with_filled(used)
         # Under a transfer too, since one failed checksum does not say which end is at fault.
         if due.audit or (self._config.audit.every and record.is_moving(progress)):
             with phase("audit"):
@@ -195,6 +197,7 @@ class TrainingState(State[Generation]):
     def settle(self, ballot: Ballot, totals: m.Totals) -> None:
         assert self._generation is not None
         self.holdings.settle()
+        self._mesh.read_with(None)
         self.holdings.note_update(totals.used)
         self._generation.refresh.begin(self.holdings.stale)
         self.saver.confirm(totals.unsaved, self._mesh.worker in witnesses(self._record.layout))
@@ -209,8 +212,9 @@ class TrainingState(State[Generation]):
     def build_ahead(self, record: m.Record, on_done: Callable[[dict[str, int]], None]) -> None:
         proposal, geometry, worker = record.proposal, self.model.geometry, self._mesh.worker
         assert proposal is not None
+        reads = self._open_reads is not None
         now, then = (
-            Membership(geometry, x.layout, x.moves, worker).keys for x in (record, proposal)
+            Membership(geometry, x.layout, x.moves, worker, reads).keys for x in (record, proposal)
         )
         self._mesh.build_ahead(f"{record.generation + 1}/{proposal.number}", then - now, on_done)
 

@@ -57,7 +57,9 @@ class _Agent:
         self._silent_s = 0.0  # the controller's, as last seen
         if host.count < config.layout.workers:
             paths = functools.partial(snapshots.paths, channel.store, host.workers)
-            port = serve_parts(host.address, job_start.job, paths)
+            port = serve_parts(
+                host.address, job_start.job, paths, config.reshard.transport == "ucx"
+            )
             channel.facts.announce(replace(host, port=port))
 
     def run(self, folder: RunFolder) -> int:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from torch.distributed import DistError
 
 from ntp import private
+from ntp.comm import nixl
 from ntp.comm.lookups import stop_reverse_lookups
 from ntp.comm.store import LOOPBACK, Address, await_listener, own_address
 from ntp.config.settings import Config, split_address
@@ -103,6 +104,8 @@ class _Launch:
 
     def _prepare(self) -> Spawner:
         config, site = self.config, self.site
+        if config.reshard.transport == "ucx":
+            nixl.find()
         needed = site.count if site.gpu is None else site.gpu + 1
         kind = choose_kind(config.run.device, needed, config.run.share_gpus)
         timeout_s = config.recovery.probe_timeout_s

@@ -72,7 +72,7 @@ def test_a_damaged_piece_is_read_from_another_copy_here_or_on_another_host():
     paths[0].write_bytes(data)
     host = Host(0, 2, "127.0.0.1", remote.serve_parts("127.0.0.1", "job", lambda slot: paths))
 
-    for parts in (list(map(LocalPart, paths)), remote.parts_of(host, "job", 0, 60)):
+    for parts in (list(map(LocalPart, paths)), remote.PartClient(host, "job", 0, 60).parts()):
         into = torch.zeros(2, 101)
         Parts(parts, {}).read("rows", into, 0, [(1, 2)])
         assert torch.equal(into, pieces[-1].values[1:3])

@@ -17,13 +17,13 @@ from ntp.state.live.optimizer import ShardedOptimizer
 from ntp.state.transfer.reshard import Transfer, transfer_group
 
 CHUNK_BYTES = 1000
-ON_CPU = SimpleNamespace(device=torch.device("cpu"))
+CPU = torch.device("cpu")
 
 
 class Wire:
     def __init__(self, members, worker, queues):
         self.members, self.rank, self._queues = members, members.index(worker), queues
-        self.buffers, self.transport = {}, ON_CPU
+        self.buffers, self.device = {}, CPU
 
     def all_to_all(self, output, input, output_sizes, input_sizes):
         self.buffers[input.untyped_storage().data_ptr()] = input.untyped_storage()
@@ -108,6 +108,6 @@ def test_small_stages_share_a_collective():
         sent.append(len(input))
         return SimpleNamespace(wait=lambda: None)
 
-    wire = SimpleNamespace(transport=ON_CPU, members=(2, 3, 4), rank=0, all_to_all=all_to_all)
+    wire = SimpleNamespace(device=CPU, members=(2, 3, 4), rank=0, all_to_all=all_to_all)
     Transfer(holdings, wire, moves, 32 << 20, lambda: None).finish()
     assert len(sent) == 2 and sent[0] == sent[1] > 0, "the weights, and their moments"

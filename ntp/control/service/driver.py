@@ -118,7 +118,8 @@ class Driver:
                 case Log("layout", fields):
                     shape = self._config.layout
                     seats = seating(self._controller.record, shape.stages, shape.tp)
-                    self._log.write("layout", **fields, **seats)
+                    transport = self._config.reshard.transport
+                    self._log.write("layout", **fields, **seats, transport=transport)
                 case Log():
                     self._log.write(action.event, **action.fields)
                 case Answer(request, refusal):

@@ -3,14 +3,14 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ntp import private
-from ntp.comm.group import Group, Pending
+from ntp.comm.group import Movers, Pending
 from ntp.errors import InvariantError
 from ntp.layout import ranges
 from ntp.layout.layout import Move
@@ -71,11 +71,11 @@ class Chunk:
     def __init__(
         self,
         holdings: Holdings,
-        group: Group,
+        group: Movers,
         pieces: Sequence[Piece],
-        buffer: Tensor | None = None,
+        buffer_of: Callable[[int], Tensor] | None = None,
     ) -> None:
-        """`buffer`, of bytes, is used if it is large enough."""
+        """`buffer_of` gives at least that many bytes, which are in use until it is received."""
         worker, device = group.members[group.rank], holdings.model.device
         sent: dict[int, list[Piece]] = {peer: [] for peer in group.members}
         taken: dict[int, list[Piece]] = {peer: [] for peer in group.members}
@@ -87,11 +87,10 @@ class Chunk:
         outbox = MessageBuffer(list(sent.values()))
         self._inbox = MessageBuffer(list(taken.values()))
         sizes = [sum(outbox.sizes), sum(self._inbox.sizes)]
-        if buffer is None or len(buffer) < sum(sizes):
-            buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-        self.buffer = buffer
-        outbox.data, self._inbox.data = buffer[: sum(sizes)].split(sizes)
-        if (wire := group.transport.device) != device:  # a gather to the host
+        new = functools.partial(torch.empty, dtype=torch.uint8, device=device)
+        self.buffer: Tensor = (buffer_of or new)(sum(sizes))
+        outbox.data, self._inbox.data = self.buffer[: sum(sizes)].split(sizes)
+        if (wire := group.device) != device:  # a gather to the host
             self._inbox.data = torch.empty_like(self._inbox.data, device=wire)
         self._expected = list(self._inbox.messages())
         if self._expected:  # or an earlier message could pass for one that never came

@@ -7,6 +7,8 @@ Each chunk is one all-to-all over all senders and receivers, and two are in flig
 buffers that are reused. When a chunk is issued depends only on the count of region edges, never on
 timing, and all are issued before the first gradient bucket. So the collectives keep the job's one
 order. Chunks are planned as they fall due, and packed, checked and unpacked on a side stream.
+
+`ThreadedTransfer` moves the same chunks by UCX, which needs no such order.
 """
 
 import functools
@@ -18,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ntp.comm.group import Group, GroupKey
+from ntp.comm.group import GroupKey, Movers
 from ntp.hardware.streams import side_stream
 from ntp.layout.layout import Move
 from ntp.parallel.plans.placement import copy_all
@@ -40,7 +42,7 @@ class Transfer:
     def __init__(
         self,
         holdings: Holdings,
-        group: Group,
+        group: Movers,
         moves: Sequence[Move],
         chunk_bytes: int,
         on_chunk: Callable[[], None],
@@ -86,8 +88,7 @@ class Transfer:
                 for s, brings, _ in self._in_flight
             ):
                 self._receive()
-        while self._marks and self._marks[0][0] <= section:
-            self._stream.join(self._marks.popleft()[1])
+        self._join_marks(section)
 
     def prefetch(self, region: int) -> None:
         """Send for the weights up to that region's."""
@@ -110,9 +111,16 @@ class Transfer:
                 self._receive()
         self._spare.clear()
 
+    def release(self) -> None:
+        """The script's code comes next. What was asked for so far has the state from before it."""
+
     def finish(self) -> None:
         self.flush()
         self._stream.join()
+
+    def _join_marks(self, section: int) -> None:
+        while self._marks and self._marks[0][0] <= section:
+            self._stream.join(self._marks.popleft()[1])
 
     def _issue(self, last_section: int, until_bytes: float = math.inf) -> None:
         while self._issued_bytes < until_bytes:
@@ -121,10 +129,10 @@ class Transfer:
                 self._planned += [(section, chunk) for chunk in chunked(pieces, self._chunk_bytes)]
             if not self._planned or self._planned[0][0] > last_section:
                 return
-            section, chunk = self._planned.popleft()
             if len(self._in_flight) == _IN_FLIGHT:
                 self._receive()
-            sent = Chunk(self._holdings, self._group, chunk, self._buffer())
+            section, chunk = self._planned.popleft()
+            sent = Chunk(self._holdings, self._group, chunk, self._buffer)
             self._in_flight.append((section, any(p.target == self._worker for p in chunk), sent))
             self._issued_bytes += sum(piece.size for piece in chunk)
 
@@ -146,10 +154,12 @@ class Transfer:
             size = sum(piece.size for piece in pieces)
         return first, pieces
 
-    def _buffer(self) -> Tensor:
-        if self._spare:
-            return self._spare.pop()
-        size = min(self._chunk_bytes, self._own_bytes)
+    def _buffer(self, size: int) -> Tensor:
+        if self._spare and len(spare := self._spare.pop()) >= size:
+            return spare
+        return self._allocate(max(size, min(self._chunk_bytes, self._own_bytes)))
+
+    def _allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._holdings.model.device)
 
     def _receive(self) -> None:
