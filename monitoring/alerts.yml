@@ -11,10 +11,12 @@ groups:
         annotations: {summary: "{{ $labels.run }} ended with code {{ $value }}"}
 
       - alert: NtpVanished
-        expr: min by (run) (last_over_time(ntp_running[1h])) == 1 unless on (run) ntp_running
+        expr: >-
+          (min by (run) (last_over_time(ntp_running[1h])) == 1 unless on (run) ntp_running)
+          or (max by (run) (ntp_workers{state="stopped"}) > 0)
         for: 5m
         labels: {severity: critical}
-        annotations: {summary: "{{ $labels.run }} has stopped answering, and never logged its end"}
+        annotations: {summary: "{{ $labels.run }} is gone, and never logged its end"}
 
       # Raise the limit above your longest step, evaluation or start-up.
       - alert: NtpStalled
@@ -54,7 +56,7 @@ groups:
         annotations: {summary: "replica {{ $labels.replica }} of {{ $labels.run }} is parked"}
 
       - alert: NtpWorkersLost
-        expr: max by (run) (ntp_workers{state="lost"}) > 0 and ntp:running
+        expr: sum by (run) (max by (run, state) (ntp_workers{state=~"lost|quarantined"})) > 0 and ntp:running
         for: 30m
         labels: {severity: info}
         annotations: {summary: "{{ $labels.run }} trains on without {{ $value }} of its workers"}

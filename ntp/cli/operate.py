@@ -17,7 +17,7 @@ from ntp.control.protocol.messages import Drain, Readmit
 from ntp.control.service.channel import ADDRESS_FILE, Channel
 from ntp.errors import UsageError
 from ntp.goodput import words
-from ntp.goodput.events import FILE_NAME, last_event
+from ntp.goodput.events import FILE_NAME, last_end
 from ntp.goodput.folder import is_claimed
 
 _ANSWER_S = 15.0
@@ -36,9 +36,8 @@ def status(run_dir: Path) -> dict[str, Any]:
     channel = _connect(run_dir)
     if channel is not None:
         return {"running": True, **channel.facts.status()}
-    last = last_event(run_dir)
-    ended = last.get("event") == "end"
-    return {"running": False, **{key: last.get(key) for key in ("exit_code", "reason") if ended}}
+    end = last_end(run_dir)
+    return {"running": False, **{key: end.get(key) for key in ("exit_code", "reason") if end}}
 
 
 def describe(facts: dict[str, Any]) -> str:

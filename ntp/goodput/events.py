@@ -74,6 +74,17 @@ def last_event(run_dir: Path) -> Event:
     return {}
 
 
+def last_end(run_dir: Path) -> Event:
+    """The latest launch's `end`, which a late reading may follow. Empty if it has none."""
+    with (run_dir / FILE_NAME).open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _LONGEST_LINE))
+        for line in reversed(log.readlines()):
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                if (event := json.loads(line))["event"] in ("end", "start", "worker", "layout"):
+                    return dict(event) if event["event"] == "end" else {}
+    return {}
+
+
 def last_step(run_dir: Path) -> int:
     """The index of the latest step that stands; -1 if there is none, or no log."""
     index = -1

@@ -17,10 +17,11 @@ from typing import IO
 
 from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, check_log, last_event, prepare_log
-from ntp.waiting import try_lock
+from ntp.waiting import poll_until, try_lock
 
 _LOCK = "lock"
 _PATIENCE_S = 1.0  # for `is_claimed` to look
+_LOOK_S = 0.02  # for another that looks to let go
 _LEAVING_S = 120.0  # for the hosts of a job that has ended to exit, or their NFS leases to expire
 
 
@@ -95,14 +96,15 @@ def share_claim(run_dir: Path) -> Iterator[None]:
         yield
 
 
-def is_claimed(run_dir: Path) -> bool:
-    """Whether a job is running in the folder."""
+def is_claimed(run_dir: Path) -> bool | None:
+    """Whether a job is running in the folder. None if none ever did, as in a copy of its log."""
+    path = run_dir / _LOCK
     try:
-        with (run_dir / _LOCK).open("r+b") as lock:
-            return not try_lock(lock)
+        with path.open("r+b" if os.access(path, os.W_OK) else "rb") as lock:
+            return not poll_until(lambda: try_lock(lock), _LOOK_S, _LOOK_S / 4)
     except FileNotFoundError:
-        return False
-    except OSError:  # another user's run, so only its store can tell
+        return None
+    except OSError:  # another user's run on NFS, so only its store can tell
         return True
 
 

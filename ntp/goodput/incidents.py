@@ -32,6 +32,7 @@ class Incident:
     moved_bytes: int = 0
     restored: str | None = None
     restart: bool = False
+    faulted: bool = False  # a fault stopped the training, and no planned pause
     recovered: bool = False
     requests: list[Event] = field(default_factory=list)  # its `boost` events
     granted: float | None = None  # the highest limit read back, over the usual one
@@ -54,7 +55,7 @@ class Incident:
                 "workers": sorted({worker for event in asked for worker in event["workers"]}),
                 "requested_speed": max(event["requested_speed"] for event in asked),
                 "power_ratio": self.granted,
-                "driver": asked[-1].get("driver"),
+                "driver": _text(asked[-1].get("driver")),
                 "simulated": bool(asked[-1].get("simulated")),
             }
         names = "detect_s recover_s lost_s lost_steps moved_bytes degrees_before degrees restored"
@@ -65,6 +66,10 @@ class Incident:
             **{name: getattr(self, name) for name in names.split()},
             **{"recovered": self.recovered, "boost": boost},
         }
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,9 @@ class PendingFaults:
             now = event["time"]
             self.pending.append(NoticedFault(min(now, max(due, now - self._hang_timeout_s)), now))
 
+    def causes(self) -> list[str]:
+        return [fault.cause for fault in self.pending if fault.cause] or ["a collective failed"]
+
     def outlived(self, commit: float) -> None:
         self.pending = [fault for fault in self.pending if fault.noticed > commit]
 
@@ -118,5 +126,4 @@ class PendingFaults:
                 parts.append((cause, until - at))
                 at = until
             first = "recovery"
-        self.pending = []
         return [*parts, ("recovery", stop - at)]

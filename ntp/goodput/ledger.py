@@ -6,11 +6,13 @@ What the lines leave uncovered belongs to an incident, a start or an end, or els
 
 from array import array
 from collections.abc import Callable
+from dataclasses import replace
 
 from ntp.goodput.events import Event
 from ntp.goodput.incidents import Incident, PendingFaults
 from ntp.goodput.reader import number
-from ntp.goodput.stages import stage_count, stage_degrees
+from ntp.goodput.stages import integers, stage_count, stage_degrees
+from ntp.goodput.step_runs import StepRun
 
 CAUSES = (
     *("startup", "data", "checkpoint", "evaluation", "loop"),
@@ -24,7 +26,9 @@ _MEASURED = tuple((cause, f"{cause}_s") for cause in ("data", "checkpoint", "eva
 class Ledger:
     """Splits a run's wall time into productive time and each cause of badput, event by event."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_seated: Callable[[int], bool] | None = None) -> None:
+        """`is_seated` is for a caller that keeps the latest layout's workers anyway."""
+        self._is_seated = is_seated or (lambda w: any(w in row for row in self._seats or ()))
         self.began: float | None = None
         self.now = 0.0  # the time is accounted for up to here
         self.tokens = self.launches = self.undone = self.skipped = 0
@@ -38,10 +42,11 @@ class Ledger:
         self._productive_s = 0.0
         self._badput_s = dict.fromkeys(CAUSES, 0.0)
         self._gap_cause = "other"  # the cause of time that no line covers
-        self._last_event_at = 0.0
+        self.last_event_at = 0.0
+        self.stopped_at = 0.0  # the latest launch that is over
         self._first_worker: float | None = None  # its start, since the latest step
         self._faults = PendingFaults()
-        self._seated: set[int | None] | None = None
+        self._seats: list[list[int | None]] | None = None
         self._undone_by = (0, 0)  # the latest layout's generation, and its lost steps
         # Of each step that stands, since a restore may undo any number of them.
         self._indices, self._seconds, self._counts = array("q"), array("d"), array("q")
@@ -59,6 +64,11 @@ class Ledger:
     @property
     def steps(self) -> int:
         return len(self._indices)
+
+    @property
+    def is_halted(self) -> bool:
+        """By a fault that no layout has answered yet."""
+        return bool(self._faults.pending)
 
     @property
     def next_step(self) -> int:
@@ -89,8 +99,42 @@ class Ledger:
         if self.began is None:
             self.began, self.now, self._gap_cause = time, time, "startup"
         closed = handler(event)
-        self._last_event_at = max(self._last_event_at, time)
+        if time > self.last_event_at:
+            self.last_event_at = time
         return closed
+
+    def add_steps(self, run: StepRun) -> bool:
+        """As `add` for each, if they simply follow the latest step. Returns whether they do."""
+        quiet = self.open is None and not self._faults.pending and self._gap_cause == "other"
+        if not (quiet and self.steps and run.indices[0] == self.next_step):
+            return False
+        if run.times[0] < self.now or run.indices[-1] >= _MOST:
+            return False
+        productive_s = sum(run.seconds)
+        self._badput_s["other"] += run.times[-1] - self.now - productive_s - sum(run.spent.values())
+        for cause, seconds in run.spent.items():
+            self._badput_s[cause] += seconds
+        self._indices.extend(run.indices)
+        self._seconds.fromlist(run.seconds)
+        self._counts.fromlist(run.tokens)
+        self._productive_s += productive_s
+        self.tokens += sum(run.tokens)
+        self.skipped += len(run.skipped)
+        self.now, self.last_step_s = run.times[-1], run.seconds[-1]
+        self.last_event_at = max(self.last_event_at, self.now)
+        return True
+
+    def incidents_so_far(self) -> list[Incident]:
+        """With the faults that no layout has answered yet, as where a log is cut off."""
+        if not self._faults.pending or self._gap_cause == "startup" or self.ending is not None:
+            return self.incidents
+        latest = replace(self.open or self._new_incident())
+        latest.causes, latest.faulted = [*latest.causes, *self._faults.causes()], True
+        until = max(self.now, self.last_event_at)
+        before_fault = "recovery" if self.open else "repeated"
+        for cause, seconds in self._faults.split(self.now, until, before_fault):
+            latest.charge(cause, seconds)
+        return [*self.incidents[: -1 if self.open else None], latest]
 
     def _step(self, event: Event) -> Incident | None:
         index, tokens = round(event["step"]), round(event["tokens"])
@@ -139,12 +183,12 @@ class Ledger:
             self._faults.outlived(time)
 
     def _layout(self, event: Event) -> None:
-        degrees, reason = [int(number(x)) for x in event["degrees"]], str(event["reason"])
+        degrees, reason = integers(event["degrees"]), str(event["reason"])
         lost_steps = int(number(event.get("lost_steps", 0)))
         moved_bytes = int(number(event.get("moved_bytes", 0)))
         step, first = int(event.get("step", self.next_step - lost_steps)), not event["generation"]
         seats, by_stage = event.get("seats"), stage_degrees(event, self.stages)
-        self._seated = None if seats is None else {worker for row in seats for worker in row}
+        self._seats = seats
         if first:
             if self.steps and self._gap_cause != "startup":  # another writer's log, with no `start`
                 self.launches = max(1, self.launches)
@@ -172,14 +216,15 @@ class Ledger:
         if "config" in event:
             self.stages = stage_count(event)
         if event.get("continued"):  # at the top of a rotated log
-            self.degrees = [int(number(x)) for x in event.get("degrees", ())] or self.degrees
+            self.degrees = integers(event.get("degrees", ())) or self.degrees
+            self.stage_degrees = stage_degrees(event, self.stages) or self.stage_degrees
             if self.launches:
                 return
         recovery = event.get("config", {}).get("recovery", {})
         faults = PendingFaults(number(recovery.get("hang_timeout_s", 0.0)))
         if self.launches or self.steps:
             if self.ending is None:
-                self._wind_up(min(self._last_event_at, event["time"]), "downtime")
+                self._wind_up(min(self.last_event_at, event["time"]), "downtime")
             why = "the job vanished" if self.ending is None else str(self.ending.get("reason"))
             incident = self._incident()
             if self.ending is None or self.ending["exit_code"] != 1 or not incident.causes:
@@ -193,23 +238,24 @@ class Ledger:
             self._gap_cause = "other"
 
     def _end(self, event: Event) -> Incident | None:
-        self.ending = event | {"exit_code": int(event.get("exit_code", 0))}
+        reason = {"reason": str(event["reason"])} if event.get("reason") is not None else {}
+        self.ending = event | reason | {"exit_code": int(event.get("exit_code", 0))}
         self._wind_up(event["time"], "shutdown")
         return None if self.ending["exit_code"] else self._close()
 
     def _wind_up(self, until: float, cause: str) -> None:
+        self.stopped_at = until
         if self._gap_cause == "startup":
             self._faults.pending = []
         elif self._gap_cause == "other":
             self._gap_cause = cause
         if self._faults.pending:
-            causes = [fault.cause for fault in self._faults.pending if fault.cause]
-            self._incident().causes += causes or ["a collective failed"]
+            self._incident().causes += self._faults.causes()
         ended_well = self.ending is not None and not self.ending["exit_code"]
         self._settle(until, cause if ended_well else "repeated")
 
     def _lost(self, event: Event) -> None:
-        self._faults.lost(event, self._seated is None or event["worker"] in self._seated)
+        self._faults.lost(event, self._seats is None or self._is_seated(event["worker"]))
 
     def _boost(self, event: Event) -> None:
         checked = {"workers": [int(worker) for worker in event["workers"]]}
@@ -227,18 +273,21 @@ class Ledger:
 
     def _incident(self) -> Incident:
         if self.open is None:
-            began = min((fault.began for fault in self._faults.pending), default=self.now)
-            before = self.degrees, self.stage_degrees
-            self.open = Incident(max(began, self.now), self.next_step, *before)
+            self.open = self._new_incident()
             self.incidents.append(self.open)
+        self.open.faulted |= bool(self._faults.pending)
         return self.open
+
+    def _new_incident(self) -> Incident:
+        began = min((fault.began for fault in self._faults.pending), default=self.now)
+        return Incident(max(began, self.now), self.next_step, self.degrees, self.stage_degrees)
 
     def _settle(self, until: float, before_fault: str = "") -> None:
         """Account for the time up to a moment that is no vote."""
         until = max(until, self.now)
         parts = [(self._gap_cause, until - self.now)]
         if self._faults.pending:
-            parts = self._faults.split(self.now, until, before_fault)
+            parts, self._faults.pending = self._faults.split(self.now, until, before_fault), []
         for cause, seconds in parts:
             self._charge(cause, seconds)
         self.now = until

@@ -39,7 +39,7 @@ def _rows(account: Account) -> Iterator[tuple[str, str, Any]]:
     figures, ledger, workers = account.figures(), account.ledger, account.workers
     step, ending = account.last_step, ledger.ending
     yield "exit_code", "Of a job that has ended.", ending and ending["exit_code"]
-    yield "running", "1 until the log has the job's end.", int(ending is None)
+    yield "running", "1 while the job runs.", int(bool(account.running and ledger.began))
     yield "wall_seconds", "Time accounted for, since the first launch.", figures["wall_s"]
     yield "productive_seconds", "Time in steps that stand.", figures["productive_s"]
     yield "badput_seconds by cause", "The rest of the time.", figures["badput_s"]
@@ -53,7 +53,8 @@ def _rows(account: Account) -> Iterator[tuple[str, str, Any]]:
     yield "grad_norm", "Of the latest commit, before clipping.", step.get("grad_norm")
     yield "last_commit_timestamp_seconds", "Of the latest commit.", step.get("time")
     yield "last_checkpoint_timestamp_seconds", "When it became durable.", account.saved_at
-    yield "incidents_total", "Changes of layout, and restarts.", len(ledger.incidents)
+    yield "incidents_total", "Changes of layout, and restarts.", len(ledger.incidents_so_far())
+    yield "failures_total", "Of workers, also while joining.", len(account.failures.all)
     yield "lost_steps_total", "Committed steps that were undone.", figures["lost_steps"]
     yield "skipped_steps_total", "Commits that made no update.", figures["skipped_steps"]
     yield "healthy_degree", "layout.tp.", workers.tp
@@ -62,12 +63,9 @@ def _rows(account: Account) -> Iterator[tuple[str, str, Any]]:
         rows = enumerate(ledger.stage_degrees)
         each = {(replica, stage): x for replica, row in rows for stage, x in enumerate(row)}
         yield "stage_degree by replica stage", "0 if its replica is parked.", each
-    yield "workers by state", "How many are in each state.", workers.counts()
-    boost_w = {str(workers.simulated).lower(): sum(workers.extra_w.values())}
+    yield "workers by state", "How many are in each state.", workers.counts(account.vanished)
+    boost_w = {str(workers.simulated).lower(): workers.boost_w * (not account.vanished)}
     yield "boost_watts by simulated", "Power limits above the usual, as read back.", boost_w
-    yield (
-        "power_watts",
-        "Drawn by all GPUs.",
-        sum(workers.draw_w.values()) if workers.draw_w else None,
-    )
+    drawn = workers.draw_w and not account.vanished
+    yield "power_watts", "Drawn by all GPUs.", workers.power_w if drawn else None
     yield "energy_joules_total", "Used by all GPUs.", figures["energy_j"]

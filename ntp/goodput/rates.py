@@ -1,8 +1,10 @@
 """How much work a run did, against what its devices could have done."""
 
 import math
+from bisect import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
+from operator import truediv
 from typing import Any
 
 from ntp.config.gpus import gpu_named
@@ -11,6 +13,7 @@ from ntp.goodput.ledger import Ledger
 from ntp.goodput.reader import finite, number
 from ntp.goodput.workers import WorkerStates
 
+_SHORTEST_S = 1e-9
 _BINS = 200  # for each factor of e in a step's time
 
 
@@ -23,18 +26,24 @@ class _LaunchWork:
     steps: int = 0
     tokens: int = 0
     samples: float = 0
+    short_s: float = 0.0  # in the steps of a layout that lacked workers
+    short_samples: float = 0
     bins: dict[int, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0, 0.0]))
 
     @property
     def seats(self) -> int:
         return math.prod(self.shape[:3])
 
-    def rate(self) -> float | None:
+    def sample_s(self) -> float | None:
+        """The median."""
         below = 0.0
         for _, (count, seconds) in sorted(self.bins.items()):
             if (below := below + count) >= self.steps / 2:
-                return self.tokens / self.samples / (seconds / count)
+                return seconds / count
         return None
+
+    def rate(self) -> float | None:
+        return self.tokens / self.samples / sample_s if (sample_s := self.sample_s()) else None
 
 
 class Rates:
@@ -51,23 +60,32 @@ class Rates:
         self._fresh = True  # a layout's first step warms up
         self.joules: float | None = None
 
+    def add_steps(self, tokens: list[int], samples: list[float], seconds: list[float]) -> None:
+        """Of one layout. Call this, or `add`, after the ledger and the worker states."""
+        launch, fresh, self._fresh = self._launch, self._fresh, False
+        self._samples += number(sum(samples))
+        self._tokens += sum(tokens)
+        if min(samples) < 1:
+            samples = [max(1, count) for count in samples]
+        if not self._workers.whole:
+            launch.short_s += sum(seconds)
+            launch.short_samples += sum(samples)
+        elif self._workers.healthy and not fresh and max(seconds) > 0:
+            launch.steps += len(tokens)
+            launch.samples += sum(samples)
+            launch.tokens += sum(tokens)
+            times, at = sorted(map(truediv, seconds, samples)), 0  # samples may follow a schedule
+            while at < len(times):
+                index = round(math.log(max(times[at], _SHORTEST_S)) * _BINS)
+                stop = bisect(times, math.exp((index + 0.5) / _BINS), at + 1)
+                launch.bins[index][0] += stop - at
+                launch.bins[index][1] += max(sum(times[at:stop]), _SHORTEST_S)
+                at = stop
+
     def add(self, event: Event) -> None:
-        """Call this after the ledger and the worker states have been given the event."""
+        """Any event but a step."""
         kind, workers = event["event"], self._workers
-        if kind == "step":
-            samples = max(1.0, finite(event.get("samples")) or 1.0)  # which may follow a schedule
-            seconds, launch = self._ledger.last_step_s / samples, self._launch
-            if workers.healthy and not self._fresh and seconds > 1e-9:
-                entry = launch.bins[round(math.log(seconds) * _BINS)]
-                entry[0] += 1
-                entry[1] += seconds
-                launch.steps += 1
-                launch.samples += samples
-                launch.tokens += event["tokens"]
-            self._fresh = False
-            self._samples += event.get("samples", 0)
-            self._tokens += event["tokens"]
-        elif kind in ("start", "layout"):
+        if kind in ("start", "layout"):
             self._count_time()
             self._launch, self._fresh = self._launches[self._ledger.launches], True
             self._launch.shape = workers.replicas, workers.stages, workers.tp, workers.size
@@ -97,6 +115,23 @@ class Rates:
             "gpu_hours_lost": gpu_s / 3600 * max(0.0, 1 - (used or 0.0)),
             "energy_j": self.joules,
         }
+
+    def healthy_step(self, launch: int) -> tuple[float, int]:
+        """Its seconds and samples in that launch, or in another of its shape; zeros if unknown."""
+        own = self._launches[launch]
+        for work in (own, *(() if own.steps else self._launches.values())):
+            if work.shape == own.shape and (sample_s := work.sample_s()):
+                return sample_s * work.samples / work.steps, round(work.samples / work.steps)
+        return 0.0, 0
+
+    def slowdown_s(self) -> float:
+        """How much longer than healthy steps those took that were short of workers."""
+        slowdown_s = 0.0
+        for count, launch in self._launches.items():
+            step_s, samples = self.healthy_step(count) if launch.short_s else (0.0, 0)
+            if step_s:
+                slowdown_s += max(0.0, launch.short_s - launch.short_samples * step_s / samples)
+        return slowdown_s
 
     def _rates(self) -> list[float]:
         """Each launch's healthy rate. One with no healthy step borrows another's, per worker."""

@@ -4,14 +4,15 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
-from ntp.decoding import json_line
 from ntp.errors import UsageError
 from ntp.goodput.events import FILE_NAME, FORMAT, Event
+from ntp.goodput.lines import LineParser
 
 LONGEST_LINE = 4 << 20
 _MOST_NAMED = 100
+_STEP, _RUN_LINES = (b'{"event": "step",', b'{"event":"step",'), 256
+_BUFFER_BYTES = 1 << 20
 _TAIL_BYTES = 256  # bytes before the offset, by which a file is known again
 _NO_EVENT = "it is not a JSON object with an `event`"
 _NUMBERS = (int, float)
@@ -43,12 +44,18 @@ class Reader:
     Those are no event, or lack a field that `take` needs. A launch's torn last line is skipped.
     """
 
-    def __init__(self, path: Path, take: Callable[[Event], object]) -> None:
-        self.path, self._take = path, take
+    def __init__(
+        self,
+        path: Path,
+        take: Callable[[Event], object],
+        take_steps: Callable[[list[Event]], bool] | None = None,
+    ) -> None:
+        """`take_steps` is offered the inner steps of each run of them, and says if it took them."""
+        self.path, self._take, self._take_steps = path, take, take_steps
         self.offset = self.line = 0
         self.corrupt: dict[int, str] = {}  # the first few, by line number
         self.corrupt_count = 0
-        self._tail = b""
+        self._parser, self._tail = LineParser(), b""
         self._maybe_torn: int | None = (
             None  # a line that is torn, unless more of its launch follows
         )
@@ -65,11 +72,22 @@ class Reader:
 
     def read(self, most_lines: float = math.inf) -> bool:
         """Hand over the new events. Returns whether it reached the end."""
-        with self.path.open("rb") as file:
+        with self.path.open("rb", buffering=_BUFFER_BYTES) as file:
             file.seek(self.offset)
             try:
+                steps: list[bytes] = []
+                in_runs = self._take_steps is not None and most_lines == math.inf
+                readline = file.readline
                 while most_lines > 0:
-                    if not self._next(file):
+                    text = readline(LONGEST_LINE)
+                    if in_runs and text.startswith(_STEP) and text[-1] == 10:  # a whole line
+                        steps.append(text)
+                        if len(steps) == _RUN_LINES:
+                            self._next_steps(steps)
+                        continue
+                    if steps:
+                        self._next_steps(steps)
+                    if not self._next(text):
                         return True
                     most_lines -= 1
                 return False
@@ -82,13 +100,25 @@ class Reader:
         more = self.corrupt_count - len(named)
         return named + [f"{self.path}: {more:,} more corrupt lines"] * (more > 0)
 
-    def _next(self, file: BinaryIO) -> bool:
-        text = file.readline(LONGEST_LINE)
+    def _next_steps(self, lines: list[bytes]) -> None:
+        """Empties the list."""
+        self._next(lines[0])
+        inner, rest = lines[1:-1], lines[1:]
+        lines.clear()
+        if len(inner) > 2 and self._maybe_torn is None and self._take_steps is not None:
+            events = self._parser.parse_steps(inner)
+            if events is not None and self._take_steps(events):
+                self.offset, self.line = self.offset + sum(map(len, inner)), self.line + len(inner)
+                rest = rest[-1:]
+        for text in rest:
+            self._next(text)
+
+    def _next(self, text: bytes) -> bool:
         whole, long = text.endswith(b"\n"), len(text) == LONGEST_LINE
         event = None
         if not self._mid_line:
             try:
-                event = json_line(text)
+                event = self._parser.parse(text)
                 event = event if isinstance(kind := event["event"], str) else None
             except UNFIT:
                 event = None

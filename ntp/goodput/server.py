@@ -3,19 +3,24 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import socketserver
 import time
 from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
 
 from prometheus_client.exposition import choose_encoder
 
 from ntp.errors import UsageError
-from ntp.goodput import metrics, page
+from ntp.goodput import metrics
 from ntp.goodput.account import Live
+from ntp.goodput.outages import Estimator
+
+if TYPE_CHECKING:
+    from ntp.goodput.view import Viewer
 
 # From the query and the Accept header to a content type and a body.
 Route = Callable[[Mapping[str, str], str], tuple[str, bytes]]
@@ -32,18 +37,27 @@ def metrics_routes(live: Live[Any]) -> dict[str, Route]:
     return {"/metrics": expose}
 
 
-def dashboard_routes(live: Live[page.Viewer]) -> dict[str, Route]:
-    session = f"{time.time_ns():x}"
+def dashboard_routes(live: "Live[Viewer]", estimator: Estimator | None) -> dict[str, Route]:
+    from ntp.goodput import page  # and with it numpy, which a job's sink does without
 
-    def view(seen: str | None) -> dict[str, Any]:
+    began = f"{time.time_ns():x}"
+
+    def view(query: Mapping[str, str]) -> dict[str, Any]:
+        """`seen` is the version that the page has, and `has` how much of each table."""
         with live.latest() as viewer:
-            version = f"{session}.{live.restarts}.{viewer.reader.offset}"
-            news = {"version": version, "quiet_s": time.time() - os.path.getmtime(live.log)}
-            return news if version == seen else news | viewer.view()
+            source, seen = f"{began}.{live.restarts}.", query.get("seen", "")
+            version = f"{source}{viewer.reader.offset}.{viewer.running}"
+            quiet_s = time.time() - os.path.getmtime(live.log) if viewer.reader.offset else 0.0
+            news = {"version": version, "quiet_s": quiet_s}
+            if version == seen:
+                return news
+            counts = re.findall(r"(\w+):(\d{1,15})", query.get("has", ""))
+            has = {name: int(count) for name, count in counts if seen.startswith(source)}
+            return news | viewer.view(estimator, has) | {"anew": not has}
 
     return metrics_routes(live) | {
-        "/": lambda *_: ("text/html; charset=utf-8", page.render(view(None), live=True)),
-        "/view.json": lambda query, _: (_JSON, json.dumps(view(query.get("seen"))).encode()),
+        "/": lambda *_: ("text/html; charset=utf-8", page.render(view({}), live=True)),
+        "/view.json": lambda query, _: (_JSON, json.dumps(view(query)).encode()),
     }
 
 

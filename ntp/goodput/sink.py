@@ -44,7 +44,7 @@ def _prometheus(log: Path, host: str, port: str) -> None:
     from ntp.goodput.account import Account, Live
     from ntp.goodput.server import Server, metrics_routes
 
-    live, scrapes = Live(Account, log), [0.0]
+    live, scrapes = Live(Account, log, in_job=True), [0.0]
     expose = metrics_routes(live)["/metrics"]
 
     def counted(query: Mapping[str, str], accept: str) -> tuple[str, bytes]:

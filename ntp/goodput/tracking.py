@@ -145,7 +145,7 @@ class Tracker:
             **{name: figures[name] for name in _FIGURES},
             **{f"badput_s/{cause}": seconds for cause, seconds in figures["badput_s"].items()},
             **{f"workers/{state}": count for state, count in workers.counts().items()},
-            "power_w": sum(workers.draw_w.values()) or None,
+            "power_w": workers.power_w if workers.draw_w else None,
         }
 
 

@@ -1,11 +1,16 @@
 """Short phrases that the terminal and the reports share."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import compress
+from operator import ne
 from typing import Any
 
 from ntp.goodput.events import Event
+
+_MOST_NAMED = 3
 
 
 def count(number: int, noun: str) -> str:
@@ -34,6 +39,17 @@ def duration(seconds: float) -> str:
     if seconds < 600:
         return f"{seconds:.{2 if seconds < 10 else 1}f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def in_unit(seconds: float, largest_s: float) -> str:
+    """In the one unit of all the times that are shown with `largest_s`."""
+    scale, unit = (1, "s") if largest_s < 600 else (60, "min") if largest_s < 7200 else (3600, "h")
+    return f"{seconds / scale:,.2f} {unit}"
+
+
+def date(unix_time: float) -> str:
+    """With the time of day, in UTC."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(min(max(0, unix_time), 2**37)))
 
 
 def clock(seconds: float) -> str:
@@ -73,6 +89,20 @@ def change(incident: Mapping[str, Any]) -> str:
     """The degrees before and after an incident of the report, as far as they are known."""
     known = (key for key in ("degrees_before", "degrees") if incident[key] is not None)
     return " -> ".join(degrees(incident[key], incident.get(f"stage_{key}")) for key in known)
+
+
+def differences(incident: Mapping[str, Any]) -> str:
+    """As `change`, but a large job's names only the replicas that changed."""
+    old, new = (incident.get(f"stage_{x}") or incident[x] for x in ("degrees_before", "degrees"))
+    if not (old and new and len(old) == len(new) > 4):
+        return change(incident)
+    changed = list(compress(range(len(new)), map(ne, old, new)))
+    parts = []
+    for replica in changed[:_MOST_NAMED]:
+        rows = (x if isinstance(x, list) else [x] for x in (old[replica], new[replica]))
+        parts.append(f"replica {replica}: {' -> '.join(map(chain, rows))}")
+    parts += [f"{len(changed) - _MOST_NAMED:,} more"] * (len(changed) > _MOST_NAMED)
+    return "; ".join(parts) or "unchanged"
 
 
 def printable(text: str) -> str:

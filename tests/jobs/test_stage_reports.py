@@ -10,21 +10,17 @@ from prometheus_client import generate_latest
 from pytest import approx
 
 from ntp.cli import operate
-from ntp.cli.main import main
 from ntp.config.loading import resolve
 from ntp.errors import UsageError
 from ntp.experiment.trial import Setup, Trial
 from ntp.goodput import metrics, text, words
 from ntp.goodput.account import Account, Live, report
-from ntp.goodput.page import Viewer
 from ntp.goodput.tracking import Tracker
+from ntp.goodput.view import Viewer
 from ntp.recipe.trainer import Recipe
-from tests.support.browser import chromium
 from tests.support.launching import ROOT, command, inject, shape
 from tests.support.logs import Log
-
-BOXES = """return [...document.querySelectorAll('#grid > div')].map((x) =>
-  ({...x.getBoundingClientRect().toJSON(), name: x.title || x.textContent}))"""
+from tests.support.views import Shown
 
 
 def packed():
@@ -79,16 +75,15 @@ def test_a_launch_with_no_healthy_step_borrows_the_rate_of_a_worker():
     log.stages = 2
     found = log.start(startup=0, step=10).kill(5, 0, after=0).steps(5, tokens=1200).report()
     assert found["healthy_tokens_per_s"] == approx(1600)
-    assert "4,4 -> 4/3,4/4" in text.render(found)
-    view = read(Viewer, log).view()
-    assert view["stages"] == 2 and view["degrees"]["values"][1] == [4, 4, 4, 4]
-    assert view["degrees"]["values"][-1] == [4, 3, 4, 4]
+    assert "4,4 -> 4/3,4/4" in text.render(read(Account, log))
+    shown = Shown(read(Viewer, log).view())
+    assert (shown.grid(0).degrees, shown.grid(1).degrees) == ([4, 4], [4, 3, 4, 4])
 
 
 def test_an_incident_names_the_stage():
-    found = packed().report()
+    found = (log := packed()).report()
     assert found["incidents"][1]["stage_degrees_before"] == [[4, 4, 3], [4, 4, 4]]
-    assert "4/4/3,4/4/4 -> 4/4/4,3/4/3" in text.render(found)
+    assert "4/4/3,4/4/4 -> 4/4/4,3/4/3" in text.render(read(Account, log))
     assert words.degrees([8] * 4 + [7], [[8] * 4] * 4 + [[8, 8, 7, 8]]) == "8/8/8/8 (x4),8/8/7/8"
 
 
@@ -111,7 +106,7 @@ def test_a_lost_host_is_shown_in_the_replica_that_is_parked():
     assert read(Account, log).ledger.stage_degrees == [[0, 0], [0, 0]]
     chained = {"stage_degrees": [[2, 2], [0, 0]], "seats": [[4, 5, 2, 3], [None] * 4]}
     workers = read(Account, log.layout(1, "lost", degrees=[2, 0], **chained)).workers
-    assert workers.owners == {0: 4, 1: 5, 4: 0, 5: 1}
+    assert list(map(workers.seating.worker_at, range(8))) == [4, 5, 2, 3, 0, 1, 6, 7]
     assert workers.unusual() == dict.fromkeys([0, 1, 6, 7], "lost")
 
 
@@ -123,26 +118,7 @@ def test_a_layout_of_another_shape_is_a_corrupt_line(wrong):
     viewer = Viewer(log.path)
     viewer.read()
     assert list(viewer.reader.corrupt) == [len(log.path.read_text().splitlines())]
-    assert viewer.view()["degrees"]["values"][-1] == [4, 4, 4, 3, 4, 3]
-
-
-@pytest.mark.soak  # for the time that a second browser takes
-def test_the_page_shows_each_loss_in_its_stage():
-    main(["report", str(packed().dir), "--html", "page.html"])
-    with chromium() as browser:
-        browser.get(Path("page.html").resolve().as_uri())
-        boxes = {box["name"]: box for box in browser.execute_script(BOXES)}
-        plotted = browser.execute_script("return plots.data.find((trace) => trace.z).z")
-        assert browser.get_log("browser") == []
-    assert [row[-1] for row in plotted] == [4, 4, 4, 3, 4, 3] and "spare" not in boxes
-    for worker, stage in (9, 2), (14, 0):
-        cell, column, row = (
-            boxes[name] for name in (f"worker {worker}: lost", f"stage {stage}", "replica 1")
-        )
-        assert column["left"] < cell["left"] < column["right"]
-        assert cell["top"] < row["top"] < cell["bottom"]
-    left, right = (boxes[f"worker {worker}: healthy"] for worker in (3, 4))
-    assert right["left"] - left["right"] >= 10
+    assert Shown(viewer.view()).grid().degrees == [4, 4, 4, 3, 4, 3]
 
 
 @pytest.mark.parametrize("rotated", [False, True])

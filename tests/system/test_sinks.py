@@ -320,6 +320,8 @@ def test_each_alert_fires_for_its_own_trouble_alone():
         "preempted": {"running": "1x460 0 stale", "exit_code": "_x461 75 stale"},
         "NtpFailed": {"running": "1x460 0 stale", "exit_code": "_x461 1 stale"},
         "NtpVanished": {"running": "1x460 stale"},
+        "killed": {"running": "1x460 0x20", "workers{state='stopped'}": "0x460 8x20"},
+        "quarantined": {"workers{state='quarantined'}": "1x480"},
         "NtpStalled": {"last_commit_timestamp_seconds": "0+60x460 27600x20"},
         "NtpNonFiniteGradients": {"skipped_steps_total": "0+1x480"},
         "NtpLowGoodput": {"productive_seconds": "0+40x480"},
@@ -336,10 +338,16 @@ def test_each_alert_fires_for_its_own_trouble_alone():
             series.append({"series": f"ntp_{name}{{run='{run}',{labels}}}", "values": samples})
     rules = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"][0]["rules"]
     names = [rule["alert"] for rule in rules if "alert" in rule]
+    firing = [(x, x) for x in names] + [
+        ("NtpVanished", "killed"),
+        ("NtpWorkersLost", "quarantined"),
+    ]
     check = {
         "expr": 'count by (alertname, run) (ALERTS{alertstate="firing"})',
         "eval_time": "8h",
-        "exp_samples": [{"labels": f'{{alertname="{x}",run="{x}"}}', "value": 1} for x in names],
+        "exp_samples": [
+            {"labels": f'{{alertname="{a}",run="{r}"}}', "value": 1} for a, r in firing
+        ],
     }
     case = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
     files = {"rule_files": [str(MONITORING / "alerts.yml")], "evaluation_interval": "5m"}

@@ -181,7 +181,7 @@ def test_the_states_of_workers():
     log.boost([0, 2], 500).write("straggler", worker=4, speed=1).write("worker", worker=1)
     assert states() == {1: "joining", 6: "idle"}
     log.write("drain", worker=5).layout(0, "drained", seats=[[0, 6, 2], [3, 4, None]], idle=[1, 5])
-    assert states() == {1: "idle", 5: "drained"} and account.workers.owners == {1: 6}
+    assert states() == {1: "idle", 5: "drained"} and account.workers.seating.worker_at(1) == 6
     assert account.workers.counts()["healthy"] == 5
 
 

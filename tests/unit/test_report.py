@@ -16,8 +16,9 @@ from ntp.errors import UsageError
 from ntp.goodput import metrics, text
 from ntp.goodput.account import Account, Live, report
 from ntp.goodput.events import prepare_log, take_over_log
-from ntp.goodput.page import Viewer
 from ntp.goodput.reader import LONGEST_LINE
+from ntp.goodput.view import Viewer
+from ntp.sim.what_if import estimate
 from tests.support.launching import ROOT
 from tests.support.logs import Log
 
@@ -99,23 +100,30 @@ def test_a_last_line_that_is_whole_and_wrong_is_not_taken_for_torn(log):
     assert report("run")["corrupt_lines"] == [log.path.read_bytes().count(b"\n")]
 
 
-def test_no_value_of_any_field_breaks_a_view():
+@pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.soak)])
+def test_no_value_of_any_field_breaks_a_view(every):
     log = Log(2, 2, gpu="H100").start().write("model", token_flops=1, position_flops=1).steps(2)
     log.write("fault", kind="kill", worker=1).write("controller", silent_s=1).kill(1, back=1)
     log.boost([0]).write("interlude", 1, evaluation_s=1).steps(2).write("checkpoint")
     log.write("energy", workers=[0], joules=[1], power_w=[1]).write("drain", worker=2)
+    log.write("gpu", worker=1, uuid="GPU-1").write(
+        "health", worker=1, uuid="GPU-1", verdict="drain"
+    )
+    log.write("probe", worker=1, passed=False, quarantined=True).write("restore", worker=1)
+    log.write("ready", worker=1).write("evaluation", step=3, ema=False, metrics={"loss": 1.0})
+    log.write("partition", workers=[3]).write("corruption", culprits=[0])
     log.write("straggler", worker=0, speed=0.5).end(1, 1, "failed").start(1, step=1).end()
     events = list(map(json.loads, log.path.read_text().splitlines()))
     odd = [None, "\ud800", -1, 0, 1e-320, 1e99, 10**400, math.nan, [], [None], [10**400], {"a": 1}]
     distinct = {(e["event"], e.get("step")): index for index, e in enumerate(events)}
-    for index, value in itertools.product(distinct.values(), odd):
+    for index, value in list(itertools.product(distinct.values(), odd))[::every]:
         for name in events[index]:
             changed = [*events[:index], events[index] | {name: value}, *events[index + 1 :]]
             log.path.write_text("\n".join(map(json.dumps, changed)))
             live = Live(Viewer, log.path)
             with contextlib.suppress(UsageError), live.latest() as viewer:  # a newer format
-                json.dumps([viewer.view(), viewer.figures()["badput_s"]], allow_nan=False)
-                assert "goodput" in text.render(viewer.report())
+                json.dumps([viewer.view(estimate), viewer.report(estimate)], allow_nan=False)
+                assert "goodput" in text.render(viewer, estimate)
             if name != "format":
                 assert b"ntp_wall_seconds{" in generate_latest(metrics.registry(live))
 
@@ -134,9 +142,11 @@ def test_the_text(log, ntp):
     log.start(5, step=10).steps(1).end(1, 1, "\x1b[2Jboom\nTraceback")
     code, out, _ = ntp("report", "run")
     lines = [" ".join(line.split()) for line in out.splitlines()]
-    assert code == 0 and lines[0].endswith(r"ended with code 1: \x1b[2Jboom")
+    assert code == 0 and lines[0].endswith("began 2027-01-15 08:00:00 UTC; failed")
+    assert lines[1] == r"error: The job failed with code 1: \x1b[2Jboom"
     assert {"goodput 42.1% of 26.2 s", "downtime 5.00 s 19.1%", "2 incidents"} <= set(lines)
-    assert "0:00:09 5 0.00 s 0.25 s 0.65 s 0 1 kB 3,3 -> 3,2 +30% power on 2 worker 4 lost" in lines
+    row = "0:00:09 5 0.00 s 0.25 s 0.65 s 0 1 kB 3,3 -> 3,2 +30% power on 2 worker 4 lost"
+    assert f"2027-01-15 08:00:09 {row}" in lines
 
 
 def test_following_reads_each_line_once():
