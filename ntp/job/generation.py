@@ -11,7 +11,10 @@ from ntp.control.protocol.messages import Record
 from ntp.faults.injector import Injector
 from ntp.job.handover import Handover
 from ntp.job.membership import Membership
+from ntp.layout import ranges
+from ntp.layout.layout import Move
 from ntp.parallel.gradients.sync import GradientSync
+from ntp.state.live.edits import Edits
 from ntp.state.live.fingerprints import Fingerprints
 from ntp.state.live.holdings import Holdings
 from ntp.state.transfer.refresh import Refresh
@@ -70,6 +73,12 @@ class Generation:
             if worker != groups.settings_source:
                 holdings.optimizer.adopt(description, holdings.stored.optimizer)
         self.transfer: Transfer | None = None
+        self.edits: Edits | None = None
+        self._moves, self._watches_from_edge, self.forbids_edits = record.moves, False, False
+        movers = {mover for move in record.moves for mover in (move.source, move.target)}
+        staged = len({layout.seats[x].stage for x in movers if x in layout.seats}) > 1
+        # Whether weights are still on their way when the script gets the step.
+        self._weights_move = active and bool(movers) and not (staged or self.refresh.due)
         if groups.movers is not None:
             plan = record.moves, config.reshard.chunk_bytes, lambda: injector.reach("transfer")
             if reads is None:
@@ -77,15 +86,37 @@ class Generation:
             else:
                 self.transfer = ThreadedTransfer(holdings, reads, *plan)
             self.transfer.require(REPLICATED_SECTION)
-            seats = (layout.seats.get(mover) for mover in groups.movers.members)
             if not active:
                 self.transfer.finish()
-            elif len({seat.stage for seat in seats if seat}) > 1:
+            elif staged:
                 self.transfer.flush()  # one stage's passes wait for another's: no order suits both
-            elif self.refresh.due:  # a new keeper must have its weights before it hands them on
+            if active and not self._weights_move:  # a new keeper needs them, to hand them on
                 self.transfer.require(len(model.regions) - 1)
             self.transfer.release()
         self._active = active
+
+    def watch_edits(self) -> None:
+        """From now; or from the first edge, if a change before that reaches all that is sent."""
+
+        def stays(move: Move) -> bool:
+            geometry, layout = self._holdings.model.geometry, self._layout
+            return move.source in layout.seats and not ranges.subtract(
+                move.units, layout.holding(geometry, move.source).weights[move.space]
+            )
+
+        self.forbids_edits = self._weights_move
+        self._watches_from_edge = self._weights_move and all(map(stays, self._moves))
+        self.edits = None if self._watches_from_edge else Edits(self._holdings, self.refresh.dealt)
+
+    def at_edge(self) -> None:
+        if self._watches_from_edge:
+            self.edits, self._watches_from_edge = Edits(self._holdings, self.refresh.dealt), False
+
+    def settle(self, is_step: bool) -> None:
+        """A vote has passed, so the transfer is over."""
+        self._weights_move = self.forbids_edits = False
+        if is_step:
+            self.edits, self._watches_from_edge = None, False
 
     @functools.cached_property
     def fingerprints(self) -> Fingerprints:

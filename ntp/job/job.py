@@ -370,8 +370,12 @@ class Job:
 
     def _load(self, feed: Feed, samples: Samples, clip: float | None) -> Work:
         """Take up the layout if it is new, and get this replica's batches from its first worker."""
-        member = self._member
-        generation = member.adopt(overlap=self.config.reshard.mode == "overlapped")
+        member, every = self._member, self.config.audit.every
+        overlap = self.config.reshard.mode == "overlapped" and not member.progress.totals.edits
+        generation = member.adopt(overlap)
+        steps = member.progress.step - member.record.progress.step  # in this layout
+        if overlap and not (steps % every if every else steps):
+            generation.watch_edits()
         data, own, total = feed.take(generation, member.record, member.progress)
         with self._runtime.stopwatch.on(DATA):
             batches = codec.decode(data, self.device, True)

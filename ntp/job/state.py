@@ -29,6 +29,7 @@ from ntp.job.stopwatch import CHECKPOINT, EVALUATION, LOOP, RECOVERY, SAVING, St
 from ntp.job.vote import Vote
 from ntp.job.whole_tensors import prepare_whole_tensors
 from ntp.layout.units import Holding
+from ntp.state.live.edits import EDITED_IN_TRANSFER
 from ntp.state.live.holdings import Holdings
 from ntp.state.storage.parts import UnreadableError
 from ntp.state.transfer.averaged import averaged
@@ -138,7 +139,9 @@ class TrainingState(State[Generation]):
             is_step = bool(used)
             sums = sums or {"loss": torch.zeros((), dtype=torch.float64, device=mesh.device)}
             figures, late = figures or {}, generation.refresh.late_changes
-            values, evidence, skew = checks.read([*sums.values(), *figures.values(), *late])
+            edits = [] if generation.edits is None else generation.edits.counts()
+            values, evidence, skew = checks.read([*edits, *sums.values(), *figures.values(), *late])
+            edited, values = any(values[: len(edits)]), values[len(edits) :]
             numbers, rest = values[: len(sums)], iter(values[len(sums) :])
             named, late_changes = tuple(zip(figures, rest, rest, strict=False)), list(rest)
         mesh.check_results()
@@ -161,6 +164,8 @@ class TrainingState(State[Generation]):
             unsaved=self.saver.failed,
             garbled=evidence.garbled,
             skew=skew,
+            watchers=bool(edits) or progress.totals.edits,
+            editors=edited or progress.totals.edits,
             used="".join("1" if bit else "0" for bit in used),
             figures=named,
         )
@@ -190,6 +195,8 @@ class TrainingState(State[Generation]):
             totals, times = vote.result()
         if self.optimizer.alike and not (totals.garbled or totals.skew):
             agreement.check_objects(totals, self.optimizer.alike)
+        if totals.edits and self._generation.forbids_edits and not (totals.garbled or totals.skew):
+            raise UsageError(EDITED_IN_TRANSFER)
         if whole_s and host.rank == 0:
             self._client.send(m.Timed(*self._client.who, self._record.generation, times, whole_s))
         return totals
@@ -198,6 +205,7 @@ class TrainingState(State[Generation]):
         assert self._generation is not None
         self.holdings.settle()
         self._mesh.read_with(None)
+        self._generation.settle(ballot.is_step)
         self.holdings.note_update(totals.used)
         self._generation.refresh.begin(self.holdings.stale)
         self.saver.confirm(totals.unsaved, self._mesh.worker in witnesses(self._record.layout))

@@ -25,6 +25,7 @@ from ntp.job.runtime import Runtime
 from ntp.job.scaling import gradient_scale
 from ntp.job.stopwatch import LOOP, STEP
 from ntp.parallel.layers.tokens import Reducer
+from ntp.state.live.edits import EDITS_AS_A_RULE
 from ntp.state.storage.contents import duty
 
 _CAUGHT = (
@@ -211,6 +212,8 @@ class Step:
             check_losses(totals, member.progress.votes == 1, audited, runtime.warn)
             check_batches(totals, len(member.record.layout.seats))
             check_measurers(totals, len(member.record.layout.seats))
+            if totals.edits:
+                runtime.warn(EDITS_AS_A_RULE)
             scale = self._take_totals(totals, work.clip)
             reach("optimizer")
             if not self.skipped:

@@ -40,8 +40,15 @@ class Totals:
     batches: float = 0.0  # of the global batch, as each worker has it
     squared_batches: float = 0.0
     measurers: float = 0.0  # workers that took the gradient's norms by layer
+    watchers: float = 0.0  # workers that looked for changes in place to their weights
+    editors: float = 0.0  # those that found one, or that know of one from an earlier vote
     used: str = ""  # "1" for each parameter that got a gradient anywhere
     figures: tuple[Figure, ...] = ()
+
+    @property
+    def edits(self) -> bool:
+        """The script changes weights before a vote. In one worker of many, it is the hardware."""
+        return self.editors >= (1 if self.watchers == 1 else 2)
 
 
 PRIME = 2**31 - 1  # a vote adds in float64, which is exact for millions of such numbers
