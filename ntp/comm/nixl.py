@@ -47,7 +47,10 @@ def find() -> importlib.machinery.ModuleSpec:
 
 
 def load(address: str) -> Any:
-    """The module. Its agents will listen only on the interface that has `address`."""
+    """The module. Its agents will listen only on the interface that has `address`.
+
+    The first call sets the environment, so it belongs to the main thread.
+    """
     with _loading:
         return _load(address)
 

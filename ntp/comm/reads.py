@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed import DistError, Store
 
 from ntp.background import Background
+from ntp.comm import nixl
 from ntp.comm.builder import STORE_PREFIX
 from ntp.comm.group import Pending
 from ntp.comm.ucx import Endpoint, Key, UcxError, pause_s
@@ -46,6 +47,7 @@ class Reads:
         self._thread = Background("ntp-reads", most_tasks=1 << 30)
         self._store: Store | None = None
         self._next: Endpoint | Exception | None = None
+        nixl.load(address)
         self.submit(self.prepare)
 
     def submit(self, task: Callable[[], None]) -> None:

@@ -76,7 +76,7 @@ class Endpoint:
         """Returns the peer's name."""
         with self._calling("a peer"):
             peer = self._agent.loadRemoteMD(metadata).decode()
-        self._peers[peer] = metadata
+        self._peers[peer] = max(metadata, self._peers.get(peer, b""), key=len)  # it only grows
         return peer
 
     def buffer(self, size: int) -> Tensor:

@@ -26,6 +26,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ntp.comm import nixl
 from ntp.comm.ucx import UcxError
 from ntp.comm.ucx_bytes import ByteLink
 from ntp.control.service.assignment import Host
@@ -102,6 +103,9 @@ def serve_parts(
                 ByteLink("a first agent", address, _IDLE_S).close()
         server.serve_forever()
 
+    if ucx:
+        with contextlib.suppress(UsageError):
+            nixl.load(address)
     server = Server((address, 0), Handler)
     threading.Thread(target=serve, name="ntp-parts", daemon=True).start()
     return server.server_address[1]
