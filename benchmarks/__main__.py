@@ -42,6 +42,7 @@ from benchmarks.suites import (
     stall,
     state_copies,
     streams,
+    ucx,
 )
 
 BENCHMARKS = {
@@ -68,6 +69,9 @@ BENCHMARKS = {
     "straggler": paced.straggler,
     "resharding": overlap.resharding,
     "transfer": overlap.transfer,
+    "ucx-source": ucx.source,
+    "ucx-blocking": ucx.blocking,
+    "ucx-hidden": ucx.hidden,
     "peak": peak.measure,
     "stage-step": stage_step.measure,
     "stage-idle": stage_paced.idle,

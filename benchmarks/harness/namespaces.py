@@ -10,7 +10,7 @@ from pathlib import Path
 import ntp
 from tests.support.network import SWITCH, Network
 
-_CLONE_NEWNET = 0x40000000
+_CLONE_NEWNET, _CLONE_NEWNS = 0x40000000, 0x20000
 _MTU, _PAYLOAD = 9000, 8948 / 9014  # of a frame, after its headers
 _TIMEOUT_S = 900
 
@@ -43,6 +43,9 @@ class Fabric(Network):
             with open(f"/run/netns/{self._names[host]}") as namespace:
                 if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                     raise OSError(ctypes.get_errno(), "cannot enter the namespace")
+            if ctypes.CDLL(None).unshare(_CLONE_NEWNS) == 0:  # UCX finds interfaces in /sys
+                mounts = "mount --make-rslave / && mount -t sysfs sysfs /sys"
+                subprocess.run(mounts, shell=True, check=True)
             for stream in (1, 2):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
             os.environ.update(RANK=str(host), WORLD_SIZE=str(self._hosts), LOCAL_RANK="0")

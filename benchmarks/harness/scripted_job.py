@@ -22,6 +22,7 @@ from ntp.job.pace import Pacer
 from ntp.parallel.gradients.sync import GradientSync
 from ntp.recipe.llama import Llama, Shape
 from ntp.state.transfer.reshard import Transfer
+from ntp.state.transfer.threaded import ThreadedTransfer
 
 # Llama 70B's heads, and its proportions of channels and vocabulary, in 16 layers for its 80.
 SHAPE = Shape(vocab=384, hidden=128, layers=16, heads=64, kv_heads=8, channels=448)
@@ -44,7 +45,7 @@ class Line:
 _WARM_UP = [Line("first"), *[Line("calibrate", 3)] * 3]
 
 
-def run(folder: Path, lines: Sequence[Line]) -> list[tuple[Line, Facts]] | str:
+def run(folder: Path, lines: Sequence[Line], *more: str) -> list[tuple[Line, Facts]] | str:
     """Each step with its facts, or why this machine cannot run them."""
     script = [*_WARM_UP, *lines]
     torch.manual_seed(0)
@@ -58,6 +59,7 @@ def run(folder: Path, lines: Sequence[Line]) -> list[tuple[Line, Facts]] | str:
         *("snapshot.every=0", "checkpoint.every=0", "audit.every=1000", "loader.prefetch=0"),
         *("recovery.rejoin_after_s=0", "recovery.stable_after_s=0", f"faults.inject=[{kills}]"),
         *("sync.bucket_bytes=32768", f"reshard.chunk_bytes={gradient_bytes // SHAPE.layers}"),
+        *more,
     ]
     importlib.import_module("torch._dynamo")  # once, for all the nodes
     fabric = Fabric()
@@ -189,9 +191,10 @@ def _instrument(script: list[Line], paces: list[float], fact: dict[str, Any]) ->
         original(pacer)
 
     held: dict[str, float] = defaultdict(float)
-    _wrap(Transfer, "require", timed("stalled"))
-    for name in ("prefetch", "pace", "flush"):
-        _wrap(Transfer, name, timed("beside"))
+    for kind in (Transfer, ThreadedTransfer):
+        _wrap(kind, "require", timed("stalled"))
+        for name in ("prefetch", "pace", "flush"):
+            _wrap(kind, name, timed("beside"))
     _wrap(Pacer, "stop_work", pause)
     _wrap(Pacer, "all_reduce", all_reduce)
     _wrap(Pacer, "before_forward", owing(backward=False))

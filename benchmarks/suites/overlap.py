@@ -67,22 +67,22 @@ def resharding(folder: Path) -> Iterator[Figure | str]:
         )
 
 
-def transfer(folder: Path) -> Iterator[Figure | str]:
+def transfer(folder: Path, *more: str, pairs: int = _PAIRS) -> Iterator[Figure | str]:
     """Both modes take the same step after the same resize. Hidden is what the overlap saves."""
     script = [
         line
-        for mode in ("overlapped", "blocking") * _PAIRS
+        for mode in ("overlapped", "blocking") * pairs
         for line in (Line("shrink", 8, mode), Line("recall"), Line("return", 8, mode))
     ]
-    if isinstance(steps := scripted_job.run(folder, script), str):
+    if isinstance(steps := scripted_job.run(folder, script, *more), str):
         yield steps
         return
     for name in ("shrink", "return"):
         resizes = [facts for line, facts in steps if line.name == name]
-        pairs = list(zip(resizes[::2], resizes[1::2], strict=True))
-        pause_s = statistics.mean(_since_moving(facts, "prepared") for _, facts in pairs)
-        whole = [(_since_moving(b, "done") - _since_moving(o, "done")) / pause_s for o, b in pairs]
-        parts = [_exposed(*pair) for pair in pairs]
+        twins = list(zip(resizes[::2], resizes[1::2], strict=True))
+        pause_s = statistics.mean(_since_moving(facts, "prepared") for _, facts in twins)
+        whole = [(_since_moving(b, "done") - _since_moving(o, "done")) / pause_s for o, b in twins]
+        parts = [_exposed(*pair) for pair in twins]
         direct = [1 - sum(exposed) / pause_s for exposed in parts]
         for method, values, target in (
             ("timed directly", direct, 0.9),
