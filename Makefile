@@ -45,6 +45,7 @@ soak: .venv/.dev
 	$(BIN)/python -m tests.soak.injected 0 2
 	$(BIN)/python -m tests.soak.injected 0 1 2
 	$(BIN)/python -m tests.soak.injected 1 2
+	$(BIN)/python -m tests.soak.injected 100
 	$(BIN)/python -m tests.soak.outside
 	$(BIN)/python -m pytest --numprocesses=2 -m soak
 
@@ -63,7 +64,7 @@ SET_UP = $(MAKE)# by another name, or `make -n` would run the recipe
 gpu-demo gpu-test gpu-bench: gpu-%:
 	@python="$(PYTHON)"; \
 	$(HAS_TORCH) || { $(SET_UP) .venv/.runtime && python=$(BIN)/python; } && \
-	$$python -m gpu.packages install "$(WHEELS)" && \
+	$$python -m gpu.packages install "$(WHEELS)" $(if $(filter test,$*),--nixl) && \
 	PYTHONPATH=.gpu-packages:$$PYTHONPATH $$python -m gpu $* "$(GPU_OUT)" $(if $(filter-out 0,$(REHEARSE)),--rehearse)
 
 WHEELS_PYTHON ?= 3.12

@@ -15,6 +15,7 @@ from ntp.cli import operate
 from ntp.comm.reads import ReadGroup
 from ntp.comm.ucx import Endpoint
 from ntp.config.settings import STEP_PHASES
+from ntp.faults.links import GarblingGroup
 from ntp.state.transfer.chunks import Chunk
 from tests.jobs.test_frozen import Distilling
 from tests.numerics.test_state_copies import copies
@@ -126,6 +127,7 @@ def test_only_the_worker_that_stops_in_a_transfer_is_evicted(kind, role, way):
         os.kill(os.getpid(), signal.SIGSTOP) if kind == "freeze" else threading.Event().wait()
 
     settings = [*shape(3, 2), *UNSAVED, "recovery.hang_timeout_s=3", inject((5, 1, "forward"))]
+    settings += ["recovery.slow_timeout_s=8"]  # for a hang in a layout's first step
     case = Case(steps=3, processes=True)
     run = check(case, *settings, faults=1, way=way, setup=lambda: ucx.at_message(role, 4, stop))
     assert [worker for worker, _ in lost(run)] == [5, ucx.struck()]
@@ -150,8 +152,11 @@ def test_a_setting_that_keeps_ucx_from_starting_is_one_error(monkeypatch):
 @soak
 @both_ways
 def test_a_garbled_message_is_never_used(way):
-    faults = inject(fault("bad_link", 2, 1, peer=1), (3, 1, "forward"))
-    run = check(Case(steps=3), *shape(2, 2), faults, faults=2, way=way)
+    def spare_the_collectives():
+        GarblingGroup._garbled = lambda group, pending, arrivals: pending
+
+    faults = inject(fault("bad_link", 2, 1, peer=1), (3, 1, "commit"))
+    run = check(Case(steps=3), *shape(2, 2), faults, faults=2, way=way, setup=spare_the_collectives)
     assert [1, 2] in run.events("corruption")[0]["links"]
     assert "failed a transfer's checksum" in run.output
 

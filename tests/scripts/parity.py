@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 import ntp
-from tests.support import nccl_rules, strict_device
+from tests.support import nccl_rules, strict_device, ucx
 from tests.support.parity import Case, llama, tokens
 
 SMALL = {"global_batch": 4, "micro_batch": 4}  # few collectives, as they are slow on a shared card
@@ -37,5 +37,6 @@ if __name__ == "__main__":
     case, overrides = CASES[sys.argv[1]], sys.argv[2:]
     if f"run.device={strict_device.NAME}" in overrides:
         nccl_rules.install(threads=True)
+        ucx.on_the_stand_in()
     rejoin = f"recovery.rejoin_after_s={0 if case.regrown_by else 'null'}"
     ntp.run(case.train, [rejoin, *overrides])

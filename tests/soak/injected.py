@@ -1,6 +1,6 @@
 """Hundreds of faults in one job: `python -m tests.soak.injected [SEED [STAGES [STATE_COPIES]]]`.
 
-An odd seed turns sequence parallelism on.
+An odd seed turns sequence parallelism on, and a seed from 100 up moves state by UCX.
 """
 
 import contextlib
@@ -86,6 +86,7 @@ def main(seed=0, stages=1, state_copies=None):
     recovery = ["rejoin_after_s=0.2", "stable_after_s=0", "hang_timeout_s=3", "max_attempts=20"]
     settings = [f"run.dir={folder}", f"run.seed={seed}", "run.device=cpu", "checkpoint.every=25"]
     settings += ["layout.spares=1", f"layout.sequence_parallel={bool(seed % 2)}"]
+    settings += ["reshard.transport=ucx", "reshard.chunk_bytes=8000"] * (seed >= 100)
     if state_copies:
         settings += [*shape(state_copies + 1, 2, stages), f"layout.state_copies={state_copies}"]
     else:

@@ -117,6 +117,17 @@ def test_split_tokens_chunks_and_recomputation_through_two_kills_and_a_return(tr
     CASES["sequence"].compare(run)
 
 
+@pytest.mark.parametrize("victim", [1, 3], ids=["a source", "a reader"])
+def test_by_ucx_through_a_kill_in_the_transfer_and_a_return(train, victim):
+    settings = ["reshard.transport=ucx", "reshard.chunk_bytes=20000", "snapshot.every=1"]
+    kills = inject((4, 1, "commit"), (victim, 1, "transfer"))
+    run = train("return", *shape(2, 3), *settings, kills, faults=2)
+    assert [event["worker"] for event in run.events("lost")] == [4, victim]
+    assert run.degrees[-1] == (3, 3) and not run.events("corruption")
+    assert {event["transport"] for event in run.events("layout")} == {"ucx"}
+    CASES["return"].compare(run)
+
+
 def test_a_frozen_worker_is_evicted(train):
     freeze = {"kind": "freeze", "worker": 2, "step": 1, "phase": "backward"}
     run = train("no return", *shape(2, 2), inject(freeze), "recovery.hang_timeout_s=15", faults=1)
@@ -154,4 +165,6 @@ def test_cuda_touched_before_the_launch():
 
 @pytest.mark.cuda(gpus=2)
 def test_the_links_between_gpus():
-    assert "bytes right" in command("-m", "ntp", "doctor", "--links", "2").succeeded().output
+    output = command("-m", "ntp", "doctor", "--links", "2").succeeded().output
+    print(output)
+    assert output.count("bytes right") == 4 and output.count("by UCX over") == 2

@@ -1,16 +1,19 @@
 """`ntp doctor`, on saved matrices and on fake GPUs."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from ntp.cli import doctor
 from ntp.cli.main import main
 from ntp.comm.group import Group
 from ntp.hardware import nccl_checks
 from ntp.hardware.topology import read_matrix
+from ntp.launcher.ucx_check import PairOfReaders
 from tests.support.launching import ROOT
 
 CAPTURES = ROOT.parent / "shared/data/topo"
@@ -195,3 +198,31 @@ def test_with_no_gpu_it_tests_links_and_names_one_that_garbles(make_gpus, monkey
         x["bytes_per_s"] > 0 < x["latency_s"] for x in facts["links"]
     )
     assert facts["findings"][-1]["problem"] == "Bytes came wrong from worker 2 to 0."
+
+
+@pytest.mark.parametrize(
+    "way", ["reads", *(pytest.param(x, marks=pytest.mark.soak) for x in ("staged", "garbled"))]
+)
+def test_it_measures_ucx_and_names_its_transport(way, monkeypatch, capsys):
+    close, swap = PairOfReaders.close, PairOfReaders.swap
+
+    def as_a_gpu(pair):
+        pair._device = torch.device("cuda")
+        return close(pair)
+
+    def garbling(pair, received, sent):
+        swap(pair, received, sent)
+        received[-1] ^= 4
+
+    if way == "staged":
+        monkeypatch.setenv("UCX_TLS", "tcp")
+        monkeypatch.setattr(PairOfReaders, "close", as_a_gpu)
+    monkeypatch.setattr(PairOfReaders, "swap", garbling if way == "garbled" else swap)
+    with pytest.raises(SystemExit, match="1") if way == "garbled" else contextlib.nullcontext():
+        main(["doctor", "--links"])
+    output = capsys.readouterr().out
+    transport = "tcp/lo" if way == "staged" else "cma/memory"
+    assert f"worker 0 to 1, by UCX over {transport}: " in output
+    assert ("written by the source" in output) == (way == "staged")
+    assert ("stage device memory through the host" in output) == (way == "staged")
+    assert ("Bytes came wrong by UCX from worker 1 to 0" in output) == (way == "garbled")
