@@ -26,7 +26,6 @@ from ntp.terminal import say
 
 _POLL_S = 0.1
 _CLEAN_POLLS = 3  # before an evicted worker's device may be probed
-_ENERGY_POLLS = 15
 _LISTING_POLLS = 15
 RESTORE_S = 3.0  # at the job's end. If it takes longer, the guardians finish it
 
@@ -35,6 +34,11 @@ def run_monitor(config: Config, address: Address, host: Host) -> int:
     with contextlib.suppress(DistError):
         _Monitor(config, Channel(address), host).run()
     return 0
+
+
+def energy_polls(workers: int) -> int:
+    """Between a host's `energy` events, which would otherwise be most of a large job's log."""
+    return min(300, max(15, workers // 4))
 
 
 class _Monitor:
@@ -50,6 +54,7 @@ class _Monitor:
     def run(self) -> None:
         watchers: dict[int, _Watcher] = {}
         reported, metered = m.Power(), time.monotonic()
+        interval_s = energy_polls(self.config.layout.workers) * self.config.health.poll_s
         while self.channel.latest().exit_code is None:
             if len(watchers) < self._host.count:
                 self._add_watchers(watchers)
@@ -59,7 +64,7 @@ class _Monitor:
                 known = tuple((w, usual, limit) for w, usual, limit in supplies if usual and limit)
                 if known != reported.limits:
                     self.channel.send(reported := m.Power(known))
-            if (seconds := time.monotonic() - metered) >= _ENERGY_POLLS * self.config.health.poll_s:
+            if (seconds := time.monotonic() - metered) >= interval_s:
                 metered += seconds
                 if rows := [(w, *used) for w, x in watchers.items() if (used := x.take_energy())]:
                     workers, joules, power_w = zip(*rows, strict=True)
