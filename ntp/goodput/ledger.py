@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import replace
 
+from ntp.goodput import words
 from ntp.goodput.events import Event
 from ntp.goodput.incidents import Incident, PendingFaults
 from ntp.goodput.reader import number
@@ -228,7 +229,7 @@ class Ledger:
             why = "the job vanished" if self.ending is None else str(self.ending.get("reason"))
             incident = self._incident()
             if self.ending is None or self.ending["exit_code"] != 1 or not incident.causes:
-                incident.causes.append(why.partition("\n")[0].partition("; ")[0])
+                incident.causes.append(words.in_one_line(why).partition("; ")[0])
             incident.causes.append("launched again")
             incident.restart, self._gap_cause = True, "downtime"
             self._settle(event["time"])

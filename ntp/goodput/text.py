@@ -44,7 +44,7 @@ def alerts(account: Account, report: Report) -> Iterator[tuple[str, str]]:
     """What must be plain at a glance, and how grave each is."""
     end, (word, level) = report["end"], condition(report)
     if end is not None and end["exit_code"]:
-        reason, verb = str(end["reason"]).partition("\n")[0], word if level == ERROR else "ended"
+        reason, verb = words.in_one_line(str(end["reason"])), word if level == ERROR else "ended"
         yield f"The job {verb} with code {end['exit_code']}: {reason}", level
     elif account.vanished:
         yield (

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import compress
+from itertools import compress, islice
 from operator import ne
 from typing import Any
 
@@ -103,6 +103,14 @@ def differences(incident: Mapping[str, Any]) -> str:
         parts.append(f"replica {replica}: {' -> '.join(map(chain, rows))}")
     parts += [f"{len(changed) - _MOST_NAMED:,} more"] * (len(changed) > _MOST_NAMED)
     return "; ".join(parts) or "unchanged"
+
+
+def in_one_line(reason: str) -> str:
+    """Its first line; and of a traceback that follows, the last exception."""
+    first, _, rest = reason.partition("\n")
+    _, found, frames = rest.rpartition("Traceback (most recent call last):\n")
+    errors = (line for line in frames.splitlines() if found and line[:1].strip())
+    return " ".join([first, *islice(errors, 1)])
 
 
 def printable(text: str) -> str:

@@ -1,5 +1,6 @@
 """Drives the page in a browser."""
 
+import base64
 import contextlib
 import threading
 from pathlib import Path
@@ -57,6 +58,15 @@ class Page:
     def refresh(self):
         """At once, and not at its next turn."""
         self.browser.execute_async_script("refresh().then(arguments[0])")
+
+    def screenshot(self, name):
+        """Of the whole page."""
+        self.js("for (const canvas of panels.keys()) drawPanel(canvas)")
+        width, height = self.js("return [innerWidth, document.documentElement.scrollHeight]")
+        clip = {"x": 0, "y": 0, "width": width, "height": height, "scale": 1}
+        options = {"captureBeyondViewport": True, "clip": clip}
+        image = self.browser.execute_cdp_cmd("Page.captureScreenshot", options)["data"]
+        Path(name).write_bytes(base64.b64decode(image))
 
     def texts(self, selector):
         code = (

@@ -154,6 +154,11 @@ def test_trouble_is_plain_at_a_glance(page):
     since, skipped = page.texts(".alert.error")
     assert "worker 2 lost" in since and skipped.startswith("5 of 10 steps (50.0%) skipped")
 
+    trace = "Traceback (most recent call last):\n  File\nKeyError: 'x'\n\nIts steps were saved."
+    log.write("end", 1, exit_code=1, reason=f"worker 0 raised:\n{trace}")
+    failed = page.report(log.dir).texts(".alert.error")[0]
+    assert failed == "The job failed with code 1: worker 0 raised: KeyError: 'x'"
+
 
 def test_which_hardware_keeps_failing(page):
     log = Log(2, 4, stages=3).start()
