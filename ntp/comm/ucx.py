@@ -83,7 +83,10 @@ class Endpoint:
         """Registered bytes. Every message lies in such a buffer, at both ends."""
         size = max(1, size)
         if self._device.type == "cpu":  # in pages of its own, which RDMA may keep from a fork
-            buffer = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+            pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # a kernel without them
+                pages.madvise(mmap.MADV_HUGEPAGE)  # a read pins every page
+            buffer = torch.frombuffer(pages, dtype=torch.uint8)
         else:
             buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
         try:
