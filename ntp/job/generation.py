@@ -44,9 +44,10 @@ class Generation:
         self._mesh = mesh
         self._holdings, self._layout = holdings, layout
         active = worker in layout.seats
-        groups = Membership(model.geometry, layout, record.moves, worker, open_reads is not None)
+        groups = Membership(model.geometry, layout, record.moves, worker, record.by_ucx)
         self._groups, reads = groups, None
-        if open_reads is not None and groups.movers is not None:  # it connects while groups form
+        if record.by_ucx and groups.movers is not None:  # it connects while groups form
+            assert open_reads is not None
             reads = open_reads(record.generation, groups.movers.members, groups.partners)
             mesh.read_with(reads)
         self.calls: dict[object, int] = {}  # how often each function of the script calls the model

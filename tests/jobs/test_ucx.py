@@ -13,7 +13,7 @@ import torch
 
 from ntp.cli import operate
 from ntp.comm.reads import ReadGroup
-from ntp.comm.ucx import Endpoint
+from ntp.comm.ucx import Endpoint, UcxError
 from ntp.config.settings import STEP_PHASES
 from ntp.faults.links import GarblingGroup
 from ntp.state.transfer.chunks import Chunk
@@ -141,6 +141,23 @@ def test_a_bug_in_the_thread_ends_the_job_with_its_traceback():
 
     run = Case(steps=3).run(*UCX, *shape(2, 2), inject((3, 1, "forward")), setup=setup)
     assert run.code == 1 and "ZeroDivisionError" in run.output
+
+
+@soak
+def test_a_transfer_that_ucx_cannot_carry_goes_by_collectives():
+    def setup():
+        def connect(original, endpoint, metadata):
+            if not Path("run/state-1-0").exists():
+                raise UcxError("UCX failed with a peer: no route")
+            return original(endpoint, metadata)
+
+        ucx.wrap(Endpoint, "connect", connect)
+
+    settings = [*UCX, *shape(2, 2), *UNSAVED, inject((3, 1, "forward"))]
+    run = Case(steps=4, regrown_by=(3,)).check(*settings, faults=1, setup=setup)
+    layouts = [(event["step"], event["transport"]) for event in run.events("layout")]
+    assert layouts == [(0, "ucx"), (1, "ucx"), (1, "collective"), (3, "ucx")]
+    assert run.output.count("repeated with collectives") == 1
 
 
 @soak

@@ -9,12 +9,14 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from ntp.comm import nixl
 from ntp.comm.ucx import Endpoint, UcxError
+from ntp.comm.ucx_bytes import ByteLink
 from ntp.control.service.assignment import Host
 from ntp.errors import UsageError
 from ntp.hardware.ucx_checks import chosen_way
@@ -167,6 +169,11 @@ def test_a_snapshot_on_another_host_is_read_and_a_damaged_one_is_not(way, monkey
         with pytest.raises(UnreadableError, match="no sound copy"):
             Parts(parts[:1], {}).whole("rows")
         assert Path("did-NIXL_READ").exists() and Path("did-NIXL_WRITE").exists() == (way == "tcp")
+
+        for method in "connect", "receive":  # in the host, and in the reader
+            with mock.patch.object(ByteLink, method, side_effect=UcxError) as failing:
+                parts = remote.PartClient(host, "job", 0, 60, "127.0.0.1").parts()
+                assert torch.equal(Parts(parts[1:], {}).whole("rows"), values) and failing.called
 
     monkeypatch.setenv("UCX_TLS", WAYS[way])
     in_a_fork(main)

@@ -222,7 +222,7 @@ class Controller:
         ):  # one under way may never be whole
             saved_step = min(self._restore_points.saved_step, progress.step)
             progress = replace(progress, saved_step=saved_step)
-        record = replace(record, progress=progress)
+        record = replace(record, progress=progress, by_ucx=self._by_ucx(progress))
         if record.restore is not None:
             away = {*self._liveness.stranded(range(roster.size), self._now), *roster.cut_off()}
             record = replace(record, away=tuple(sorted({roster.hosts.get(w, w) for w in away})))
@@ -248,6 +248,15 @@ class Controller:
         diagnosis.begin()
         self._liveness.begin([*roster.members, *roster.waiting], self._now)
         self._consider_pause()
+
+    def _by_ucx(self, progress: m.Progress) -> bool:
+        """A transfer that UCX could not carry goes by collectives, and the next by UCX again."""
+        if self._config.reshard.transport != "ucx" or not self.record.is_moving(progress):
+            return self._config.reshard.transport == "ucx"
+        if self.record.by_ucx and self._diagnosis.unexplained:
+            self._log("warning", message=explain.UCX_FAILED)
+            return False
+        return self.record.by_ucx
 
     def _finish(self, count: int) -> None:
         """End the job, now that all who train have returned from `train`."""

@@ -98,6 +98,11 @@ class Diagnosis:
             raise StateLostError(explain.STILL_CORRUPT if self._finding else why)
         return not (self._failed and self._attempts.unprobed())
 
+    @property
+    def unexplained(self) -> bool:
+        """The try failed, though all are alive, all hosts are in reach, and no data was bad."""
+        return self._failed and not (self.losses or self._finding)
+
     def reason(self, record: m.Record, reports: Collection[m.Report], tuning: str) -> str:
         """The `reason` of the `layout` event. `tuning` is the tuner's, if it has one."""
         if record.generation == 0:

@@ -12,6 +12,10 @@ NOTHING_AUDITED = (
     "There is no audited snapshot or checkpoint to go back to, and the job will not go on with "
     "weights that may be wrong. See snapshot.every and checkpoint.every."
 )
+UCX_FAILED = (
+    "A transfer by UCX failed among sound workers, so it is repeated with collectives. For UCX's "
+    "reasons, run with UCX_LOG_LEVEL=warn."
+)
 STILL_CORRUPT = (
     "That happened recovery.max_attempts times at one step, and no one worker can be blamed. Test "
     "those devices, and check that the loop changes parameters only through the optimizer. With "

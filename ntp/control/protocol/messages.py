@@ -497,6 +497,7 @@ class Record:
     resets: tuple[tuple[int, Share], ...] = ()  # workers that hold less than they believe
     keep: tuple[str, ...] = ()  # groups that carry over
     moves: tuple[Move, ...] = ()
+    by_ucx: bool = False  # those; else by collectives
     restore: Archive | None = None  # every worker goes back to it
     away: tuple[int, ...] = ()  # hosts that are not worth asking for their part of it
     regroup: bool = False  # take no step in this layout, but report from between two

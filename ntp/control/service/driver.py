@@ -118,7 +118,7 @@ class Driver:
                 case Log("layout", fields):
                     shape = self._config.layout
                     seats = seating(self._controller.record, shape.stages, shape.tp)
-                    transport = self._config.reshard.transport
+                    transport = "ucx" if self._controller.record.by_ucx else "collective"
                     self._log.write("layout", **fields, **seats, transport=transport)
                 case Log():
                     self._log.write(action.event, **action.fields)

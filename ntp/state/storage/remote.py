@@ -66,7 +66,9 @@ def serve_parts(
                 body = make(paths(int(slot)))
             except (OSError, UnreadableError, ValueError, TypeError, LookupError):
                 return self.send_error(404)
-            link = self._link_to(self.headers["UCX"]) if ucx and "UCX" in self.headers else None
+            link = None
+            with contextlib.suppress(UcxError):  # then it goes by HTTP
+                link = self._link_to(self.headers["UCX"]) if ucx and "UCX" in self.headers else None
             self.send_response(200)
             self.send_header("Content-Length", "0" if link else str(len(body)))
             self.send_header("CRC32", str(zlib.crc32(body)))
@@ -176,6 +178,9 @@ class PartClient:
             data, crc32 = self._fetch(path, body)
         except (OSError, http.client.HTTPException, UcxError) as error:
             self.close()
+            if isinstance(error, UcxError):  # the host has just answered by HTTP
+                self._ucx_address = None
+                return self._request(path, body)
             raise UnreadableError(f"{self._where}: {error}") from None
         self._used = time.monotonic()
         if crc32 != str(zlib.crc32(data)):
