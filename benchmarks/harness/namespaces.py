@@ -34,7 +34,10 @@ class Fabric(Network):
                 card = "eth1" if peer // size == host // size else "eth0"
                 # A GPU's fabric sends at its full rate at once, with no probing and no slow start.
                 tcp = f"src {self.address(host)} congctl reno initcwnd 64 initrwnd 64"
-                self.ip(host, f"route add {self.address(peer)} dev {card} {tcp}")
+                self.ip(host, f"route add {self.address(peer)} dev {card} {tcp} table 7")
+                # UCX goes only where its own card has the best route.
+                self.ip(host, f"route add {self.address(peer)} dev eth0")
+            self.ip(host, "rule add lookup 7")
 
     def run(self, train: Callable[[ntp.Job], None], settings: list[str], log: Path) -> None:
         """As under torchrun with one worker a node, but forked, which saves an import in each."""

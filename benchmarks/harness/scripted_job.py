@@ -74,6 +74,7 @@ def run(folder: Path, lines: Sequence[Line], *more: str) -> list[tuple[Line, Fac
     assert len(events(folder, "layout")) == 1 + len(shrinks) + [s.name for s in script].count(
         "recall"
     )
+    assert len({event["transport"] for event in events(folder, "layout")}) == 1
     _check_losses(model, events(folder, "step"))
     facts = notes(folder, "facts")
     steps = [(line, [f for f in facts if f["step"] == index]) for index, line in enumerate(script)]
