@@ -110,4 +110,5 @@ class OutageRecord:
         policies = estimator(launches, costs)
         for policy in policies.values():
             policy["saved_s"] = policy["lost_s"] - lost_s
-        return {"simulated": True, "lost_s": lost_s, **policies, "restart_s": costs.restart_s}
+        assumed = {"restart_s": costs.restart_s, "save_s": costs.save_s}
+        return {"simulated": True, "lost_s": lost_s, **policies, **assumed}

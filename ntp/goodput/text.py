@@ -77,7 +77,12 @@ def figures(report: Report) -> Iterator[tuple[str, str, str]]:
     if report["effective_goodput"] is not None:
         yield "effective goodput", f"{report['effective_goodput']:.1%}", "of the healthy rate"
     lost_s = sum(report["badput_s"].values())
-    yield "time lost", words.in_unit(lost_s, lost_s), "to all causes"
+    slower = f"and {words.in_unit(report['slowdown_s'], lost_s)} in slower steps"
+    yield (
+        "time lost",
+        words.in_unit(lost_s, lost_s),
+        slower if report["slowdown_s"] else "to all causes",
+    )
     if report["tokens_per_s"] is not None:
         healthy = report["healthy_tokens_per_s"]
         context = "" if healthy is None else f"healthy: {words.amount(healthy)}"
@@ -117,6 +122,12 @@ def savings(estimate: Report) -> list[tuple[str, float, str, str]]:
     return rows
 
 
+def saving(estimate: Report) -> str:
+    if estimate["save_s"] is None:
+        return "No save has been timed, so the restarting job saves every step, for free."
+    return f"A save stops the restarting job for {words.duration(estimate['save_s'])}."
+
+
 def causes(counts: dict[str, int]) -> str:
     return "; ".join(cause + f" (x{count})" * (count > 1) for cause, count in counts.items())
 
@@ -146,6 +157,7 @@ def render(account: Account, estimator: Estimator | None = None) -> str:
     if report["estimate"]:
         lines += ["", "Time lost to the same faults, as the simulator estimates it"]
         lines += table([(x, *rest) for x, _, *rest in savings(report["estimate"])], indent="")
+        lines += [saving(report["estimate"])]
     lines += _workers(report["workers"])
     lines += _incidents(report, len(account.ledger.incidents_so_far()))
     return "\n".join(words.printable(line.rstrip()) for line in lines)

@@ -117,6 +117,7 @@ class Viewer(Account):
             "slowdown": text.slowdown(report),
             "savings": estimate and text.savings(estimate),
             "restart": estimate and words.duration(estimate["restart_s"]),
+            "saving": estimate and text.saving(estimate),
             "healthy_rate": report["healthy_tokens_per_s"],
             "simulated": self.workers.simulated,
             "states": STATES,

@@ -11,6 +11,7 @@ from typing import Any
 from ntp.goodput.events import Event
 
 _MOST_NAMED = 3
+_SHORT_LIST = 20  # characters
 
 
 def count(number: int, noun: str) -> str:
@@ -94,7 +95,7 @@ def change(incident: Mapping[str, Any]) -> str:
 def differences(incident: Mapping[str, Any]) -> str:
     """As `change`, but a large job's names only the replicas that changed."""
     old, new = (incident.get(f"stage_{x}") or incident[x] for x in ("degrees_before", "degrees"))
-    if not (old and new and len(old) == len(new) > 4):
+    if not (old and new and len(old) == len(new) and len(str(new)) > _SHORT_LIST):
         return change(incident)
     changed = list(compress(range(len(new)), map(ne, old, new)))
     parts = []

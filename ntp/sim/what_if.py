@@ -99,8 +99,8 @@ def estimate(
         unharmed = _healthy_s(launch, costs, [], "drop", own)
         lost_s["drop"] += unharmed - _healthy_s(launch, costs, outages, "drop", own)
         intervals = {own}
-        if outages and measured.save_s is not None:  # Young's, so that it is no straw man
-            best_s = math.sqrt(2 * measured.save_s * launch.span_s / len(outages))
+        if outages:  # Young's, so that it is no straw man; a save that was never timed is free
+            best_s = math.sqrt(2 * costs.save_s * launch.span_s / len(outages))
             intervals.add(max(1, round(best_s / step_s)))
         restarts = (_healthy_s(launch, costs, outages, "restart", every) for every in intervals)
         lost_s["restart"] += unharmed - max(restarts)

@@ -19,9 +19,15 @@ def chromium(width=1366, height=900):
     class Service(webdriver.ChromeService):
         def start(self):
             """On a port of its own choice: one chosen beforehand may be taken by another test."""
-            self.process = subprocess.Popen([driver, "--port=0"], stdout=subprocess.PIPE, text=True)
-            lines = (re.search(r"successfully on port (\d+)", x) for x in self.process.stdout)
-            self.port = int(next(filter(None, lines))[1])
+            for _ in range(5):  # it chooses for IPv6, and exits if IPv4 has that port taken
+                command = [driver, "--port=0"]
+                self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+                for line in self.process.stdout:
+                    if found := re.search(r"successfully on port (\d+)", line):
+                        self.port = int(found[1])
+                        return
+                self.process.communicate()
+            raise RuntimeError("chromedriver does not start")
 
     options = webdriver.ChromeOptions()
     options.binary_location = binary

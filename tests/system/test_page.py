@@ -195,6 +195,20 @@ def test_which_hardware_keeps_failing(page):
     assert "simulator" in page.text("#saved .tag") and len(page.texts("#savings > div")) == 3
 
 
+def test_a_lost_cell_names_the_gpu_that_failed_and_not_its_replacement(page):
+    def place(host, uuid):
+        return log.write("worker", worker=3, hostname=host).write("gpu", worker=3, uuid=uuid)
+
+    log = Log().start()
+    place("old", "GPU-old").layout(0, "start").steps(5).kill(3).steps(5).bring_back(3)
+    page.report(place("new", "GPU-new").steps(5).dir)
+    assert "new \u00b7 GPU-new" in page.js("return describePlace(3)")
+    page.js("chooseIncident(0)")
+    assert "old \u00b7 GPU-old" in page.js("return describePlace(3)")
+    page.js("chooseTime(6)")
+    assert "new" not in page.js("return describePlace(3)")
+
+
 def test_by_keyboard_in_the_dark(page):
     page.report(eventful(2, 8).dir, dark=True)
     assert page.js("return getComputedStyle(document.body).backgroundColor") == "rgb(16, 20, 26)"

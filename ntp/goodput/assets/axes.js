@@ -55,10 +55,12 @@ class Frame {
     Object.assign(this, { least: least === 0 ? 0 : least - room, most: most + room });
     const rough = (this.most - this.least) / Math.max(2, (this.bottom - this.top) / 22), power = 10 ** Math.floor(Math.log10(rough));
     const every = Math.max(integers ? 1 : 0, power * [1, 2, 5, 10].find((factor) => factor * power >= rough));
+    let before;
     for (let tick = Math.ceil(this.least / every), drawn = 0; tick * every <= this.most && drawn < 20; tick++, drawn++) {
       const value = tick * every || 0, y = Math.round(this.y(value));
+      const name = value && Math.abs(value) < 1e-3 ? value.toExponential(1) : compact.format(value);
       Object.assign(this.pen, { fillStyle: colour("rule") }).fillRect(this.left, y, this.width, 1);
-      this.label(value && Math.abs(value) < 1e-3 ? value.toExponential(1) : compact.format(value), this.left - 6, y, "right");
+      if (name !== before) this.label((before = name), this.left - 6, y, "right");
     }
   }
 

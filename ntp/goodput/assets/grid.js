@@ -76,8 +76,11 @@ function paintGrid() {
 
 function describePlace(place) {
   const { moment: { launch, places, stateOf }, seats } = grid, worker = places[place];
-  const [host, uuid, since] = run.devices[worker] ?? [], known = since <= launch.until;
-  const failed = run.hardware.worker.find(({ name }) => name === worker);
+  const failed = run.hardware.worker.find(({ name }) => name === worker), at = shownTime() ?? run.span;
+  // Of the past, the page knows only the devices that failed, and those that are still in use.
+  const own = failed?.of.map((index) => run.failures[index]).filter(([time]) => launch.at <= time && time <= at + 0.002);
+  const [host, uuid, since] = (OUT.includes(stateOf(worker)) && own?.at(-1)?.slice(4, 6).concat(0)) || (run.devices[worker] ?? []);
+  const known = since <= at + 0.002;
   return [
     `worker ${worker}: ${stateOf(worker)}`, place < seats.seats ? groupName(Math.floor(place / launch.tp), launch) : "spare",
     known && host, known && uuid, failed && `${counted(failed.of.length, "failure")} in the run, out for ${inUnit(failed.out_s)}`,

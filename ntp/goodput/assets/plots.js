@@ -12,7 +12,7 @@ function mainPanels() {
   const groups = Math.max(...run.launches.map((launch) => launch.replicas * launch.stages), 0);
   const { stages, tp } = run.launches.at(-1) ?? {};
   const degrees = {
-    title: `Degree of each replica${stages > 1 ? "/stage" : ""}`, note: `green is ${tp}, yellow one short, red more`,
+    title: `Degree of each replica${stages > 1 ? "/stage" : ""}`, note: `green is ${tp}, yellow one short, red more, grey parked`,
     height: 12 + clamp(13 * groups, 30, groups > 16 ? 96 : 208), paint: paintDegrees,
   };
   return [

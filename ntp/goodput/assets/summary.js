@@ -52,6 +52,7 @@ function drawCosts() {
   )));
   $("assumed").textContent = run.savings
     ? `The simulator replays this run's outages with its measured costs. A restart takes ${run.restart}, with no wait in a queue, `
-      + "and goes on with the replicas that are whole. The time between launches is left out of all three."
+      + `and goes on with the replicas that are whole. ${run.saving} ntp's figure is of its incidents and its slower steps. `
+      + "The time between launches is left out of all three."
     : "There is nothing to compare until a worker has been out, and a healthy step has been timed.";
 }
