@@ -60,7 +60,10 @@ class GridPlaces:
         moved: set[int] = set()
         strays = [w for place, w in seats.items() if self._workers.get(place, place) != w]
         if strays and stages > 1:
-            self._follow_groups({*changed, *(self.place_of(w) // tp for w in strays)}, moved)
+            involved = {*changed, *(self.place_of(w) // tp for w in strays)}
+            groups = sorted(group for group in involved if group < len(rows) * stages)
+            seats = self._seats(rows, groups)  # one that has not changed may be displaced
+            self._follow_groups(groups, seats, moved)
         for place, worker in seats.items() if strays else ():
             if (other := self.worker_at(place)) != worker:
                 self._put({self.place_of(worker): other, place: worker}, moved)
@@ -76,12 +79,12 @@ class GridPlaces:
                     seats[place] = worker if worker == place else worker_id(worker)
         return seats
 
-    def _follow_groups(self, involved: set[int], moved: set[int]) -> None:
+    def _follow_groups(self, groups: list[int], seats: dict[int, int], moved: set[int]) -> None:
         """Each group goes where most of its workers do, or else to what is left in its stage."""
         stages, tp = self._stages, self._tp
-        groups = sorted(group for group in involved if group < len(self._rows) * stages)
-        seats = self._seats(self._rows, groups).items()
-        votes = Counter((self.place_of(worker) // tp, place // tp) for place, worker in seats)
+        votes = Counter(
+            (self.place_of(worker) // tp, place // tp) for place, worker in seats.items()
+        )
         unplaced, free, after = set(groups), set(groups), {}
 
         def move(old: int, new: int) -> None:
