@@ -78,8 +78,7 @@ class Generation:
         self._moves, self._watches_from_edge, self.forbids_edits = record.moves, False, False
         movers = {mover for move in record.moves for mover in (move.source, move.target)}
         staged = len({layout.seats[x].stage for x in movers if x in layout.seats}) > 1
-        # Whether weights are still on their way when the script gets the step.
-        self._weights_move = active and bool(movers) and not (staged or self.refresh.due)
+        self._moving = bool(movers) and not staged  # still, when the script gets the step
         if groups.movers is not None:
             plan = record.moves, config.reshard.chunk_bytes, lambda: injector.reach("transfer")
             if reads is None:
@@ -87,11 +86,9 @@ class Generation:
             else:
                 self.transfer = ThreadedTransfer(holdings, reads, *plan)
             self.transfer.require(REPLICATED_SECTION)
-            if not active:
+            if staged or not active:  # one stage's passes wait for another's: no order suits both
                 self.transfer.finish()
-            elif staged:
-                self.transfer.flush()  # one stage's passes wait for another's: no order suits both
-            if active and not self._weights_move:  # a new keeper needs them, to hand them on
+            elif self.refresh.due:  # a new keeper must have its weights before it hands them on
                 self.transfer.require(len(model.regions) - 1)
             self.transfer.release()
         self._active = active
@@ -101,21 +98,22 @@ class Generation:
 
         def stays(move: Move) -> bool:
             geometry, layout = self._holdings.model.geometry, self._layout
-            return move.source in layout.seats and not ranges.subtract(
-                move.units, layout.holding(geometry, move.source).weights[move.space]
-            )
+            if move.source not in layout.seats:
+                return False
+            holding = layout.holding(geometry, move.source)
+            return not any(ranges.subtract(move.units, holding[x][move.space]) for x in move.parts)
 
-        self.forbids_edits = self._weights_move
-        self._watches_from_edge = self._weights_move and all(map(stays, self._moves))
-        self.edits = None if self._watches_from_edge else Edits(self._holdings, self.refresh.dealt)
+        self.forbids_edits = self._moving
+        self._watches_from_edge = self._moving and all(map(stays, self._moves))
+        self.edits = None if self._watches_from_edge else Edits(self._holdings)
 
     def at_edge(self) -> None:
         if self._watches_from_edge:
-            self.edits, self._watches_from_edge = Edits(self._holdings, self.refresh.dealt), False
+            self.edits, self._watches_from_edge = Edits(self._holdings), False
 
     def settle(self, is_step: bool) -> None:
         """A vote has passed, so the transfer is over."""
-        self._weights_move = self.forbids_edits = False
+        self._moving = self.forbids_edits = False
         if is_step:
             self.edits, self._watches_from_edge = None, False
 

@@ -374,7 +374,7 @@ class Job:
         overlap = self.config.reshard.mode == "overlapped" and not member.progress.totals.edits
         generation = member.adopt(overlap)
         steps = member.progress.step - member.record.progress.step  # in this layout
-        if overlap and not (steps % every if every else steps):
+        if not (steps % every if every else steps) or member.progress.step == 1:  # with masters
             generation.watch_edits()
         data, own, total = feed.take(generation, member.record, member.progress)
         with self._runtime.stopwatch.on(DATA):

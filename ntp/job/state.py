@@ -126,6 +126,7 @@ class TrainingState(State[Generation]):
             with self._stopwatch.on(RECOVERY), phase("transfer"):
                 transfer.finish()
             checks.transfers.append(transfer.corrupt)
+        edits = generation.edits.counts() if generation.edits and generation.edits.watches else []
         if used:  # only now, since a trial lends the parameters other tensors
             self.optimizer.examine()
             used = self.optimizer.with_filled(used)
@@ -139,9 +140,8 @@ class TrainingState(State[Generation]):
             is_step = bool(used)
             sums = sums or {"loss": torch.zeros((), dtype=torch.float64, device=mesh.device)}
             figures, late = figures or {}, generation.refresh.late_changes
-            edits = [] if generation.edits is None else generation.edits.counts()
             values, evidence, skew = checks.read([*edits, *sums.values(), *figures.values(), *late])
-            edited, values = any(values[: len(edits)]), values[len(edits) :]
+            (edited, bypassed), values = values[: len(edits)] or (0, 0), values[len(edits) :]
             numbers, rest = values[: len(sums)], iter(values[len(sums) :])
             named, late_changes = tuple(zip(figures, rest, rest, strict=False)), list(rest)
         mesh.check_results()
@@ -164,12 +164,13 @@ class TrainingState(State[Generation]):
             unsaved=self.saver.failed,
             garbled=evidence.garbled,
             skew=skew,
-            watchers=bool(edits) or progress.totals.edits,
-            editors=edited or progress.totals.edits,
+            watchers=bool(edits) or progress.totals.edits or progress.totals.bypasses_masters,
+            editors=bool(edited) or progress.totals.edits,
+            bypassers=bool(bypassed) or progress.totals.bypasses_masters,
             used="".join("1" if bit else "0" for bit in used),
             figures=named,
         )
-        self.optimizer.updates = {}
+        self.optimizer.updates, self.optimizer.always_compares = {}, bool(totals.bypassers)
         if used and self.optimizer.has_whole:
             with phase("update"):
                 where = generation, record.layout, mesh

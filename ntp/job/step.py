@@ -25,7 +25,7 @@ from ntp.job.runtime import Runtime
 from ntp.job.scaling import gradient_scale
 from ntp.job.stopwatch import LOOP, STEP
 from ntp.parallel.layers.tokens import Reducer
-from ntp.state.live.edits import EDITS_AS_A_RULE
+from ntp.state.live.edits import BEHIND_MASTERS, EDITS_AS_A_RULE
 from ntp.state.storage.contents import duty
 
 _CAUGHT = (
@@ -212,8 +212,11 @@ class Step:
             check_losses(totals, member.progress.votes == 1, audited, runtime.warn)
             check_batches(totals, len(member.record.layout.seats))
             check_measurers(totals, len(member.record.layout.seats))
-            if totals.edits:
+            if totals.edits and runtime.config.reshard.mode == "overlapped":
                 runtime.warn(EDITS_AS_A_RULE)
+            state.optimizer.always_compares = totals.bypasses_masters
+            if totals.bypasses_masters:
+                runtime.warn(BEHIND_MASTERS)
             scale = self._take_totals(totals, work.clip)
             reach("optimizer")
             if not self.skipped:

@@ -4,14 +4,15 @@ import time
 from dataclasses import dataclass
 
 import pytest
+import torch
 from torch.autograd import Variable
 
 from ntp.cli import operate
 from ntp.faults.injector import flip_bit
 from ntp.state.transfer.chunks import Chunk
 from tests.support import ucx
-from tests.support.launching import inject, shape, wait_until
-from tests.support.parity import Case, llama, own
+from tests.support.launching import inject, restores, shape, wait_until
+from tests.support.parity import Case, adamw, llama, own
 
 soak = pytest.mark.soak
 DRAIN, RETURN = 1, 3
@@ -25,6 +26,7 @@ class Editing(Case):
     where: str = TOP
     at: tuple = (0, 1, 2, 3)
     planned: bool = True
+    drain: int = DRAIN  # the return comes two steps later
 
     def __post_init__(self):
         self.build, self.steps, self.global_batch, self.micro_batch = llama(layers=2), 4, 4, 4
@@ -44,8 +46,8 @@ class Editing(Case):
     def backward(self, model, batch, step):
         super().backward(model, batch, step)
         self.edit(BACKWARD, model, step.index)
-        if self.planned and own.worker == 0 and step.index + 1 in (DRAIN, RETURN):
-            operate.request(own.job.run_dir, 1, drain=step.index + 1 == DRAIN)
+        if self.planned and own.worker == 0 and step.index + 1 in (self.drain, self.drain + 2):
+            operate.request(own.job.run_dir, 1, drain=step.index + 1 == self.drain)
             wait_until(lambda: own.job._runtime.client.record.state != "run", "the pause")
 
     def reference_loss(self, model, samples, index, run):
@@ -102,6 +104,52 @@ def test_a_change_before_the_first_edge_reaches_what_a_healthy_source_sends(wher
     settings = [*shape(2, 2), f"reshard.transport={transport}", inject((3, 1, "optimizer"))]
     run = Editing(where=where, at=(2,), planned=False).check(*settings, faults=1, setup=slowly)
     assert run.events("layout")[1]["step"] == 2 and WARNING not in run.output
+
+
+class Resetting(Editing):
+    """Halves Adam's first moments, in place of the clamp."""
+
+    def __post_init__(self):
+        super().__post_init__()
+        self.optimize = self.remember
+
+    def remember(self, model):
+        own.optimizer, scheduler = adamw(model)
+        return own.optimizer, scheduler
+
+    def edit(self, where, module, index):
+        if where == self.where and index in self.at:
+            for state in own.optimizer.state.values():
+                state["exp_avg"].mul_(0.5)
+
+
+@soak
+@TRANSPORTS
+def test_a_change_of_optimizer_state_is_exact_or_refused(transport):
+    settings = [*shape(1, 2), f"reshard.transport={transport}"]
+    refused = Resetting(at=(RETURN,)).run(*settings, name="once")
+    assert refused.code == 2 and "in a step that was moving them" in refused.output
+
+    case = Resetting(at=(1, 2, 3, 4), drain=2)
+    case.steps = 5
+    assert WARNING in case.check(*settings, faults=0, setup=slowly).output
+
+
+@soak
+@pytest.mark.parametrize("more", [[], ["layout.state_copies=2"]], ids=["all copies", "two"])
+def test_bf16_masters_follow_a_clamp_through_data(more):
+    def train(name, view):
+        def clamp(job, step):
+            with torch.no_grad():
+                for parameter in own.model.parameters():
+                    view(parameter).clamp_(-0.1 / (1 + step.index), 0.1 / (1 + step.index))
+
+        case = Case(llama(dtype=torch.bfloat16), steps=4, after_step=clamp, regrown_by=(3,))
+        run = case.run(*shape(3, 2), *more, inject((1, 1, "optimizer")), name=name).succeeded(1)
+        assert ("through .data" in run.output) == (name == "data") and not restores(run)
+        return [event["loss"] for event in run.events("step")]
+
+    assert train("data", lambda x: x.data) == train("plain", lambda x: x)
 
 
 @soak

@@ -40,15 +40,20 @@ class Totals:
     batches: float = 0.0  # of the global batch, as each worker has it
     squared_batches: float = 0.0
     measurers: float = 0.0  # workers that took the gradient's norms by layer
-    watchers: float = 0.0  # workers that looked for changes in place to their weights
+    watchers: float = 0.0  # workers that looked for changes in place to their state
     editors: float = 0.0  # those that found one, or that know of one from an earlier vote
+    bypassers: float = 0.0  # likewise, for a change through `.data` that a master missed
     used: str = ""  # "1" for each parameter that got a gradient anywhere
     figures: tuple[Figure, ...] = ()
 
     @property
     def edits(self) -> bool:
-        """The script changes weights before a vote. In one worker of many, it is the hardware."""
+        """The script changes state before a vote. In one worker of many, it is the hardware."""
         return self.editors >= (1 if self.watchers == 1 else 2)
+
+    @property
+    def bypasses_masters(self) -> bool:
+        return self.bypassers >= (1 if self.watchers == 1 else 2)
 
 
 PRIME = 2**31 - 1  # a vote adds in float64, which is exact for millions of such numbers

@@ -60,6 +60,7 @@ class ShardedOptimizer:
         self._stepping = False
         self._stepped: list[Tensor] = []  # parameters whose masters the latest step changed
         self._changes: dict[Tensor, int] = {}  # each of those weights', when it was published
+        self.always_compares = False  # weights with their masters
         self._left: dict[Tensor, Tensor] = {}  # those that it left to others, and their weights
         self._epoch = self._scheduler_epoch()
         if model.device.type == "cpu":
@@ -132,9 +133,22 @@ class ShardedOptimizer:
         weights, master = parameter.detach(), self.states.masters.get(parameter)
         if master is None:
             return weights.to(gradient_dtype(parameter))
-        if self._changes.get(parameter) == private.count_changes(parameter):
+        if self._seems_unchanged(parameter):
             return master
         return master.where(master.to(weights.dtype) == weights, weights)  # set by hand?
+
+    def unseen_changes(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Counts of the elements that `wide_weights` would miss, as they were set by `.data`."""
+        pairs = ((x, self.states.masters.get(x)) for x in parameters if self._seems_unchanged(x))
+        return [
+            (master.to(x.dtype) != x.detach()).sum()
+            for x, master in pairs
+            if master is not None and master.shape == x.shape
+        ]
+
+    def _seems_unchanged(self, parameter: Tensor) -> bool:
+        known = None if self.always_compares else self._changes.get(parameter)
+        return known == private.count_changes(parameter)
 
     def step_whole(
         self, entry: Entry, weights: Tensor, gradient: Tensor, sharded: dict[str, Tensor]
