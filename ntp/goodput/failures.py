@@ -18,6 +18,7 @@ from ntp.goodput.seating import worker_id
 from ntp.goodput.workers import IDLE, TRAINING, WorkerStates
 
 _LONGEST_TEXT = 200
+_BY_THE_SCRIPT = "it raised an exception"  # which says nothing of the hardware
 _EVICTED = "evicted"  # in place of an incarnation: the loss of that process is no further failure
 
 
@@ -70,6 +71,7 @@ class Failures:
             if workers.changed[worker] in (*TRAINING, IDLE) and kind in (
                 "layout",
                 "ready",
+                "reconnected",
                 "restore",
             ):
                 self._close(worker, number(event["time"]))
@@ -144,7 +146,8 @@ class Failures:
 
     def _lost(self, event: Event) -> None:
         reason = str(event.get("reason") or "lost")
-        self._fail(event, event["worker"], reason, event.get("incarnation"))
+        if reason != _BY_THE_SCRIPT:
+            self._fail(event, event["worker"], reason, event.get("incarnation"))
 
     def _drain(self, event: Event) -> None:
         if (worker := worker_id(event["worker"])) in self._ailing:

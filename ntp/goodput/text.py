@@ -48,7 +48,8 @@ def alerts(account: Account, report: Report) -> Iterator[tuple[str, str]]:
         yield f"The job {verb} with code {end['exit_code']}: {reason}", level
     elif account.vanished:
         yield (
-            "The job is not running, and never logged its end: it was killed, or its host died.",
+            "The job is not running, and never logged its end: it was killed, its host died, or "
+            "this is a copy of its folder.",
             level,
         )
     elif report["running"] is None:

@@ -28,6 +28,7 @@ class WorkerStates:
             **{"straggler": self._straggler, "restore": self._restore, "drain": self._drain},
             **{"probe": self._probe, "ready": self._ready, "energy": self._energy},
             "worker": lambda event: self._put(event["worker"], JOINING),
+            "reconnected": self._reconnected,
             "lost": lambda event: self._put(event["worker"], LOST),
             "partition": lambda event: self._bar(event["workers"], LOST),
             "corruption": lambda event: self._bar(event.get("culprits", ()), QUARANTINED),
@@ -106,6 +107,10 @@ class WorkerStates:
             absent = (w for w in range(self.size) if self.state(w) == JOINING)
             for worker in absent if "seats" in event else ():
                 self._put(worker, LOST)
+            for worker in event.get("quarantined", ()):
+                self._put(worker, QUARANTINED)
+            for worker in event.get("drained", ()):
+                self._drain({"worker": worker})
 
     def _layout(self, event: Event) -> None:
         degrees, seats = event["degrees"], event.get("seats")
@@ -155,6 +160,12 @@ class WorkerStates:
         for worker in list(map(worker_id, workers)):
             self._barred[worker] = state
             self._put(worker, LOST)
+
+    def _reconnected(self, event: Event) -> None:
+        for worker in list(map(worker_id, event["workers"])):
+            if self._barred.get(worker) == LOST:
+                del self._barred[worker]
+                self._put(worker, IDLE if self.whole else JOINING)
 
     def _probe(self, event: Event) -> None:
         if event.get("quarantined"):

@@ -156,6 +156,7 @@ class Scenario:
                 "restore": "log restore of {worker}",
                 "probe": "log probe of {worker}",
                 "partition": "log {workers} cut off",
+                "reconnected": "log {workers} in reach",
                 "warning": "warn: {message}",
                 "end": "end {exit_code}: {reason:.70}",
             }

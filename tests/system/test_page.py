@@ -209,6 +209,21 @@ def test_a_lost_cell_names_the_gpu_that_failed_and_not_its_replacement(page):
     assert "new" not in page.js("return describePlace(3)")
 
 
+@pytest.mark.soak
+def test_news_leaves_selected_text_and_a_smaller_launch_keeps_its_rows(page):
+    log = Log(4, 2).start().steps(5).kill(7).steps(5)
+    log.replicas = 2
+    log.start(5, step=10).steps(5).kill(0).steps(5)
+    with served(log.path) as url:
+        page.open(url).js("getSelection().selectAllChildren($('failing').rows[0].cells[0])")
+        log.steps(1)
+        page.refresh()
+        assert page.js("return String(getSelection())").startswith("worker ")
+    code = "const p = panels.get(arguments[0]), {top, bottom} = p.frame; "
+    code += "return [12, 31].map((at) => p.describe(at, 0, top + 0.4 * (bottom - top)))"
+    assert page.js(code, page.plot("Degree")) == ["replica 1: degree 2"] * 2
+
+
 def test_by_keyboard_in_the_dark(page):
     page.report(eventful(2, 8).dir, dark=True)
     assert page.js("return getComputedStyle(document.body).backgroundColor") == "rgb(16, 20, 26)"

@@ -1,9 +1,14 @@
 """The figures of made-up runs, against sums worked out from their definitions."""
 
+import json
+from pathlib import Path
+
 import pytest
 from pytest import approx
 
+from ntp.control.service.log_file import LogFile
 from ntp.goodput.account import Account
+from ntp.goodput.folder import RunFolder
 from tests.support.logs import Log, causes
 
 
@@ -215,3 +220,28 @@ def test_each_launch_has_its_own_healthy_rate_or_borrows_one():
     log.start(startup=0).steps(10, tokens=1000)
     found = log.start(startup=0, step=10).steps(3, seconds=4, tokens=4000).report()
     assert found["effective_goodput"] == approx(22_000 / (2000 + 22_000))
+
+
+def test_a_scripts_exception_is_no_failure_of_hardware():
+    log = Log().start().steps(3).lose(1, reason="it raised an exception").lose(2).end(code=1)
+    assert [worker["worker"] for worker in log.report()["workers"]] == [2]
+
+
+def test_workers_that_are_in_reach_again_stand_by_as_spares():
+    log = Log(2, 2, spares=2).start().steps(3).write("partition", workers=[2, 3])
+    log.groups[1] = [4, 5]
+    log.layout(1, "cut off", idle=[]).steps(10).write("reconnected", workers=[2, 3]).steps(100)
+    assert [(x["state"], x["out_s"]) for x in log.report()["workers"]] == [("idle", approx(11))] * 2
+
+
+def test_a_rotated_log_keeps_who_is_drained_or_quarantined():
+    log = Log(2, 4).start().kill(1).write("probe", worker=1, quarantined=True)
+    log.write("drain", worker=2).write("drain", worker=5).write("restore", worker=5).kill(2)
+    writer = LogFile(RunFolder("next", "next"), lambda: None, print)
+    for line in log.path.read_text().splitlines():
+        writer.remember(json.loads(line))
+    Path("next").mkdir(exist_ok=True)
+    writer.write({"event": "warning", "time": log.now, "message": ""})
+    writer.tasks.drain(60)
+    (account := Account(Path("next/events.jsonl"))).update()
+    assert account.workers.unusual() == {1: "quarantined", 2: "drained"}

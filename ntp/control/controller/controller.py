@@ -325,7 +325,8 @@ class Controller:
             case m.HostBeat():
                 self._roster.hosts.update(dict.fromkeys(message.workers, message.host))
                 self._liveness.hear_host(message, self._now)
-                if self._diagnosis.hear_host(message):
+                if workers := self._diagnosis.hear_host(message):
+                    self._log("reconnected", workers=workers)
                     self._consider_pause()
             case m.Drain():
                 refusal = self._drain(message.worker, "asked for")

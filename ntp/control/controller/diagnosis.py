@@ -56,14 +56,14 @@ class Diagnosis:
         for process in self._attempts.unprobed():
             self._attempts.probed(process, False)  # its supervisor is gone
 
-    def hear_host(self, beat: m.HostBeat) -> bool:
-        """Returns whether a host that was cut off may now come back."""
+    def hear_host(self, beat: m.HostBeat) -> list[int]:
+        """Returns the workers that were cut off, if they may now come back."""
         self._partition.hear(beat)
         cut = [w for w in beat.workers if self._roster.barred.get(w) == m.CUT_OFF]
         if not (cut and self._partition.reaches(beat.host, self._sizes(), self.link_check)):
-            return False
+            return []
         self._roster.unbar(cut)
-        return True
+        return cut
 
     def conclude(
         self,

@@ -17,7 +17,7 @@ from ntp.goodput.reader import UNFIT, Reader
 
 _MOST_WAITING = 200_000  # lines
 _LINES_AT_ONCE = 500  # of the earlier log, read at each tick for the running goodput
-_OF_LAYOUT = ("degrees", "stage_degrees", "seats", "idle")  # what a rotated log begins with
+_OF_LAYOUT = ("degrees", "stage_degrees", "seats", "idle")
 _SYNC_EVERY_S = 1.0  # a host that dies loses its NFS cache
 
 
@@ -46,9 +46,8 @@ class LogFile:
         """Of each event in the log, in order."""
         if event["event"] in ("start", "model"):
             self._heading[event["event"]] = event
-        elif event["event"] == "layout" and "start" in self._heading:
-            layout = {key: event[key] for key in _OF_LAYOUT if key in event}
-            self._heading["start"] = self._heading["start"] | layout
+        elif (start := self._heading.get("start")) is not None and event["event"] != "step":
+            self._heading["start"] = start | _lasting(event, start)
 
     def tick(self) -> None:
         if not self.tasks.busy_s:
@@ -101,3 +100,19 @@ class LogFile:
                 self._backlog = None
         if self._backlog is None:
             self.goodput = self._ledger.goodput
+
+
+def _lasting(event: Event, start: Event) -> Event:
+    """What it changes in the `start` that a rotated log begins with."""
+    kind, named = event["event"], [event.get("worker")]
+    drained, quarantined = (start.get(key, []) for key in ("drained", "quarantined"))
+    if kind == "layout":
+        return {key: event[key] for key in _OF_LAYOUT if key in event}
+    if kind == "drain":
+        return {"drained": drained + named}
+    if kind == "corruption" or (kind == "probe" and event.get("quarantined")):
+        return {"quarantined": quarantined + list(event.get("culprits", named))}
+    if kind == "restore":
+        lists = {"drained": drained, "quarantined": quarantined}
+        return {key: [x for x in workers if x not in named] for key, workers in lists.items()}
+    return {}

@@ -24,11 +24,14 @@ function button(key, className, onclick, pressed, ...children) {
   return made;
 }
 
-// What has not changed stays, with its selection. The keyboard's focus stays in any case.
+let refreshing = false; // news is being drawn, and not a choice of the user's
+
+// What has not changed stays, and news waits for a selection. The keyboard's focus stays in any case.
 function fill(id, children) {
   const parent = $(id), made = parent.cloneNode(false);
   made.append(...children);
-  if (made.isEqualNode(parent)) return;
+  const copying = refreshing && !getSelection().isCollapsed && parent.contains(getSelection().anchorNode);
+  if (copying || made.isEqualNode(parent)) return;
   const key = parent.contains(document.activeElement) && document.activeElement.dataset.key;
   parent.replaceChildren(...made.childNodes);
   if (key) [...parent.querySelectorAll("button")].find((x) => x.dataset.key === key)?.focus({ preventScroll: true });

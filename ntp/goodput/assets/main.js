@@ -43,8 +43,10 @@ async function refresh() {
     const { began } = run;
     await takeView({ ...news, live: true });
     if (run.began !== began) Object.assign(choice, { range: null, incident: null, at: null }); // another run's log
+    refreshing = true;
     draw();
   } finally {
+    refreshing = false;
     setTimeout(refresh, news.trouble ? REFRESH_MS : clamp(5 * (performance.now() - asked), REFRESH_MS, 5 * REFRESH_MS));
   }
 }

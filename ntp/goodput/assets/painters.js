@@ -23,7 +23,9 @@ function paintRate(frame) {
     });
   }
   pen.fillStyle = colour("faint");
-  for (let x = frame.left; run.healthy_rate && x < frame.right; x += 5) pen.fillRect(x, frame.y(run.healthy_rate), 2, 1);
+  const other = run.launches.findLastIndex((x) => x.size !== run.launches.at(-1).size); // its rate was another
+  const since = other < 0 ? frame.left : Math.max(frame.left, frame.x(run.launches[other + 1].at));
+  for (let x = since; run.healthy_rate && x < frame.right; x += 5) pen.fillRect(x, frame.y(run.healthy_rate), 2, 1);
   return (at, x) => {
     const row = countUpTo(run.steps.at, at), rate = all[clamp(Math.floor(x - frame.left), 0, all.length - 1)];
     return `${whole(rate)} tokens a second\n${at >= run.steps.began[row] ? stepWords(row) : "no step under way"}`;
@@ -102,10 +104,12 @@ function paintLevel(frame, { at, value }, name, unit) {
 // A row for each stage of each replica.
 function paintDegrees(frame) {
   const { pen } = frame, height = frame.bottom - frame.top;
-  const rowHeight = (launch) => height / Math.max(1, launch.replicas * launch.stages);
-  const launch = run.launches[launchAt(frame.to)], each = rowHeight(launch), { stages } = launch;
+  // A replica has the same place in every launch, whatever its shape.
+  const inView = run.launches.slice(launchAt(frame.from), launchAt(frame.to) + 1);
+  const replicas = Math.max(1, ...inView.map((x) => x.replicas)), rowHeight = (own) => height / (replicas * own.stages);
+  const launch = inView.at(-1), each = rowHeight(launch), { stages } = launch;
   const every = each >= 11 ? 1 : stages * Math.ceil(22 / (each * stages));
-  for (let group = 0; group < launch.replicas * stages; group += every) {
+  for (let group = 0; group < replicas * stages; group += every) {
     const name = every === 1 && stages > 1 ? `${Math.floor(group / stages)}/${group % stages}` : group / stages;
     frame.label(name, frame.left - 6, frame.top + (group + 0.5) * each, "right");
   }
@@ -116,7 +120,7 @@ function paintDegrees(frame) {
   };
   pen.fillStyle = colour("healthy");
   for (const own of run.launches.filter((x) => x.trainedFrom < x.until)) {
-    if (rowHeight(own) <= 5) frame.box(own.trainedFrom, own.until);
+    if (rowHeight(own) <= 5) frame.box(own.trainedFrom, own.until, frame.top, (height * own.replicas) / replicas);
     else for (let group = 0; group < own.replicas * own.stages; group++) band(own, group, own.trainedFrom, own.until);
   }
   const shown = run.shortGroups.filter((x) => x.to >= frame.from && x.from <= frame.to);
