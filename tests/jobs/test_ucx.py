@@ -1,5 +1,6 @@
 """Jobs whose state moves by UCX, on the real library. Each is held against one process."""
 
+import ctypes
 import json
 import os
 import signal
@@ -234,6 +235,17 @@ def test_streams_are_in_order_on_the_stand_in_for_a_gpu(more):
     nccl_rules.assert_obeyed()
 
 
+def allocated_mb():
+    """Not resident memory: each agent's thread takes the next arena, which keeps what it frees."""
+
+    class Counts(ctypes.Structure):
+        _fields_ = [("all", ctypes.c_size_t * 10)]
+
+    (read := ctypes.CDLL(None).mallinfo2).restype = Counts
+    counts = read().all
+    return (counts[4] + counts[7]) / 1e6  # mapped, and in use in the arenas
+
+
 @soak
 @both_ways
 def test_nothing_leaks_over_many_resizes(way):
@@ -250,7 +262,7 @@ def test_nothing_leaks_over_many_resizes(way):
             )
             usage = [len(os.listdir(f"/proc/self/{what}")) for what in ("fd", "task")]
             usage += [len(Path("/proc/self/maps").read_text().splitlines())]
-            usage += [int(Path("/proc/self/statm").read_text().split()[1]) // 256]
+            usage += [allocated_mb()]
             with open("usage", "a") as file:
                 print(json.dumps(usage), file=file)
             if step.index % 2 == 0 and step.index < 116:
