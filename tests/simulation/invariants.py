@@ -1,6 +1,7 @@
 """What must hold at every moment of a simulated job, and at its end."""
 
 from ntp.control.controller.explain import LOST_AFTER_LOOP, NO_COPY
+from ntp.control.protocol.messages import QUARANTINED
 from ntp.layout import ranges
 from ntp.layout.units import without
 
@@ -176,14 +177,19 @@ class Invariants:
             no_copy = NO_COPY in record.reason or not world.config.snapshot_every
             shape = world.config.layout
             no_copy = no_copy and world.faults >= (shape.state_copies or shape.replicas)
-            excused = world.breaks or self._flips or no_copy
+            hung = "saving took more" in record.reason and any(p.stuck for p in self.processes)
+            excused = world.breaks or self._flips or no_copy or hung
             assert world.faults and excused, "only a loop can redo a step"
             return
         if LOST_AFTER_LOOP in record.reason:
             world.seen["a stage lost after the loop"] += 1
             assert self._all_parked and any(p.left_loop for p in self.processes), record.reason
             return
-        nobody = "its host was" in record.reason and "No worker is left" in record.reason
+        quarantined = sum(why == QUARANTINED for _, why in record.barred)
+        gone = (
+            "its host was" in record.reason or world.config.layout.tp <= quarantined <= self._flips
+        )
+        nobody = gone and "No worker is left" in record.reason
         assert nobody or (unsaved and not self.world.checkpoints), record.reason
 
 
