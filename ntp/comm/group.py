@@ -195,6 +195,11 @@ class Group:
         while self._in_flight and self._has_ended(self._in_flight[0][1]):
             self._in_flight.popleft()
 
+    def forget_all(self) -> None:
+        """Once the device is done with them. Each holds the thread-local state of its launch, whose
+        hooks may lead back here, in a cycle that Python's collector cannot see."""
+        self._in_flight = deque()
+
     def abort(self) -> None:
         """In a thread of its own, since one abort may wait for the kernels that another ends."""
 

@@ -207,6 +207,7 @@ class Mesh:
         self._groups = {key: group for key, group in before.items() if wanted(group)}
         for key in before.keys() - self._groups.keys():
             before[key].abort()
+            before[key].forget_all()
 
     def _failure(self) -> str | None:
         for group in self._groups.values():

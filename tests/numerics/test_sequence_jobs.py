@@ -1,5 +1,6 @@
 """With sequence parallelism, a job trains through faults exactly as one unsharded process would."""
 
+import gc
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils.data import default_collate
 from ntp.config.settings import STEP_PHASES
 from ntp.job.handover import Handover
 from ntp.parallel.layers.split import Split
+from ntp.parallel.sequence.regather import Regathered
 from tests.support import families, nccl_rules, order, strict_device
 from tests.support.launching import command, inject, shape
 from tests.support.parity import Case, llama, own, tokens
@@ -159,3 +161,15 @@ def test_a_penalty_on_a_norm_is_refused_before_the_first_update():
     run = Case(loss=penalized).run(*SPLIT, *shape(1, 2))
     run.refused("model.norm.weight is used outside its layer")
     assert run.events("step") == []
+
+
+@soak
+def test_a_collective_that_was_cut_short_keeps_nothing_alive():
+    """It holds the thread's saved-tensor hooks, which lead back to its group."""
+
+    def nothing_is_left(job, step):
+        gc.collect()
+        assert step.index < 3 or not [x for x in gc.get_objects() if type(x) is Regathered]
+
+    case = Case(llama(layers=2), steps=4, after_step=nothing_is_left, processes=True)
+    checked(case, *shape(2, 2), inject((1, 1, "forward")), faults=1)
