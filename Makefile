@@ -43,7 +43,7 @@ simulate: .venv/.dev
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak.injected
 	$(BIN)/python -m tests.soak.injected 0 2
-	$(BIN)/python -m tests.soak.injected 0 1 2
+	$(BIN)/python -m tests.soak.injected 1 1 2
 	$(BIN)/python -m tests.soak.injected 1 2
 	$(BIN)/python -m tests.soak.injected 100
 	$(BIN)/python -m tests.soak.outside
