@@ -42,7 +42,23 @@ def test_a_layer_breaks_only_at_its_collectives(family, split):
 
 
 @soak
-def test_a_new_width_compiles_nothing():
+def test_a_layer_with_lora_breaks_no_more_often():
+    def backend(graph, inputs):
+        graphs.append(sum("ntp.project" in str(node.target) for node in graph.graph.nodes))
+        return graph.forward
+
+    base, graphs = families.builder("llama", num_hidden_layers=3, use_cache=False)(), []
+    model = together.sharded(families.with_lora(base).base_model.model.requires_grad_(), 2)[0]
+    for layer in model.module.model.layers:
+        layer.compile(backend=backend)
+    with model.context.bound(together.Lone(0, 2)):
+        together.backward(model, model.module(**BATCH).loss)
+    assert graphs == [0, 6, 0, 4, 0]
+
+
+@soak
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_new_width_compiles_nothing(lora):
     def backend(graph, inputs):
         graphs.append(graph)
         return graph.forward
@@ -53,7 +69,8 @@ def test_a_new_width_compiles_nothing():
     )
     graphs, counts = [], []
     for degree in (2, 3, 4, 6):
-        model = together.sharded(build(), degree)[0]
+        module = families.with_lora(build()).base_model.model if lora else build()
+        model = together.sharded(module, degree)[0]
         layer = model.module.model.layers[0]
         layer.compile(backend=backend)
         with model.context.bound(together.Lone(0, degree)):
@@ -62,11 +79,11 @@ def test_a_new_width_compiles_nothing():
     assert 0 < counts[0] == counts[3]
 
 
-def compiled(backend):
+def compiled(backend, lora=False):
     def loss(model, batch, step):
         if hasattr(own, "job") and not hasattr(model, "compiled"):  # and not the reference
             model.compiled = True
-            for layer in model.model.layers:
+            for layer in model.get_decoder().layers if lora else model.model.layers:
                 layer.compile(backend=backend)
         return model(**batch).loss
 
@@ -101,3 +118,15 @@ def test_stages_and_bands_through_a_kill(monkeypatch):
     settings = ["layout.sequence_parallel=true", "snapshot.every=1", inject((4, 1))]
     run = case.check(*shape(1, 3, 2), *settings, faults=1)
     assert run.stage_degrees[:2] == [((3, 3),), ((3, 2),)]
+
+
+@soak
+@pytest.mark.parametrize("backend, split", [("aot_eager", True), ("inductor", False)])
+def test_lora_through_a_kill(monkeypatch, backend, split):
+    monkeypatch.setattr(bands, "LEAST_TOKENS", 1)
+    monkeypatch.setattr(bands, "LEAST_BYTES", 1)
+    build = families.builder("llama", use_cache=False)
+    case = Case(lambda: families.with_lora(build()), loss=compiled(backend, True), processes=True)
+    case.steps = 3
+    settings = [f"layout.sequence_parallel={split}", "snapshot.every=1", inject((1, 1))]
+    assert case.check(*shape(1, 3), *settings, faults=1).degrees[:2] == [(3,), (2,)]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ntp.errors import UsageError
-from ntp.parallel.layers.linear import autocast_dtype
+from ntp.parallel.layers.linear import Products, autocast_dtype
 from ntp.parallel.layers.overlap import Factor
 from ntp.parallel.layers.region import Context
 from ntp.parallel.layers.traced import Traced
@@ -46,7 +46,15 @@ def _refuse_copy(_: object) -> NoReturn:
 def note_trainable(projections: Iterable["Projection"]) -> None:
     """Before a block's code, which may be compiled."""
     for projection in projections:
-        projection.traced.follow()
+        for traced in projection.traced:
+            traced.follow()
+
+
+def _opaque(layer: Any, products: Products) -> Traced:
+    """Keeps a linear layer's shard out of compiled graphs."""
+    traced, original = Traced(layer, False, products), layer.forward
+    layer.forward = lambda x: traced(x) if torch.compiler.is_dynamo_compiling() else original(x)
+    return traced
 
 
 class Projection:
@@ -85,7 +93,10 @@ class Projection:
     def install(self, context: Context, first: bool) -> None:
         """The `first` projections of a block defer their gradients. The last adds no bias."""
         base, transposed, overlap = self.base, self._transposed, context.overlap
-        self.traced = traced = Traced(base, transposed, context.products)
+        traced = Traced(base, transposed, context.products)
+        # An adapter's first matrix is whole in every worker, so it may enter the graph as it is.
+        seconds = self.module.lora_B.values() if first and self._lora else ()
+        self.traced = [traced, *(_opaque(layer, context.products) for layer in seconds)]
 
         def forward(x: Tensor) -> Tensor:
             if first and torch.compiler.is_dynamo_compiling():
@@ -102,16 +113,13 @@ class Projection:
         base.forward = forward
 
     def wrap(self, replacement: Callable[..., Any]) -> None:
-        """As `override`, for an input projection, which may stay in a compiled graph.
-
-        An adapter's weights would enter the graph with their shapes, so LoRA stays outside.
-        """
-        if self._lora:
-            return override(self.module, replacement)
+        """As `override`, for an input projection, which stays in a compiled graph."""
         original = self.module.forward
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, *kwargs.values())  # the input's name differs
+            if not args and len(kwargs) == 1:  # the input's name differs
+                return replacement(original, *kwargs.values())
+            return replacement(original, *args, **kwargs)
 
         self.module.forward = forward
         vars(self.module)["__deepcopy__"] = _refuse_copy
