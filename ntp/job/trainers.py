@@ -5,8 +5,8 @@ import traceback
 from ntp.errors import UsageError
 
 _TRAINERS = {
+    "trl": "TRL",  # first, as its trainers run in transformers' loop
     "transformers.trainer": "transformers' Trainer",
-    "trl": "TRL",
     "lightning": "Lightning",
     "pytorch_lightning": "Lightning",
     "lightning_fabric": "Lightning",
@@ -27,8 +27,8 @@ docs/recipes.md has DPO and distillation, and docs/migration.md the rest."""
 def with_advice(error: BaseException) -> BaseException:
     """If it came through a trainer, ntp's own refusal names only a symptom."""
     frames = traceback.walk_tb(error.__traceback__)
-    modules = (f"{frame.f_globals.get('__name__')}." for frame, _ in frames)
-    names = (name for x in modules for home, name in _TRAINERS.items() if x.startswith(f"{home}."))
+    modules = [f"{frame.f_globals.get('__name__')}." for frame, _ in frames]
+    names = (name for home, name in _TRAINERS.items() for x in modules if x.startswith(f"{home}."))
     if (name := next(names, None)) is None:
         return error
     if isinstance(error, UsageError):
