@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
-from pathlib import Path
 
 import torch
 from torch.utils.data import default_collate
@@ -215,18 +214,31 @@ def await_gate(job):
         replaced = record.state != HALT and job.worker not in dict(record.members)
         return replaced and (job.run_dir / f"gate-{record.generation}").exists() and record
 
+    def all_are_ready():
+        """By the latest record: a loss behind an open gate adds a replacement to wait for."""
+        record = client.record
+        absent = set(range(job.config.layout.workers)) - dict(record.members).keys()
+        if job.worker not in absent:
+            return True
+        say_ready()
+        return all(marker(record, worker).exists() for worker in absent)
+
+    def marker(record, worker):
+        return job.run_dir / f"ready-{record.generation}-{worker}"
+
+    def say_ready():
+        marker(client.record, job.worker).touch()
+
     def send_in_turn(message):
         if isinstance(message, GroupsBuilt):  # which would bring the pause
-            wait_until(lambda: all(map(Path.exists, ready.values())), "the other replacements")
+            wait_until(all_are_ready, "the other replacements")
         send(message)
         if isinstance(message, Ready):
             client.channel.flush()
-            ready[job.worker].touch()
+            say_ready()
 
     if client.who[1]:
-        record = wait_until(is_open, "its turn to return")
-        absent = set(range(job.config.layout.workers)) - dict(record.members).keys()
-        ready = {worker: job.run_dir / f"ready-{record.generation}-{worker}" for worker in absent}
+        wait_until(is_open, "its turn to return")
         send, client.send = client.send, send_in_turn
 
 
