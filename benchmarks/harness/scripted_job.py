@@ -193,20 +193,20 @@ def _instrument(script: list[Line], paces: list[float], fact: dict[str, Any]) ->
 
     held: dict[str, float] = defaultdict(float)
     for kind in (Transfer, ThreadedTransfer):
-        _wrap(kind, "require", timed("stalled"))
+        wrap(kind, "require", timed("stalled"))
         for name in ("prefetch", "pace", "flush"):
-            _wrap(kind, name, timed("beside"))
-    _wrap(Pacer, "stop_work", pause)
-    _wrap(Pacer, "all_reduce", all_reduce)
-    _wrap(Pacer, "before_forward", owing(backward=False))
-    _wrap(Pacer, "before_reducing", owing(backward=True))
-    _wrap(Meter, "read", lambda *_: (0.0, 0.0))  # or the controller would deal samples again
-    _wrap(ntp.Job, "_load", prepare)
-    _wrap(Transfer, "__init__", transfer)
-    _wrap(GradientSync, "squared_norm", squared_norm)
+            wrap(kind, name, timed("beside"))
+    wrap(Pacer, "stop_work", pause)
+    wrap(Pacer, "all_reduce", all_reduce)
+    wrap(Pacer, "before_forward", owing(backward=False))
+    wrap(Pacer, "before_reducing", owing(backward=True))
+    wrap(Meter, "read", lambda *_: (0.0, 0.0))  # or the controller would deal samples again
+    wrap(ntp.Job, "_load", prepare)
+    wrap(Transfer, "__init__", transfer)
+    wrap(GradientSync, "squared_norm", squared_norm)
 
 
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import scripted_job
-from benchmarks.harness.common import Figure, estimate
+from benchmarks.harness.common import Figure, estimate, notes
 from benchmarks.harness.scripted_job import BACKWARD_S, FORWARD_S, TP, Facts, Line, last
 
 # Each round takes these counts of micro-batches healthy, then degraded.
@@ -100,6 +100,11 @@ def transfer(folder: Path, *more: str, pairs: int = _PAIRS) -> Iterator[Figure |
             f"{name}: blocking pauses for {pause_s:.3f} s; overlapping exposes {start:.0f} ms at "
             f"the start, {stalls:.0f} for weights, {edges:.0f} at edges and {vote:.0f} at the vote"
         )
+    forward_s = notes(folder, "paces")[-1][0]
+    yield (
+        f"a forward pass of {FORWARD_S} s has {forward_s:.3f} s of pace, under which work at its "
+        "edges can hide; the replica's own collectives take the rest"
+    )
 
 
 def _step_s(facts: Facts) -> float:

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 import ntp
+from benchmarks.harness import scripted_job
 from benchmarks.harness.common import Figure, events, note, notes, ratio, settings
 from benchmarks.suites import overlap
 from ntp.cli import operate
@@ -150,10 +151,8 @@ def _instrument() -> Counter[str]:
 
 
 def _around(owner: type, name: str, context: Callable[[], Any]) -> None:
-    original = getattr(owner, name)
-
-    def call(*arguments: Any) -> Any:
+    def call(original: Any, *arguments: Any) -> Any:
         with context():
             return original(*arguments)
 
-    setattr(owner, name, call)
+    scripted_job.wrap(owner, name, call)
