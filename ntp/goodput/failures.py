@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ntp.config.verdicts import DRAIN
+from ntp.config.verdicts import DRAIN, RAISED
 from ntp.goodput.events import Event
 from ntp.goodput.ledger import Ledger
 from ntp.goodput.reader import number
@@ -18,7 +18,6 @@ from ntp.goodput.seating import worker_id
 from ntp.goodput.workers import IDLE, TRAINING, WorkerStates
 
 _LONGEST_TEXT = 200
-_BY_THE_SCRIPT = "it raised an exception"  # which says nothing of the hardware
 _EVICTED = "evicted"  # in place of an incarnation: the loss of that process is no further failure
 
 
@@ -146,7 +145,7 @@ class Failures:
 
     def _lost(self, event: Event) -> None:
         reason = str(event.get("reason") or "lost")
-        if reason != _BY_THE_SCRIPT:
+        if reason != RAISED:
             self._fail(event, event["worker"], reason, event.get("incarnation"))
 
     def _drain(self, event: Event) -> None:

@@ -11,14 +11,12 @@ from ntp.control.protocol.messages import Record
 from ntp.faults.injector import Injector
 from ntp.job.handover import Handover
 from ntp.job.membership import Membership
-from ntp.layout import ranges
-from ntp.layout.layout import Move
 from ntp.parallel.gradients.sync import GradientSync
 from ntp.state.live.edits import Edits
 from ntp.state.live.fingerprints import Fingerprints
 from ntp.state.live.holdings import Holdings
 from ntp.state.transfer.refresh import Refresh
-from ntp.state.transfer.reshard import REPLICATED_SECTION, Transfer
+from ntp.state.transfer.reshard import REPLICATED_SECTION, Transfer, transfer_group
 from ntp.state.transfer.threaded import ThreadedTransfer
 
 # From a generation, its movers, and this worker's partners among them.
@@ -74,11 +72,9 @@ class Generation:
             if worker != groups.settings_source:
                 holdings.optimizer.adopt(description, holdings.stored.optimizer)
         self.transfer: Transfer | None = None
-        self.edits: Edits | None = None
-        self._moves, self._watches_from_edge, self.forbids_edits = record.moves, False, False
-        movers = {mover for move in record.moves for mover in (move.source, move.target)}
+        movers = transfer_group(record.moves).members
         staged = len({layout.seats[x].stage for x in movers if x in layout.seats}) > 1
-        self._moving = bool(movers) and not staged  # still, when the script gets the step
+        self.edits = Edits(holdings, layout, record.moves, overlaps=not staged)
         if groups.movers is not None:
             plan = record.moves, config.reshard.chunk_bytes, lambda: injector.reach("transfer")
             if reads is None:
@@ -92,30 +88,6 @@ class Generation:
                 self.transfer.require(len(model.regions) - 1)
             self.transfer.release()
         self._active = active
-
-    def watch_edits(self) -> None:
-        """From now; or from the first edge, if a change before that reaches all that is sent."""
-
-        def stays(move: Move) -> bool:
-            geometry, layout = self._holdings.model.geometry, self._layout
-            if move.source not in layout.seats:
-                return False
-            holding = layout.holding(geometry, move.source)
-            return not any(ranges.subtract(move.units, holding[x][move.space]) for x in move.parts)
-
-        self.forbids_edits = self._moving
-        self._watches_from_edge = self._moving and all(map(stays, self._moves))
-        self.edits = None if self._watches_from_edge else Edits(self._holdings)
-
-    def at_edge(self) -> None:
-        if self._watches_from_edge:
-            self.edits, self._watches_from_edge = Edits(self._holdings), False
-
-    def settle(self, is_step: bool) -> None:
-        """A vote has passed, so the transfer is over."""
-        self._moving = self.forbids_edits = False
-        if is_step:
-            self.edits, self._watches_from_edge = None, False
 
     @functools.cached_property
     def fingerprints(self) -> Fingerprints:

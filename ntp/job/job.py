@@ -375,7 +375,7 @@ class Job:
         generation = member.adopt(overlap)
         steps = member.progress.step - member.record.progress.step  # in this layout
         if not (steps % every if every else steps) or member.progress.step == 1:  # with masters
-            generation.watch_edits()
+            generation.edits.begin()
         data, own, total = feed.take(generation, member.record, member.progress)
         with self._runtime.stopwatch.on(DATA):
             batches = codec.decode(data, self.device, True)

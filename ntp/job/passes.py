@@ -86,7 +86,7 @@ class Passes(Observer):
     ) -> None:
         self._model, self._sizes, self._seed, self.meter = model, sizes, seed, meter
         self._sync, self._transfer = generation.sync, generation.transfer
-        self._refresh, self._at_edge = generation.refresh, generation.at_edge
+        self._refresh, self._at_edge = generation.refresh, generation.edits.at_edge
         self._stopwatch, self._observers = stopwatch, observers
         self._schedule = Schedule(model.stage, model.spans.stages, len(sizes))
         self.pipeline = Pipeline(generation, self._schedule, model.device, self._handing_over)

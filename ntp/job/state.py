@@ -126,7 +126,7 @@ class TrainingState(State[Generation]):
             with self._stopwatch.on(RECOVERY), phase("transfer"):
                 transfer.finish()
             checks.transfers.append(transfer.corrupt)
-        edits = generation.edits.counts() if generation.edits and generation.edits.watches else []
+        edits = generation.edits.counts()
         if used:  # only now, since a trial lends the parameters other tensors
             self.optimizer.examine()
             used = self.optimizer.with_filled(used)
@@ -196,7 +196,11 @@ class TrainingState(State[Generation]):
             totals, times = vote.result()
         if self.optimizer.alike and not (totals.garbled or totals.skew):
             agreement.check_objects(totals, self.optimizer.alike)
-        if totals.edits and self._generation.forbids_edits and not (totals.garbled or totals.skew):
+        if (
+            totals.edits
+            and self._generation.edits.forbidden
+            and not (totals.garbled or totals.skew)
+        ):
             raise UsageError(EDITED_IN_TRANSFER)
         if whole_s and host.rank == 0:
             self._client.send(m.Timed(*self._client.who, self._record.generation, times, whole_s))
@@ -206,7 +210,7 @@ class TrainingState(State[Generation]):
         assert self._generation is not None
         self.holdings.settle()
         self._mesh.read_with(None)
-        self._generation.settle(ballot.is_step)
+        self._generation.edits.settle(ballot.is_step)
         self.holdings.note_update(totals.used)
         self._generation.refresh.begin(self.holdings.stale)
         self.saver.confirm(totals.unsaved, self._mesh.worker in witnesses(self._record.layout))
@@ -221,10 +225,9 @@ class TrainingState(State[Generation]):
     def build_ahead(self, record: m.Record, on_done: Callable[[dict[str, int]], None]) -> None:
         proposal, geometry, worker = record.proposal, self.model.geometry, self._mesh.worker
         assert proposal is not None
-        reads = self._open_reads is not None
-        now, then = (
-            Membership(geometry, x.layout, x.moves, worker, reads).keys for x in (record, proposal)
-        )
+        by_ucx = self._config.reshard.transport == "ucx"  # even if this record's moves fell back
+        now = Membership(geometry, record.layout, record.moves, worker, record.by_ucx).keys
+        then = Membership(geometry, proposal.layout, proposal.moves, worker, by_ucx).keys
         self._mesh.build_ahead(f"{record.generation + 1}/{proposal.number}", then - now, on_done)
 
     def fill_report(self, report: m.Report) -> m.Report:

@@ -23,6 +23,7 @@ from dataclasses import replace
 from typing import Generic, NoReturn, TypeVar
 
 from ntp.config.settings import Config
+from ntp.config.verdicts import RAISED
 from ntp.control.protocol import messages as m
 from ntp.control.protocol.commits import witnesses
 from ntp.control.protocol.due_work import DueWork, due_work
@@ -214,7 +215,7 @@ class Member(Generic[G]):
         saves = self.record.generation >= 0 and not self.record.saves_only
         self._client.send(replace(failure, saves=saves, step=self.progress.step))
         if saves and self._changing:
-            self._client.send(m.Lost(*self._who, "it raised an exception"))
+            self._client.send(m.Lost(*self._who, RAISED))
         elif saves:
             self._call_votes = None
             self._client.wait(lambda r: r.state == m.HALT or self._is_later(r), None, "a halt")

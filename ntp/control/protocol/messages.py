@@ -48,12 +48,16 @@ class Totals:
 
     @property
     def edits(self) -> bool:
-        """The script changes state before a vote. In one worker of many, it is the hardware."""
-        return self.editors >= (1 if self.watchers == 1 else 2)
+        """The script changes state before a vote."""
+        return self._is_the_script(self.editors)
 
     @property
     def bypasses_masters(self) -> bool:
-        return self.bypassers >= (1 if self.watchers == 1 else 2)
+        return self._is_the_script(self.bypassers)
+
+    def _is_the_script(self, finders: float) -> bool:
+        """In one worker of many, a change is the hardware's."""
+        return finders >= (1 if self.watchers == 1 else 2)
 
 
 PRIME = 2**31 - 1  # a vote adds in float64, which is exact for millions of such numbers
