@@ -186,10 +186,10 @@ class Invariants:
             assert self._all_parked and any(p.left_loop for p in self.processes), record.reason
             return
         quarantined = sum(why == QUARANTINED for _, why in record.barred)
-        gone = (
-            "its host was" in record.reason or world.config.layout.tp <= quarantined <= self._flips
-        )
-        nobody = gone and "No worker is left" in record.reason
+        barred = 0 < quarantined <= self._flips and len(record.barred) >= world.config.layout.tp
+        nobody = (
+            barred or "its host was" in record.reason
+        ) and "No worker is left" in record.reason
         assert nobody or (unsaved and not self.world.checkpoints), record.reason
 
 
