@@ -28,7 +28,8 @@ class DTensorLoop:
             "lm_head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
         }
         # A block's input is converted once, so that its gradient takes one all-reduce.
-        for block, layouts in (("self_attn", (Replicate(), None, None)), ("mlp", (Replicate(),))):
+        for block, others in (("self_attn", 3), ("mlp", 0)):
+            layouts = (Replicate(), *[None] * others)
             plan[f"model.layers.*.{block}"] = PrepareModuleInput(
                 input_layouts=layouts, desired_input_layouts=layouts
             )

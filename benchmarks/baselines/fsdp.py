@@ -23,12 +23,12 @@ class FsdpLoop:
 
     def __init__(self, model: Llama, load: Workload) -> None:
         mesh = init_device_mesh("cpu", (load.replicas, load.tp), mesh_dim_names=("dp", "tp"))
-        tokens = Shard(1)
+        tokens, rest = Shard(1), (None, None, None)  # the rotary tables and the mask
         plan = {
             "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
             "model.layers.0": PrepareModuleInput(  # only here, as rotary tables need the length
-                input_layouts=(Replicate(), None, None),
-                desired_input_layouts=(tokens, None, None),
+                input_layouts=(Replicate(), *rest),
+                desired_input_layouts=(tokens, *rest),
                 use_local_output=True,
             ),
             "model.norm": SequenceParallel(),
@@ -36,7 +36,7 @@ class FsdpLoop:
                 input_layouts=tokens, output_layouts=Shard(-1), use_local_output=False
             ),
         }
-        for block, more in (("self_attn", (None, None)), ("mlp", ())):
+        for block, more in (("self_attn", rest), ("mlp", ())):
             plan[f"model.layers.*.{block}"] = PrepareModuleInput(
                 input_layouts=(tokens, *more), desired_input_layouts=(Replicate(), *more)
             )

@@ -1,15 +1,19 @@
-"""How the benchmarks read the contenders' marks."""
+"""The benchmarks' contenders, and how their marks are read."""
 
 import threading
 import time
 
 import pytest
+import torch.distributed as dist
 
+from benchmarks.baselines.fsdp import FsdpLoop
 from benchmarks.harness.costs import _python_threads_s
-from benchmarks.harness.workload import check_losses
+from benchmarks.harness.workload import Workload, check_losses
+from benchmarks.suites import healthy
 from benchmarks.suites.churn import LOAD, STEP_S, shares
 from benchmarks.suites.kill_trials import History
 from ntp.launcher.child import Child
+from ntp.recipe.llama import Shape
 
 
 def marks(*steps):
@@ -61,3 +65,16 @@ def test_a_forked_workers_own_time_is_not_taken_from_its_threads():
         return int(not 0.04 < _python_threads_s() - before_s < 0.14)
 
     assert Child(main).wait(60) == 0
+
+
+def test_the_peers_still_fit_the_built_in_model():
+    def main():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        load = Workload(Shape(256, 16, 1, 2, 2, 8), replicas=1, tp=1, seq_len=4, global_batch=4)
+        batches = load.batches(0, 0)
+        wanted = load.model()(**batches[0]).loss.item()
+        for peer in (*healthy.PEERS.values(), FsdpLoop):
+            assert peer(load.model(), load).step(batches) == pytest.approx(wanted)
+        return 0
+
+    assert Child(main).wait(120) == 0
