@@ -97,7 +97,7 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: 
         raise UsageError(
             "The function given to job.evaluate returned a dict for only some batches."
         )
-    metrics = metrics_of(totals)
+    metrics = metrics_of(totals, model.spans.stages)
     if member.worker in reporters | witnesses(member.record.layout):  # a fault may have taken some
         (worker, incarnation), votes = runtime.client.who, member.progress.votes
         runtime.client.send(Evaluated(worker, incarnation, votes, step, ema, (*metrics.items(),)))

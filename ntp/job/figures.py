@@ -2,6 +2,9 @@
 
 Each is a total and a weight, kept on the device until the step's one read. The vote counts a figure
 once in a group, so a replica's part of a mean does not depend on its degree.
+
+Outside the model, earlier pipeline stages repeat some of the last stage's calls. They skip those on
+the model's outputs, and in `step.run` all that follow its last call. So theirs are kept apart.
 """
 
 import math
@@ -23,7 +26,7 @@ from ntp.parallel.model import ShardedModel
 from ntp.parallel.stages.placeholder import Placeholder
 
 # A figure's name in the vote begins with its kind.
-_MEAN, _NORM, _PRESENT = "m", "n", "p"
+_MEAN, _REPEATED, _NORM, _PRESENT = "m", "r", "n", "p"
 
 
 class Figures:
@@ -33,7 +36,7 @@ class Figures:
         self._zero = torch.zeros((), dtype=torch.float64, device=device)
         self.sums: dict[str, Tensor] = {}  # [total, weight]
 
-    def add(self, name: str, value: Any, weight: Any) -> None:
+    def add(self, name: str, value: Any, weight: Any, repeated: bool = False) -> None:
         if not (isinstance(name, str) and name):
             raise UsageError(f"A figure's name is a string that is not empty, and {name!r} is not.")
         if isinstance(value, Placeholder) or isinstance(weight, Placeholder):
@@ -43,7 +46,8 @@ class Figures:
         count = self._scalar(weight, f"The weight of {name!r}")
         # A mean over nothing is NaN, and must add nothing.
         total = (self._scalar(value, repr(name)) * count).masked_fill(count == 0, 0)
-        self.sums[_MEAN + name] = self.sums.get(_MEAN + name, 0) + torch.stack([total, count])
+        key = (_REPEATED if repeated else _MEAN) + name
+        self.sums[key] = self.sums.get(key, 0) + torch.stack([total, count])
 
     def mark_present(self) -> None:
         """So that the vote has a figure, even if none is added."""
@@ -70,21 +74,32 @@ class Figures:
             value = value.item()
         if isinstance(value, Real | np.bool_):
             return self._zero.new_full((), float(value))
+        advice = ""
+        if hasattr(value, "shape"):
+            advice = f" of {list(value.shape)}. Take its mean, and give the count as the weight"
         raise UsageError(
-            f"{what} must be a number or a tensor of one element, not {type(value).__name__} "
-            f"{getattr(value, 'shape', '')}. Take its mean, and give the count as the weight."
+            f"{what} must be a number or a tensor of one element, not "
+            f"{type(value).__name__}{advice}."
         )
 
 
-def metrics_of(totals: Totals) -> dict[str, float]:
+def metrics_of(totals: Totals, stages: int) -> dict[str, float]:
     """Each name's mean, which is NaN if its weights are all 0, and each layer's norm."""
-    found = {}
-    for key, total, weight in totals.figures:
-        if key[0] == _MEAN:
-            found[key[1:]] = total / weight if weight else math.nan
+    found, sums = {}, {key: (total, weight) for key, total, weight in totals.figures}
+    for key, (total, _) in sums.items():
+        if key[0] in (_MEAN, _REPEATED):
+            own, repeated = (sums.get(kind + key[1:], (0, 0)) for kind in (_MEAN, _REPEATED))
+            found[key[1:]] = _mean(*own, *repeated, stages)
         elif key[0] == _NORM:
             found[f"grad_norm/{key[1:]}"] = total**0.5 / totals.weight if totals.weight else 0.0
     return found
+
+
+def _mean(total: float, weight: float, more: float, more_weight: float, stages: int) -> float:
+    """Earlier stages' calls count if they made all of the last's, or if it made none."""
+    if not weight or math.isclose(more_weight, weight * (stages - 1)):
+        total, weight = total + more, weight + more_weight
+    return total / weight if weight else math.nan
 
 
 def _layer_names(model: ShardedModel) -> dict[int, str]:

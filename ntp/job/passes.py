@@ -27,6 +27,7 @@ from ntp.job.pipeline import Pipeline
 from ntp.job.profiling import phase
 from ntp.job.stopwatch import RECOVERY, Stopwatch
 from ntp.layout.schedule import Schedule
+from ntp.parallel.layers.absent import Absent
 from ntp.parallel.layers.linear import Product
 from ntp.parallel.layers.region import Observer
 from ntp.parallel.model import ShardedModel
@@ -130,6 +131,14 @@ class Passes(Observer):
             later = (other for other in long if other > region)
             source.prefetch(min(later, default=len(self._model.regions) - 1))
 
+    def log(self, name: str, value: Any, weight: Any) -> None:
+        """A hook on a layer also fires in the stages that skip it, where it must not count."""
+        own = self._model.context.own_part
+        if self._in_backward:  # a gradient's hook counts, and a recomputation does not
+            own = not (torch.is_grad_enabled() or isinstance(value, Absent))
+        if own is not False:
+            self.figures.add(name, value, weight, not (own or self.pipeline.is_last))
+
     def run(self, fn: Callable[[Any], Any], batches: Sequence[Any]) -> None:
         if self.pipeline.queued:
             raise UsageError("step.run takes the place of step.backward: call only one, and once.")
@@ -208,10 +217,15 @@ class Passes(Observer):
 
     def _weigh(self, loss: Tensor, weight: Tensor | float | None) -> Tensor:
         """In the last stage: the micro-batch's summed loss."""
-        if not (isinstance(loss, Tensor) and loss.numel() == 1):
+        if not isinstance(loss, Tensor):
             raise UsageError(
-                f"step.backward takes a tensor of one element, not {type(loss).__name__} "
-                f"{getattr(loss, 'shape', '')}. A model returns a loss only if it is given labels."
+                f"step.backward takes a tensor of one element, not {type(loss).__name__}. A model "
+                "returns a loss only if it is given labels."
+            )
+        if loss.numel() != 1:
+            raise UsageError(
+                f"step.backward takes a tensor of one element, not one of {list(loss.shape)}. Take "
+                "its mean, and give the count as the weight."
             )
         # The user's mean over nothing has NaN for a gradient. The model's own loss does not.
         weight, self._sync.void = self._losses.add(loss, weight, self._sizes[self._done])

@@ -134,7 +134,7 @@ class Step:
 
         It reads nothing from the device. Any workers may call it, any number of times.
         """
-        self._open_passes("step.log").figures.add(name, value, weight)
+        self._open_passes("step.log").log(name, value, weight)
 
     def log_grad_norms(self) -> None:
         """Add `grad_norm/LAYER` to `metrics`, for each layer that trains. All workers call it."""
@@ -246,7 +246,7 @@ class Step:
         """Returns the factor for the summed gradients: the mean's, and the clipping's."""
         self.loss = totals.loss / totals.weight if totals.weight else 0.0
         self.grad_norm = math.sqrt(totals.squared_norm) / totals.weight if totals.weight else 0.0
-        self.metrics = metrics_of(totals)
+        self.metrics = metrics_of(totals, self._runtime.state.model.spans.stages)
         self.skipped = not (totals.weight and math.isfinite(self.grad_norm))
         return gradient_scale(totals.squared_norm, totals.weight, clip)
 

@@ -19,7 +19,7 @@ def cut_layers(
     """
     if stages > len(costs):
         raise UsageError(
-            f"layout.stages={stages}, but the model has only {len(costs)} "
+            f"layout.stages={stages}, but this model has only {len(costs)} "
             f"layer{'s' * (len(costs) != 1)}, and each stage needs one. Lower layout.stages."
         )
     if given and sum(given) != len(costs):

@@ -1,5 +1,6 @@
 """`step.log`, norms by layer and dicts from `job.evaluate`, against one plain process."""
 
+import copy
 import json
 import math
 import os
@@ -108,6 +109,61 @@ class _Entered:
 def test_figures_with_stages_through_kills_in_a_step_and_in_an_evaluation():
     faults = inject((6, 1, "backward"), (0, 3, "evaluate"))
     Logging(llama(layers=2), steps=3, global_batch=7).check(*shape(2, 2, 2), faults, faults=2)
+
+
+@pytest.mark.parametrize(
+    ("by_run", "checkpointing"),
+    [(True, False), *(pytest.param(*x, marks=SOAK) for x in [(False, False), (True, True)])],
+)
+def test_a_name_from_several_places_has_the_mean_of_one_stage(by_run, checkpointing):
+    data, build = tokens(4), llama(layers=4, checkpointing=checkpointing)
+
+    def watched(model, log):
+        def note(name, x):
+            log(name, x.detach().square().mean(), len(x))
+
+        def loss(batch):
+            ids = batch["input_ids"].double()
+            note("mixed", ids[:, 0])
+            note("before", ids)
+            value = model(**batch).loss
+            note("mixed", ids[:, 1])
+            log("mixed", value.detach(), len(ids))
+            return value
+
+        for module in (model.model.embed_tokens, *model.model.layers, model.model.norm):
+            module.register_forward_hook(lambda _, given, output: note("outputs", output))
+        for index, layer in enumerate(model.model.layers):
+            layer.register_forward_pre_hook(lambda _, given: note("inputs", given[0]))
+            layer.register_forward_hook(lambda *_, index=index: log("index", index, 1))
+            layer.mlp.up_proj.weight.register_hook(lambda _, index=index: log("back", index, 1))
+        return loss
+
+    def train(job):
+        model, sums = build(), defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+
+        def add(name, value, weight):
+            sums[name] += torch.tensor([value * weight, weight], dtype=torch.float64)
+
+        plain = watched(whole := copy.deepcopy(model), add)
+        whole.model.checkpointing = False
+        for at in (0, 2):
+            plain(default_collate(data[at : at + 2])).backward()
+        loss = watched(job.parallelize(model), lambda *given: step.log(*given))
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in job.steps(
+            data, optimizer, count=1, global_batch=4, micro_batch=2, shuffle=False
+        ):
+            with step:
+                step.log("stage", job.stage)
+                if by_run:
+                    step.run(loss)
+                for batch in () if by_run else step.batches:
+                    step.backward(loss(batch))
+            wanted = {name: float(total / weight) for name, (total, weight) in sums.items()}
+            assert step.metrics == pytest.approx(wanted | {"stage": 1}, rel=1e-9)
+
+    launch(train, *shape(1, 1, 3)).succeeded()
 
 
 def test_a_vote_that_rolls_forward_brings_the_figures():

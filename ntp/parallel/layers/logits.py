@@ -41,8 +41,8 @@ Opener = Callable[[], Logits]
 def _refuse(*_args: object, **_kwargs: object) -> NoReturn:
     raise UsageError(
         "Each worker has only its part of the logits. Use the model's own loss (pass it labels), "
-        "or ntp.token_log_probs, or call job.parallelize(model, gather_logits=True) to get whole, "
-        "differentiable logits."
+        "or give ntp.token_log_probs the output itself, or call "
+        "job.parallelize(model, gather_logits=True) to get whole, differentiable logits."
     )
 
 

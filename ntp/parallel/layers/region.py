@@ -84,6 +84,7 @@ class _Binding:
     shares: Sequence[Share] = ()
     outer_stream: Tensor | None = None
     halted: bool = False
+    own_part: bool | None = None
 
 
 class Context:
@@ -121,7 +122,7 @@ class Context:
         """`shares` are those of the group's workers."""
         binding = self._binding
         binding.edges, binding.neighbours = (group, observers), neighbours
-        binding.shares, binding.outer_stream = shares, None
+        binding.shares, binding.outer_stream, binding.own_part = shares, None, None
         self.items.reset()
         self.splitting.reset()
         self.overlap.reset()
@@ -153,6 +154,15 @@ class Context:
         self.current()
         assert self._binding.neighbours is not None
         return self._binding.neighbours
+
+    @property
+    def own_part(self) -> bool | None:
+        """Whether a forward pass is in this stage's part of a model. None if none is under way."""
+        return self._binding.own_part
+
+    @own_part.setter
+    def own_part(self, own: bool | None) -> None:
+        self._binding.own_part = own
 
     def joint_space(self, space: int) -> int:
         return space if space == REPLICATED else space + self.space_offset

@@ -123,12 +123,13 @@ class StageForward:
         finally:
             self._in_model, self._next, self._trains, self._origin = False, 0, False, []
             self._stop_watching()
-            self._reveal()
+            self._leave_model()
         neighbours.after_forward()
         return output
 
     @torch.compiler.disable
     def _begin_pass(self) -> None:
+        self._context.own_part = not self._stage
         if self._stop == len(self._layers):
             self._late.begin_pass()
 
@@ -140,7 +141,8 @@ class StageForward:
             self._refuse_order(f"did not run {self._layers[self._next].name}")
 
     @torch.compiler.disable
-    def _reveal(self) -> None:
+    def _leave_model(self) -> None:
+        self._context.own_part = None
         self._late.reveal()
 
     def _embed(self, module: Any, forward: Forward, ids: Tensor) -> Tensor:
@@ -263,7 +265,7 @@ class StageForward:
                 "there. Checkpoint each layer by itself, with use_reentrant=False."
             )
         self._count(index)
-        self._next = 0
+        self._next, self._context.own_part = 0, None
         if isinstance(hidden, Absent):
             refuse_more(f"The input of {name} is computed from an earlier stage's layer too")
         if self._kept is not None:
@@ -297,6 +299,7 @@ class StageForward:
         if index != self._next:
             self._refuse_order(f"ran {self._layers[index].name} out of turn")
         self._next += 1
+        self._context.own_part = self._first <= index < self._stop  # until the next layer begins
         if self._in_model and self._stop == len(self._layers):
             if index == self._spans.counts[0]:
                 self._late.first_stage_ends()
