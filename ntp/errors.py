@@ -1,5 +1,7 @@
 """Bad input, a lost peer and a broken invariant are distinct, so recovery never hides a bug."""
 
+RAISED = "it raised an exception"  # as a reason for a loss, it says nothing of the hardware
+
 
 class UsageError(Exception):
     """Bad input. The message names the cause and a way out, and is shown with no traceback."""

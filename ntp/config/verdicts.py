@@ -31,6 +31,3 @@ DEFAULTS = {
 def verdict_for(reading: str, overrides: dict[str, str]) -> str:
     table = DEFAULTS | overrides
     return table.get(reading, table["xid_other"])
-
-
-RAISED = "it raised an exception"  # as a reason for a loss, it says nothing of the hardware

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ntp.config.verdicts import DRAIN, RAISED
+from ntp.config.verdicts import DRAIN
+from ntp.errors import RAISED
 from ntp.goodput.events import Event
 from ntp.goodput.ledger import Ledger
 from ntp.goodput.reader import number

@@ -87,7 +87,7 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: 
     for root in roots:
         root.eval()
     try:
-        totals = member.call(work)
+        totals = member.call(work, overlaps=model.spans.stages > 1 or bool(model.split_layers))
     finally:
         for module, training in modes.items():
             module.training = training

@@ -194,13 +194,9 @@ class TrainingState(State[Generation]):
             if ballot.is_step:
                 self._injector.reach("vote")
             totals, times = vote.result()
-        if self.optimizer.alike and not (totals.garbled or totals.skew):
+        if self.optimizer.alike and not totals.corrupt:
             agreement.check_objects(totals, self.optimizer.alike)
-        if (
-            totals.edits
-            and self._generation.edits.forbidden
-            and not (totals.garbled or totals.skew)
-        ):
+        if totals.edits and self._generation.edits.forbidden and not totals.corrupt:
             raise UsageError(EDITED_IN_TRANSFER)
         if whole_s and host.rank == 0:
             self._client.send(m.Timed(*self._client.who, self._record.generation, times, whole_s))

@@ -74,6 +74,7 @@ class Step:
     def __enter__(self) -> Self:
         if self._state != "new":
             raise UsageError("Each step from job.steps is entered once: put all its work together.")
+        self._runtime.member.check_caught()
         self._state = "open"
         runtime, member, model = self._runtime, self._runtime.member, self._runtime.state.model
         runtime.stopwatch.switch(STEP)

@@ -73,6 +73,7 @@ class Controller:
         self._reports = Reports()
         self._unfired = set(range(len(config.faults.inject))) - history.fired
         self._to_drain: dict[int, m.HealthReport] = {}  # to be drained as soon as they can be
+        self._remarked: set[m.Remark] = set()  # those that are logged once
         self._last_loss_at = self._preempted_at = now
         self._roster = roster = Roster(config.layout, record)
         self._commits = Commits(history.next_step)
@@ -347,7 +348,8 @@ class Controller:
                 self._actions += self._tuner.read_back(message)
             case m.Energy():
                 self._log("energy", **asdict(message))
-            case m.Remark():
+            case m.Remark() if message not in self._remarked:
+                self._remarked.update([message] * message.once)
                 self._log("warning", message=message.message)
             case m.Failed():
                 self._fail(message)

@@ -23,12 +23,12 @@ from dataclasses import replace
 from typing import Generic, NoReturn, TypeVar
 
 from ntp.config.settings import Config
-from ntp.config.verdicts import RAISED
 from ntp.control.protocol import messages as m
+from ntp.control.protocol.abandoned import AbandonedCalls
 from ntp.control.protocol.commits import witnesses
 from ntp.control.protocol.due_work import DueWork, due_work
 from ntp.control.protocol.interfaces import Ballot, Client, G, Groups, State
-from ntp.errors import DataEnded, Interrupted, InvariantError, JobEnded
+from ntp.errors import RAISED, DataEnded, Interrupted, InvariantError, JobEnded
 
 W = TypeVar("W")
 LEFT_ALONE = (
@@ -63,6 +63,7 @@ class Member(Generic[G]):
         self._changing = False  # its state may be half way between two that are sound
         self._final_weights_vote: int | None = None  # the vote at which it got the final weights
         self._proposal: int | None = None  # the number of the latest proposal
+        self._abandoned = AbandonedCalls()
 
     def enrol(self, state: State[G], ready: m.Ready) -> None:
         self._state = state
@@ -81,6 +82,7 @@ class Member(Generic[G]):
         between steps runs equally often in all.
         """
         while True:
+            self.check_caught()
             self._await_turn(steps_remain=not self.progress.is_over(count))
             work = []  # emptied by the yield: a try must not be kept alive from here
             if self._caught_up:
@@ -136,10 +138,12 @@ class Member(Generic[G]):
     def vote(self, ballot: Ballot) -> m.Totals:
         """Returns once the vote has passed. Raises `Interrupted` if only a verdict can tell."""
         self._ballot, self._changing = ballot, ballot.is_step
-        totals = self._state.tally(ballot, pause=self._client.record.state == m.PAUSE)
-        if totals.garbled or totals.skew:  # all get the same totals, so it passes nowhere
+        pause = self._client.record.state == m.PAUSE
+        totals = self._state.tally(self._abandoned.marked(ballot), pause)
+        if totals.corrupt:  # all get the same totals, so it passes nowhere
             self._found_corruption = True
             self._groups.fail("a vote found corruption")
+        self._abandoned.check(totals, len(self.record.layout.seats))
         return self._pass(totals)
 
     def await_verdict(self, at_boundary: bool = False) -> m.Totals | None:
@@ -179,8 +183,12 @@ class Member(Generic[G]):
         if self._next_record is not None:
             self._enter_generation(self._next_record)
 
-    def call(self, work: Callable[[G], Ballot]) -> m.Totals | None:
-        """Repeat `work`, which changes no state, until its vote passes. None if parked."""
+    def call(self, work: Callable[[G], Ballot], overlaps: bool = False) -> m.Totals | None:
+        """Repeat `work`, which changes no state, until its vote passes. None if parked.
+
+        If it `overlaps` messages with the script's code, an exception ends the job even if caught.
+        """
+        self.check_caught()
         self._deliver(returned=False)
         while True:
             adopted = False
@@ -195,6 +203,15 @@ class Member(Generic[G]):
                     return None
                 if (totals := self._recover()) is not None and adopted:
                     return totals
+            except Exception as error:
+                self._call_votes = None
+                self._abandoned.add(error, fatal=overlaps)
+                raise
+
+    def check_caught(self) -> None:
+        """Wherever the script comes back to ntp, perhaps having caught what `call` raised."""
+        if warning := self._abandoned.go_on():
+            self._client.send(m.Remark(warning, once=True))
 
     def await_delivery(self, holder: tuple[int, int]) -> bool:
         """After a call that gave `holder` the final weights. False if it is lost with them."""
@@ -224,6 +241,9 @@ class Member(Generic[G]):
 
     def finish(self, altered: bool = False) -> NoReturn:
         """`train` has returned. Others may still need its report of the last vote."""
+        self.check_caught()
+        if self._abandoned.count:  # others may not have come to that call yet
+            self.call(lambda _: self._plain_ballot())
         self._deliver(returned=True)
         if self.record.generation >= 0:
             self._state.await_disk()
@@ -333,19 +353,17 @@ class Member(Generic[G]):
         if ballot is None:
             raise InvariantError(f"vote {self.progress.votes} passed without worker {self.worker}")
         self._state.settle(ballot, totals)
+        self._abandoned.reset()
         progress, self.due = self.due.done(self.progress, totals), DueWork()
         self.progress = replace(progress, votes=progress.votes + 1, totals=totals)
         return totals
 
     def _enter_generation(self, record: m.Record) -> None:
         self._state.drop_generation(record)
+        self._abandoned.reset()
         self._generation = self._ballot = self._next_record = self._last_step = None
-        self.due, self._found_corruption, self.stepping, self._changing = (
-            DueWork(),
-            False,
-            False,
-            False,
-        )
+        self.due = DueWork()
+        self._found_corruption = self.stepping = self._changing = False
         restore_is_next = not record.layout.groups and self.worker in dict(record.resets)
         if record.restore is not None or restore_is_next:
             self._snapshot = None  # it may have failed its audit, unknown to a new controller

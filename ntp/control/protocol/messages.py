@@ -43,8 +43,13 @@ class Totals:
     watchers: float = 0.0  # workers that looked for changes in place to their state
     editors: float = 0.0  # those that found one, or that know of one from an earlier vote
     bypassers: float = 0.0  # likewise, for a change through `.data` that a master missed
+    abandoned: int = 0  # calls that an exception ended since the vote before
     used: str = ""  # "1" for each parameter that got a gradient anywhere
     figures: tuple[Figure, ...] = ()
+
+    @property
+    def corrupt(self) -> bool:
+        return bool(self.garbled or self.skew)
 
     @property
     def edits(self) -> bool:
@@ -386,6 +391,7 @@ class Remark:
     """For the log, as a warning."""
 
     message: str
+    once: bool = False  # however many workers send it
 
 
 @dataclass(frozen=True)
