@@ -19,6 +19,7 @@ from ntp.goodput.ledger import Ledger
 from ntp.goodput.outages import Estimator, OutageRecord
 from ntp.goodput.rates import Rates
 from ntp.goodput.reader import UNFIT, Reader, log_of
+from ntp.goodput.slowdowns import Slowdowns
 from ntp.goodput.step_runs import StepRun
 from ntp.goodput.workers import WorkerStates
 
@@ -32,6 +33,7 @@ class Account:
         self.workers = workers = WorkerStates()
         self.ledger = Ledger(lambda worker: worker in workers.seating.seated)
         self.rates = Rates(self.ledger, workers)
+        self.slowdowns = Slowdowns(self.ledger, workers, self.rates)
         self.failures = Failures(self.ledger, workers)
         self.outages = OutageRecord(self.ledger, workers, self.rates)
         self.reader = Reader(log, self._add, None if listener else self._add_steps)
@@ -101,8 +103,10 @@ class Account:
         self, estimator: Estimator | None = None, listed: slice = slice(None)
     ) -> dict[str, Any]:
         """With those incidents."""
+        incidents = self.ledger.incidents_so_far()
+        pairs = [*zip(incidents, self.slowdowns.seconds(len(incidents)), strict=True)][listed]
         return self.figures() | {
-            "incidents": [x.describe() for x in self.ledger.incidents_so_far()[listed]],
+            "incidents": [x.describe() | {"slowdown_s": seconds} for x, seconds in pairs],
             "workers": self.failures.by_worker(self.vanished),
             "estimate": estimator and self.outages.estimate(estimator),
             "corrupt_lines": list(self.reader.corrupt),
@@ -111,12 +115,14 @@ class Account:
     def _add(self, event: Event) -> None:
         self.ledger.add(event)
         if (kind := event["event"]) == "step":
-            seconds = self.ledger.last_step_s
-            self.rates.add_steps([event["tokens"]], [event.get("samples", 0)], [seconds])
+            samples, seconds = [event.get("samples", 0)], [self.ledger.last_step_s]
+            self.rates.add_steps([event["tokens"]], samples, seconds)
+            self.slowdowns.add_steps(samples, seconds)
             self.last_step = event
         else:
             self.workers.add(event)
             self.rates.add(event)
+            self.slowdowns.add(kind)
             self.failures.add(event)
             self.outages.add(event)
             if kind == "checkpoint":
@@ -132,6 +138,7 @@ class Account:
             return False
         if taken := self.ledger.add_steps(run):
             self.rates.add_steps(run.tokens, run.samples, run.seconds)
+            self.slowdowns.add_steps(run.samples, run.seconds)
             self._note_steps(run)
         return taken
 

@@ -2,7 +2,7 @@
 
 A failure is the loss of a process, even of one that was only joining; an eviction for corruption or
 by a partition; or a drain that a GPU's health called for. The worker is out from then until it
-trains or stands by again, or its launch is over.
+or its replacement can train again, or its launch is over.
 """
 
 from collections import Counter, defaultdict
@@ -16,9 +16,10 @@ from ntp.goodput.events import Event
 from ntp.goodput.ledger import Ledger
 from ntp.goodput.reader import number
 from ntp.goodput.seating import worker_id
-from ntp.goodput.workers import IDLE, TRAINING, WorkerStates
+from ntp.goodput.workers import IDLE, JOINING, TRAINING, WorkerStates
 
 _LONGEST_TEXT = 200
+_RETURNS = ("layout", "ready", "reconnected", "restore")
 _EVICTED = "evicted"  # in place of an incarnation: the loss of that process is no further failure
 
 
@@ -54,6 +55,7 @@ class Failures:
         self._handlers: dict[str, Callable[[Event], None]] = {
             **{"worker": self._worker, "gpu": self._gpu, "health": self._health},
             **{"lost": self._lost, "drain": self._drain, "probe": self._probe},
+            "ready": self._ready,
             **{"partition": self._partition, "corruption": self._corruption},
         }
 
@@ -68,12 +70,7 @@ class Failures:
         if handler := self._handlers.get(kind):
             handler(event)
         for worker in workers.changed.keys() & self._open.keys():
-            if workers.changed[worker] in (*TRAINING, IDLE) and kind in (
-                "layout",
-                "ready",
-                "reconnected",
-                "restore",
-            ):
+            if workers.changed[worker] in (*TRAINING, IDLE) and kind in _RETURNS:
                 self._close(worker, number(event["time"]))
                 self._counted.pop(worker, None)
 
@@ -133,6 +130,11 @@ class Failures:
         self._counted.pop(worker, None)
         if host != self.devices.get(worker, Whereabouts()).host:
             self._locate(event, worker, host, None)
+
+    def _ready(self, event: Event) -> None:
+        """It may wait long to be admitted, as in a parked replica, through no fault of its own."""
+        if self._workers.state(worker := worker_id(event["worker"])) == JOINING:
+            self._close(worker, number(event["time"]))
 
     def _gpu(self, event: Event) -> None:
         if uuid := _text(event.get("uuid")):

@@ -12,7 +12,7 @@ from ntp.terminal import table
 Report = dict[str, Any]
 GOOD, NOTE, WARNING, ERROR = "good", "note", "warning", "error"
 POLICIES = {"drop": "dropping the replica", "restart": "restarting"}
-_COLUMNS = ("at", "step", "detect", "recover", "lost", "steps lost", "moved", "degrees", "boost")
+_COSTS = ("detect", "recover", "lost", "steps lost", "slower")
 _MOST_INCIDENTS, _MOST_WORKERS = 50, 5
 _PREEMPTED = 75
 _MANY_SKIPPED = 0.05
@@ -183,11 +183,11 @@ def _incidents(report: Report, count: int) -> list[str]:
         return []
     title = words.count(count, "incident")
     title += f"; these are the last {len(shown)}, and --json has all" * (len(shown) < count)
-    rows = [["UTC", *_COLUMNS, "cause"]]
+    rows = [["UTC", "at", "step", *_COSTS, "moved", "degrees", "boost", "cause"]]
     for x in shown:
         when = words.date(x["time"]), words.clock(x["time"] - report["began"]), str(x["step"])
         detect, recover, lost = (f"{x[f'{key}_s']:,.2f} s" for key in ("detect", "recover", "lost"))
         costs = detect, recover if x["recovered"] else "not yet", lost, str(x["lost_steps"])
         done = words.size(x["moved_bytes"]), words.change(x), boost(x["boost"])
-        rows.append([*when, *costs, *done, cause(x)])
+        rows.append([*when, *costs, f"{x['slowdown_s']:,.2f} s", *done, cause(x)])
     return ["", title, *table(rows, text_column=len(rows[0]) - 1, indent="")]

@@ -61,6 +61,7 @@ class Viewer(Account):
         lists: dict[str, Any] = {
             "incidents": [self._incident(*x) for x in enumerate(incidents[first:], first)],
             "first_incident": first,
+            "slowdowns": [round(x, 3) for x in self.slowdowns.seconds(len(incidents))],
             "launches": self.grid.launches,
             **self._hardware(),
         }

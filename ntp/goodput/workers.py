@@ -22,6 +22,7 @@ class WorkerStates:
         self.launch = 0  # grows whenever all begin anew
         self.changed: dict[int, str] = {}  # the states that the latest event gave
         self.moved: set[int] = set()  # the places that it may have given another worker
+        self.reseated: set[int] = set()  # the workers that it may have seated or unseated
         self._begin(0, 1, 0, 0)
         self._handlers: dict[str, Callable[[Event], None]] = {
             **{"start": self._start, "layout": self._layout, "power": self._power},
@@ -57,7 +58,7 @@ class WorkerStates:
         self._guessed_rows: dict[int, tuple[object, Row]] = {}
 
     def add(self, event: Event) -> None:
-        self.changed, self.moved = {}, set()
+        self.changed, self.moved, self.reseated = {}, set(), set()
         if handler := self._handlers.get(event["event"]):
             handler(event)
             self.healthy = self.whole and not self._counts[SLOW]
@@ -121,7 +122,7 @@ class WorkerStates:
         idled = list(map(worker_id, idle - self._idle))
         touched, self.moved = self.seating.update(seats or self._guess_seats(degrees, whole))
         touched |= self._unsettled
-        self.whole, self._idle, self._unsettled = whole, idle, set()
+        self.whole, self._idle, self._unsettled, self.reseated = whole, idle, set(), touched
         for worker in touched:
             if worker not in self.seating.seated:
                 self._others.setdefault(worker, LOST if seats else IDLE)

@@ -74,6 +74,20 @@ def test_an_early_incident_of_700_and_a_stop_in_a_run_of_days(page):
     assert page.text("#incident-note").startswith("11 of 700")
 
 
+def test_the_incident_whose_slower_steps_cost_most(page):
+    log = Log().start().steps(9).kill(1).steps(40, 1.5).bring_back(1).steps(2)
+    page.report(log.kill(4, recovery=9).steps(2, 1.5).dir)
+    page.press("orders", "slowdown_s")
+    first = page.texts("#rows .incident")[0]
+    assert first.endswith("20.00 s in slower steps0.65 sworker 1 lost")
+
+
+def test_a_healthy_grid_of_small_cells_keeps_its_colour_when_it_is_drawn_again(page):
+    page.report(Log(16, 72).start().steps(3).dir)
+    page.js("drawGrid()")
+    assert [page.colour(worker) for worker in (0, 1151)] == ["healthy"] * 2
+
+
 def test_resumes_leave_gaps_with_no_boost_and_mark_what_they_undo(page):
     log = Log().start().steps(10).kill(1).boost([0, 2]).steps(10).boost([0, 2], 500).steps(5)
     log.end(0.35, 75, "preempted").start(60, step=25).steps(5).boost([0]).steps(20)
@@ -238,7 +252,7 @@ def test_by_keyboard_in_the_dark(page):
     assert page.js("return choice.range") == approx([span / 8, 5 * span / 8])
     type_keys("0", *[Keys.TAB] * 4, Keys.ARROW_RIGHT, Keys.ARROW_DOWN)
     assert page.text("#worker").startswith("worker 8: healthy \u00b7 replica 1")
-    type_keys(*[Keys.TAB] * 8, *[Keys.ARROW_DOWN] * 3, Keys.ENTER)
+    type_keys(*[Keys.TAB] * 9, *[Keys.ARROW_DOWN] * 3, Keys.ENTER)
     assert page.text("#chosen b") == "worker 11 lost" and page.colour(11) == "lost"
     type_keys(Keys.ESCAPE)
     assert page.text("#chosen") == "" and page.js("return choice.range") is None

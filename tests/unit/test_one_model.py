@@ -29,6 +29,8 @@ def test_every_report_tells_what_happened(seed):
         with live.latest() as viewer:
             check_text(run, text.render(viewer, estimate))
             check_view(run, Shown(viewer.view(estimate)))
+    each = [incident["slowdown_s"] for incident in found["incidents"]]
+    assert sum(each) >= found["slowdown_s"] - 1e-6  # more, where a stretch was faster by chance
     if run.ending != "running":  # or it would ask the job's store
         assert operate.status(run.dir) == {"running": False, **(found["end"] or {})}
 

@@ -145,7 +145,7 @@ def test_the_text(log, ntp):
     assert code == 0 and lines[0].endswith("began 2027-01-15 08:00:00 UTC; failed")
     assert lines[1] == r"error: The job failed with code 1: \x1b[2Jboom"
     assert {"goodput 42.1% of 26.2 s", "downtime 5.00 s 19.1%", "2 incidents"} <= set(lines)
-    row = "0:00:09 5 0.00 s 0.25 s 0.65 s 0 1 kB 3,3 -> 3,2 +30% power on 2 worker 4 lost"
+    row = "0:00:09 5 0.00 s 0.25 s 0.65 s 0 0.00 s 1 kB 3,3 -> 3,2 +30% power on 2 worker 4 lost"
     assert f"2027-01-15 08:00:09 {row}" in lines
 
 

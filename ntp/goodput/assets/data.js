@@ -41,7 +41,7 @@ async function takeView(view) {
   ]);
   const lists = JSON.parse(new TextDecoder().decode(packed));
   const incidents = old.incidents.slice(0, lists.first_incident).concat(lists.incidents);
-  incidents.forEach((incident, index) => (incident.index = index));
+  incidents.forEach((incident, index) => Object.assign(incident, { index, slowdown_s: lists.slowdowns[index] }));
   run = { devices: old.devices, ...view, ...lists, incidents, tables };
   for (const launch of run.launches) launch.until ??= run.span;
   run.steps = withSpans(tables.steps);

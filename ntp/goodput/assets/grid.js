@@ -48,12 +48,13 @@ function paintGrid() {
   const { moment, seats, looks } = grid, { cell } = seats, pen = context($("grid"), seats.height + 6);
   const side = cell - (cell > 20 ? 3 : cell > 3 ? 1 : 0), ringed = new Set(chosenIncident()?.workers), late = [], rings = [];
   pen.translate(0, 3);
+  let lastFill = null; // setting a colour parses it, which is slow for thousands of cells
   const paint = (place, worker, look, grow) => {
     const [x, y] = seats.corner(place);
-    if (pen.lastFill !== look.fill) pen.fillStyle = pen.lastFill = look.fill;
+    if (lastFill !== look.fill) pen.fillStyle = lastFill = look.fill;
     pen.fillRect(x - grow, y - grow, side + 2 * grow, side + 2 * grow);
     if (cell < 11 || !(look.mark || cell >= 28)) return;
-    Object.assign(pen, { fillStyle: look.ink, lastFill: null, textAlign: "center" });
+    Object.assign(pen, { fillStyle: (lastFill = look.ink), textAlign: "center" });
     const lines = [cell >= 28 ? String(worker) : "", look.mark].filter(Boolean);
     lines.forEach((line, index) => pen.fillText(line, x + side / 2, y + side / 2 + 1 + 12 * index - 6 * (lines.length - 1)));
   };

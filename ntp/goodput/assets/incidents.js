@@ -43,17 +43,21 @@ function listIncidentsAnew() {
 
 function drawIncidents() {
   const { order, shown, rows } = incidentList;
-  const columns = [["at", "when", true], ["cause", "cause", false], ["lost_steps", "steps undone", true], ["lost_s", "time lost", true]];
+  const columns = [
+    ["at", "when", true], ["cause", "cause", false], ["lost_steps", "undone", true],
+    ["slowdown_s", "slower steps", true], ["lost_s", "time lost", true],
+  ];
   fill("orders", columns.map(([by, label, down]) => sortButton(order, by, label, down, listIncidentsAnew)));
   const made = rows.slice(0, shown).map((incident) => {
-    const { index, at, step, lost_s, lost_steps, recovered, cause, kind } = incident;
+    const { index, at, step, lost_s, lost_steps, slowdown_s, recovered, cause, kind } = incident;
+    const costs = [lost_steps && `${whole(lost_steps)} undone`, slowdown_s && `${inUnit(slowdown_s, 0)} in slower steps`];
     const show = () => {
       chooseIncident(index);
       if ($("chosen").getBoundingClientRect().top < 0) $("history").scrollIntoView();
     };
     return button(
       `incident ${index}`, `incident ${kind}`, show, index === choice.incident,
-      element("span", "note", `${dated(at)} \u00b7 step ${whole(step)}${lost_steps ? ` \u00b7 ${whole(lost_steps)} undone` : ""}`),
+      element("span", "note", [dated(at), `step ${whole(step)}`, ...costs.filter(Boolean)].join(" \u00b7 ")),
       element("b", "", recovered ? inUnit(lost_s, 0) : "not recovered"), element("span", "cause", cause),
     );
   });
@@ -70,7 +74,8 @@ function drawChosen() {
   const facts = {
     at: dated(incident.at), step: whole(incident.step), lost: inUnit(incident.lost_s, 0),
     "to detect": inUnit(incident.detect_s, 0), "to recover": incident.recovered ? inUnit(incident.recover_s, 0) : "not yet",
-    "steps undone": whole(incident.lost_steps), moved: incident.moved, degrees: incident.degrees, boost: incident.boost, host: hosts, GPU: gpus,
+    "steps undone": whole(incident.lost_steps), "slower steps": incident.slowdown_s && inUnit(incident.slowdown_s, 0),
+    moved: incident.moved, degrees: incident.degrees, boost: incident.boost, host: hosts, GPU: gpus,
   };
   const pairs = Object.entries(facts).filter(([, value]) => value);
   fill("chosen", [
