@@ -51,10 +51,16 @@ def _events(outages: Iterable[Outage], join_s: float) -> Iterator[tuple[float, b
 class Simulator:
     """Runs one policy on a list of outages, and asks `engine` for the layouts."""
 
-    def __init__(self, job: JobSpec, engine: Engine, policy: str, needs: int = 1) -> None:
-        """A job that restarts waits until it has `needs` whole replicas."""
+    def __init__(
+        self, job: JobSpec, engine: Engine, policy: str, needs: int = 1, regrows: bool = False
+    ) -> None:
+        """A job that restarts waits until it has `needs` whole replicas.
+
+        If it `regrows`, it takes repaired workers back as the other policies do, for `regrow_s`.
+        """
         self._job, self._costs, self._engine = job, job.costs, engine
         self._restarts, self._needs = policy == "restart", needs
+        self._regrows = regrows or not self._restarts
         self._now_s = 0.0  # up to which all time is booked
         self._resume_s, self._cause = job.costs.startup_s, "startup"
         self._back: set[int] = set()  # ready, and not yet admitted
@@ -97,7 +103,7 @@ class Simulator:
             self._book(self._cause, min(self._resume_s, until_s))
             if self._now_s < self._resume_s:
                 return False
-            pace, waited_for = engine.pace, bool(self._back) and not self._restarts
+            pace, waited_for = engine.pace, bool(self._back) and self._regrows
             step_s = costs.fixed_s + (costs.step_s - costs.fixed_s) * pace.time
             healthy_s = costs.step_s * pace.samples / self._job.global_batch
             self._note(healthy_s / step_s)

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import product
 
 from ntp.config.settings import CheckpointConfig, Config
 from ntp.goodput.outages import LaunchOutages, MeasuredCosts
@@ -97,21 +98,30 @@ def estimate(
         costs = Costs(step_s, measured.restart_s, measured.stall_s, measured.regrow_s)
         costs = replace(costs, fixed_s=measured.between_s, save_s=measured.save_s or 0.0)
         unharmed = _healthy_s(launch, costs, [], "drop", own)
-        lost_s["drop"] += unharmed - _healthy_s(launch, costs, outages, "drop", own)
         intervals = {own}
         if outages:  # Young's, so that it is no straw man; a save that was never timed is free
             best_s = math.sqrt(2 * costs.save_s * launch.span_s / len(outages))
             intervals.add(max(1, round(best_s / step_s)))
-        restarts = (_healthy_s(launch, costs, outages, "restart", every) for every in intervals)
+        drops = (_healthy_s(launch, costs, outages, "drop", every) for every in intervals)
+        lost_s["drop"] += unharmed - max(drops)
+        costs = replace(costs, regrow_s=costs.save_s + costs.restart_s)
+        restarts = (
+            _healthy_s(launch, costs, outages, "restart", every, regrows)
+            for every, regrows in product(intervals, (False, True))
+        )
         lost_s["restart"] += unharmed - max(restarts)
     return {policy: {"lost_s": max(0.0, seconds)} for policy, seconds in lost_s.items()}
 
 
 def _healthy_s(
-    launch: LaunchOutages, costs: Costs, outages: list[Outage], policy: str, every: int
+    launch: LaunchOutages,
+    costs: Costs,
+    outages: list[Outage],
+    policy: str,
+    every: int,
+    regrows: bool = False,
 ) -> float:
     config = Config(checkpoint=CheckpointConfig(every=every))
     job = JobSpec(config, (), max(1, launch.samples), costs)
-    return (
-        Simulator(job, WholeGroups(launch), policy).run(outages, launch.span_s, math.inf).healthy_s
-    )
+    simulator = Simulator(job, WholeGroups(launch), policy, regrows=regrows)
+    return simulator.run(outages, launch.span_s, math.inf).healthy_s
