@@ -5,7 +5,9 @@ import atexit
 import dataclasses
 import gc
 import json
+import os
 import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -60,9 +62,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)  # a last collection of torch's objects would take a second
     try:
         arguments.command(arguments)
+        sys.stdout.flush()
     except UsageError as error:
         say(f"error: {error}")
         raise SystemExit(2) from None
+    except BrokenPipeError:  # as into `head`; Python would flush once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(128 + signal.SIGPIPE) from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
 

@@ -45,6 +45,8 @@ class Ledger:
         self._gap_cause = "other"  # the cause of time that no line covers
         self.last_event_at = 0.0
         self.stopped_at = 0.0  # the latest launch that is over
+        self.excused_s = 0.0  # the downtime that the latest `end` took back
+        self._since_finished: tuple[float, int] | None = None  # the downtime and commits then
         self._first_worker: float | None = None  # its start, since the latest step
         self._faults = PendingFaults()
         self._seats: list[list[int | None]] | None = None
@@ -223,6 +225,9 @@ class Ledger:
                 return
         recovery = event.get("config", {}).get("recovery", {})
         faults = PendingFaults(number(recovery.get("hang_timeout_s", 0.0)))
+        finished = self.ending is not None and not self.ending["exit_code"]
+        before = self._badput_s["downtime"], self.steps + self.undone
+        self._since_finished = before if finished else None
         if self.launches or self.steps:
             if self.ending is None:
                 self._wind_up(min(self.last_event_at, event["time"]), "downtime")
@@ -242,6 +247,10 @@ class Ledger:
         reason = {"reason": str(event["reason"])} if event.get("reason") is not None else {}
         self.ending = event | reason | {"exit_code": int(event.get("exit_code", 0))}
         self._wind_up(event["time"], "shutdown")
+        since, self._since_finished, self.excused_s = self._since_finished, None, 0.0
+        if since and since[1] == self.steps + self.undone and not self.ending["exit_code"]:
+            self.excused_s = self._badput_s["downtime"] - since[0]  # nothing was left to train
+            self._charge("downtime", -self.excused_s)
         return None if self.ending["exit_code"] else self._close()
 
     def _wind_up(self, until: float, cause: str) -> None:

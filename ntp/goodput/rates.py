@@ -89,6 +89,9 @@ class Rates:
             self._count_time()
             self._launch, self._fresh = self._launches[self._ledger.launches], True
             self._launch.shape = workers.replicas, workers.stages, workers.tp, workers.size
+        elif kind == "end" and (excused_s := self._ledger.excused_s):
+            self._launches[self._ledger.launches - 1].wall_s -= excused_s  # it had been counted
+            self._counted_s -= excused_s
         elif kind == "worker":
             self._gpus.add(event.get("gpu") and str(event["gpu"]))
         elif kind == "model":

@@ -171,3 +171,24 @@ def test_it_starts_without_torch(log):
     for more in ([], ["--html", Path("a.html").resolve()]):
         command = [sys.executable, "-c", code, "report", log.dir.resolve(), *more]
         subprocess.run(command, check=True, cwd=ROOT, capture_output=True)
+
+
+@pytest.mark.parametrize(("more", "code", "downtime_s"), [(0, 0, 0), (1, 0, 900), (0, 1, 900)])
+def test_a_finished_job_that_is_launched_again_was_down_only_if_it_had_more_to_do(
+    log, more, code, downtime_s
+):
+    before = report(log.dir)
+    log.replicas = 1
+    after = report(log.start(900, step=10).steps(more).end(code=code).dir)
+    assert after["badput_s"]["downtime"] == pytest.approx(downtime_s, abs=1e-3)
+    assert after["incidents"][-1]["lost_s"] == pytest.approx(downtime_s + 4, abs=0.6)
+    held_s = 6 * downtime_s + 3 * (4.5 + more)
+    assert after["gpu_hours"] == pytest.approx(before["gpu_hours"] + held_s / 3600)
+
+
+def test_into_a_pipe_that_is_closed(log):
+    command = [sys.executable, "-m", "ntp", "report", log.dir.resolve()]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

@@ -26,7 +26,7 @@ function drawHeader() {
 
 function drawFigures() {
   const [worst] = run.hardware.worker, links = { "time lost": "#time", failures: "#hardware" };
-  const failures = ["failures", whole(run.failures.length), worst ? `${worst.of.length} of worker ${worst.name}` : "of workers"];
+  const failures = ["failures", whole(run.failures.length), worst ? `most by worker ${worst.name}: ${worst.of.length}` : "of workers"];
   fill("figures", [...run.figures, failures].map(([name, value, context]) => {
     const parts = [element("span", "label", name), element("b", value.length > 9 ? "long" : "", value), element("span", "label", context)];
     return links[name] ? Object.assign(element("a", "", ...parts), { href: links[name] }) : element("div", "", ...parts);
