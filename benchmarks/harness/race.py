@@ -79,6 +79,15 @@ class Race:
         pairs = list(zip(ours, self.times[peer], strict=True))
         return estimate(pairs, lambda some: sum(a for a, _ in some) / sum(b for _, b in some))
 
+    def by_kind_of_step(self, peer: str) -> str:
+        ratios = [a / b for a, b in zip(self.times[NTP], self.times[peer], strict=True)]
+        saving = ratios[INTERVAL - 1 :: INTERVAL]
+        del ratios[INTERVAL - 1 :: INTERVAL]
+        return (
+            f"medians against {peer}: {statistics.median(saving):.3f} in steps with an audit, "
+            f"{statistics.median(ratios):.3f} in the others"
+        )
+
     def __str__(self) -> str:
         losses = {
             name: dict(enumerate(map(statistics.fmean, zip(*_losses(ws), strict=True))))

@@ -35,6 +35,7 @@ def measure(folder: Path) -> Iterator[Figure | str]:
         for peer, most in ((FLOOR, target), (DTENSOR, 1.0)):
             name = f"against {peer}" + ("" if grows else f", {label}")
             yield Figure(name, *result.against(peer), at_most=most, **plot)
+        yield result.by_kind_of_step(FLOOR)
         yield from own_cost(label, load, result, FLOOR)
 
 

@@ -1,12 +1,11 @@
 """A healthy step on stages against `torch.distributed.pipelining`'s 1F1B, with ntp's defaults."""
 
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.baselines.pipelining import PipelinedLoop
 from benchmarks.harness.common import Figure
-from benchmarks.harness.race import INTERVAL, NTP, race
+from benchmarks.harness.race import race
 from benchmarks.harness.workload import LARGE, Workload
 from benchmarks.suites.healthy import own_cost
 
@@ -20,11 +19,5 @@ def measure(folder: Path) -> Iterator[Figure | str]:
     label = f"{LOAD.replicas} x {LOAD.stages} x {LOAD.tp}"
     yield f"{label}, {len(LOAD.batches(0, 0))} micro-batches, {result}"
     yield Figure(f"a step, against {PEER}'s 1F1B", *result.against(PEER), at_most=1.03)
-    ratios = [a / b for a, b in zip(result.times[NTP], result.times[PEER], strict=True)]
-    saving = ratios[INTERVAL - 1 :: INTERVAL]
-    del ratios[INTERVAL - 1 :: INTERVAL]
-    yield (
-        f"medians: {statistics.median(saving):.3f} in steps with a snapshot and an audit, "
-        f"{statistics.median(ratios):.3f} in the others"
-    )
+    yield result.by_kind_of_step(PEER)
     yield from own_cost(label, LOAD, result, PEER)
