@@ -85,7 +85,7 @@ def test_a_vote_finds_the_longest_hold_up_among_many_workers(others_s):
 
 
 def test_a_long_log_is_taken_in_a_little_at_a_time(capfd):
-    log = Log().start().steps(1200).end()
+    log = Log().start().steps(1200).end(code=75, reason="preempted")
     (log.dir / "lock").touch()
     config = {"layout": {"replicas": 2, "tp": 3}}
     with hold_folder(log.dir) as folder:
