@@ -53,7 +53,7 @@ class Builder:
             if self._new or self._cold:
                 self._build(self._connect())  # its own client, since one's calls are serialised
         except Exception as error:
-            self.error = error
+            self.error = error.with_traceback(None)  # whose frames hold sockets, in a cycle
             self.abandon()
         finally:
             self.done.set()

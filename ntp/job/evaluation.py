@@ -1,5 +1,6 @@
 """`job.evaluate`: a pass over a dataset, shared among the replicas."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -47,11 +48,13 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: 
         nonlocal step
         step = member.progress.step  # which a restore sets back
         figures = Figures(model.device)
-        with runtime.state.averaged(ema):
-            sums = run(generation, figures)
+        with runtime.state.averaged(ema), contextlib.ExitStack() as held:
+            sums = run(generation, figures, held)
         return runtime.state.prepare(member.due, member.progress, sums, figures=figures.sums)
 
-    def run(generation: Generation, figures: Figures) -> dict[str, Tensor]:
+    def run(
+        generation: Generation, figures: Figures, held: contextlib.ExitStack
+    ) -> dict[str, Tensor]:
         degrees, host = member.record.layout.degrees, generation.host_group
         # Whole micro-batches are dealt, so that each is the same under any layout.
         sizes = samples.sizes(len(samples.dataset))
@@ -61,6 +64,7 @@ def evaluate(runtime: Runtime, fn: Callable[[Any], Any], samples: Samples, ema: 
         own = range(first, first + counts[generation.seat.replica])
         schedule = Schedule(model.stage, model.spans.stages, len(own))
         pipeline = Pipeline(generation, schedule, model.device)
+        held.callback(pipeline.close)
         generation.calls.clear()
         for index, batch in _batches(samples, own, sizes, generation.replica_group, model):
             pipeline.begin_batch(runtime.config.run.seed, member.progress.step, "evaluate", index)

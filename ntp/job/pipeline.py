@@ -159,6 +159,10 @@ class Pipeline:
         for handover in filter(None, (self._before, self._after)):
             handover.wait()
 
+    def close(self) -> None:
+        """Both lead back here. In a cycle, a cut-off pass's activations would outlast the retry."""
+        self.error, self._waiting = None, contextlib.nullcontext
+
     def _take_gradients(self, count: int) -> None:
         while self._after is not None and self._taken < count:
             with self._waiting():

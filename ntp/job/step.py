@@ -167,6 +167,8 @@ class Step:
         error = error or caught
         self._state, self._work, self._passes = "closed", None, None  # so a kept step is small
         self._bindings.close()
+        if passes is not None:
+            self._trace.callback(passes.pipeline.close)
         with self._trace:
             if error is not None and not self._comes_from_a_halt(error):
                 self._error = error

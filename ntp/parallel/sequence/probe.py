@@ -51,7 +51,8 @@ class Probe:
         if rank > 1:
             shapes = [(*[1] * (rank - 2), 2, ALL // 2), (*[1] * (rank - 1), len(SOME))]
         allowed = {*self._partial, *map(id, private.tree_leaves(others))}
-        with _isolated(device), contextlib.suppress(_Unanswered):
+        with _isolated(device), contextlib.suppress(_Unanswered), contextlib.ExitStack() as held:
+            held.callback(vars(self).pop, "_run", None)  # it leads back here, and has tensors
             for second, shape in enumerate(shapes):
                 self._run = Comparison(recording, bool(second), allowed, self._refuse)
                 with self._restoring(others):

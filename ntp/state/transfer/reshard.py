@@ -118,6 +118,9 @@ class Transfer:
         self.flush()
         self._stream.join()
 
+    def _after_chunk(self) -> None:
+        self._on_chunk()
+
     def _join_marks(self, section: int) -> None:
         while self._marks and self._marks[0][0] <= section:
             self._stream.join(self._marks.popleft()[1])
@@ -172,4 +175,4 @@ class Transfer:
         if section == REPLICATED_SECTION or (brings and section < self._regions):
             self._marks.append((section, self._stream.mark()))
         self._spare.append(sent.buffer)
-        self._on_chunk()
+        self._after_chunk()

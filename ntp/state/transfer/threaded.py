@@ -30,11 +30,7 @@ class ThreadedTransfer(Transfer):
         chunk_bytes: int,
         on_chunk: Callable[[], None],
     ) -> None:
-        def after_chunk() -> None:
-            on_chunk()
-            self._announce()
-
-        super().__init__(holdings, group, moves, chunk_bytes, after_chunk)
+        super().__init__(holdings, group, moves, chunk_bytes, on_chunk)
         # Not the refresh's stream, which waits for the compute stream, and that for the peers.
         self._reads, self._stream = group, side_stream(holdings.model.device, "reads")
         taken = {(x.space, part) for x in moves if x.target == self._worker for part in x.parts}
@@ -102,7 +98,8 @@ class ThreadedTransfer(Transfer):
                 self._reads.announce()
         self._spare.clear()
 
-    def _announce(self) -> None:
+    def _after_chunk(self) -> None:
+        super()._after_chunk()
         queues = self._in_flight, self._planned, self._sections
         self._done = min((queue[0][0] - 1 for queue in queues if queue), default=self._last)
         self._reads.announce()
