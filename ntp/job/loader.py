@@ -17,6 +17,7 @@ from typing import NoReturn, Protocol
 
 import torch
 
+from ntp import forks
 from ntp.comm.mesh import Mesh
 from ntp.config.settings import NOTICES
 
@@ -102,7 +103,7 @@ class ForkedHelper(Helper):
     def __init__(self, serve: Serve, inherited: set[str]) -> None:
         self._asker = ThreadPoolExecutor(1, "ntp-load")
         self._pipe, far_end = multiprocessing.Pipe()
-        self._pid = os.fork()
+        self._pid = forks.fork()
         if not self._pid:
             _serve(serve, far_end, inherited)
         far_end.close()

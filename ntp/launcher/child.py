@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn
 
-from ntp import private
+from ntp import forks, private
 from ntp.config.settings import NOTICES
 from ntp.launcher import death_pipe, output
 from ntp.waiting import poll_until
@@ -38,7 +38,7 @@ class Child:
         ends: tuple[int | None, int | None] = os.pipe() if with_death_pipe else (None, None)
         self.death_fd, far_end = ends
         self._descriptors.update(fd for fd in (self._parent_pipe, self.death_fd) if fd is not None)
-        self.pid = os.fork()
+        self.pid = forks.fork()
         if self.pid == 0:
             self._become_child(supervisor, parent_pipe, far_end, main)
         self._close(parent_pipe, far_end)

@@ -19,6 +19,8 @@ import threading
 import types
 import warnings
 
+from ntp.forks import unshare_locks
+
 _popen_init = subprocess.Popen.__init__
 _kept = []  # streams that would otherwise flush the parent's text as they are freed
 _MADV_COLLAPSE, _HUGE_PAGE_BYTES = 25, 2 << 20
@@ -68,6 +70,7 @@ def merge_pages():
 def leave_pytest():
     """In a fork: pytest's hooks would keep output, warnings and threads' errors to themselves."""
     gc.freeze()  # a collection would copy every page that holds an object
+    unshare_locks()
     _kept.extend((sys.stdout, sys.stderr))
     sys.stdout, sys.stderr = (
         open(number, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
