@@ -1,8 +1,9 @@
 """All of one worker's groups: forming them, halting them, and keeping what a halt left intact.
 
 The training thread may be blocked anywhere: in a launch, in a read from the device, or holding a
-lock of CUDA's. So `halt` and `pulse`, which come from other threads, take no lock and ask the
-device nothing. They read `_groups`, which is replaced and never changed in place.
+lock of CUDA's. So `halt` and `pulse`, which come from other threads, ask the device nothing, and
+take no lock that is held across such a call. They read `_groups`, which is replaced and never
+changed in place.
 """
 
 import hashlib
@@ -47,6 +48,8 @@ class Mesh:
         self._network, self._connect, self._make_group = network, connect, make_group
         self._halts: dict[int, str | None] = {}  # by generation: this worker's reason, if any
         self._groups: dict[GroupKey, Group] = {}
+        self._reported = -1  # the last generation whose intact groups `quiesce` has named
+        self._aborting = threading.Lock()
         self._reading: ReadGroup | None = None
         self._draining = False
         self._builder: Builder | None = None
@@ -89,12 +92,16 @@ class Mesh:
         raise Interrupted
 
     def halt(self, generation: int, error: str | None = None) -> None:
-        """Stop issuing in that generation, and abort every group that is not known to be idle."""
+        """Stop issuing in that generation, and abort every group that is not known to be idle.
+
+        After `quiesce` it aborts none, since the verdict may keep any that was reported intact.
+        """
         self._halts.setdefault(generation, error)
-        if generation == self.generation:
-            for group in self._groups.values():
-                if group.state()[1] is not None or group.broken:
-                    group.abort()
+        with self._aborting:
+            if generation == self.generation != self._reported:
+                for group in self._groups.values():
+                    if group.state()[1] is not None or group.broken:
+                        group.abort()
 
     def check_results(self) -> None:
         """Raise unless every result so far is real. Call after waiting for the device."""
@@ -125,6 +132,8 @@ class Mesh:
             self._reading.stop()
         self._transport.drain(self.device)
         self._draining = False
+        with self._aborting:
+            self._reported = self.generation
         self._keep(lambda g: not (g.aborted or g.broken or g.transport.failure()))
         return {g.name: (g.size, g.issued) for g in self._groups.values() if g.size > 1}
 
@@ -224,6 +233,7 @@ class Mesh:
         """Deadlines live here, since on a GPU the training thread may be blocked in any read."""
         while True:
             time.sleep(min(1.0, self._network.timeout_s / 4))
-            generation = self.generation
-            if generation not in self._halts and (failure := self._failure()):
+            generation, groups = self.generation, self._groups
+            failure = None if generation in self._halts else self._failure()
+            if failure and groups is self._groups:  # one that was just dropped is aborted too
                 self.halt(generation, failure)

@@ -110,6 +110,63 @@ def test_a_halt_frees_waiters_and_spares_idle_groups(isolated):
     isolated(body)
 
 
+def test_a_halt_that_comes_after_the_report_aborts_nothing(isolated):
+    def body():
+        a, b = both = meshes(2)
+        key = GroupKey("host", (0, 1))
+        each(lambda mesh: mesh.form([key]), both)
+        a[key].share_bytes(b"sent", 0)  # which waits for nobody
+        intact = a.quiesce()
+        assert a[key].state()[1] is not None
+        a.halt(0)
+        assert not a[key].aborted
+        assert b[key].share_bytes(b"", 0) == b"sent"
+        assert b.quiesce() == intact
+        each(lambda mesh: (mesh.begin(1, intact), mesh.form([key])), both)
+        assert each(lambda mesh: (summed(mesh, key), mesh[key].issued), both) == [([3], 3)] * 2
+
+    isolated(body)
+
+
+def test_a_group_that_a_halt_is_about_to_abort_is_not_reported_intact(isolated):
+    def body():
+        a, _ = both = meshes(2)
+        key = GroupKey("host", (0, 1))
+        each(lambda mesh: mesh.form([key]), both)
+        group, abort = a[key], a[key].abort
+        group.all_reduce(torch.ones(1))
+        chosen, reported = threading.Event(), threading.Event()
+
+        def report():
+            assert chosen.wait(50)
+            intact = a.quiesce()
+            reported.set()
+            return intact
+
+        group.abort = lambda: (chosen.set(), reported.wait(0.2), abort())
+        assert together(report, lambda: a.halt(0))[0] == {}
+        assert group.aborted
+
+    isolated(body)
+
+
+def test_a_group_that_is_dropped_while_it_is_checked_has_not_failed(isolated):
+    def body():
+        a, _ = both = meshes(2)
+        key, alone = GroupKey("side", (0, 1)), GroupKey("side", (0,))
+        each(lambda mesh: mesh.form([key]), both)
+        checked, dropped, checked_again = (threading.Event() for _ in range(3))
+        a[key].transport.failure = lambda: checked.set() or (dropped.wait(50) and None)
+        assert checked.wait(50)
+        a.form([alone])
+        a[alone].transport.failure = checked_again.set
+        dropped.set()
+        while not checked_again.wait(0.05):
+            assert a.error is None
+
+    isolated(body)
+
+
 def test_deadlines_name_who_was_waited_for(isolated):
     def body():
         a, b = meshes(2, timeout_s=1)
