@@ -46,6 +46,12 @@ class _LaunchWork:
         return self.tokens / self.samples / sample_s if (sample_s := self.sample_s()) else None
 
 
+def excess_s(seconds: float, samples: float, healthy_step: tuple[float, int]) -> float:
+    """How much longer those samples took than healthy steps would have; 0 if that is unknown."""
+    step_s, step_samples = healthy_step
+    return max(0.0, seconds - samples * step_s / step_samples) if step_s else 0.0
+
+
 class Rates:
     """Computes token rates, effective goodput, MFU, GPU-hours and energy from the events."""
 
@@ -129,12 +135,10 @@ class Rates:
 
     def slowdown_s(self) -> float:
         """How much longer than healthy steps those took that were short of workers."""
-        slowdown_s = 0.0
-        for count, launch in self._launches.items():
-            step_s, samples = self.healthy_step(count) if launch.short_s else (0.0, 0)
-            if step_s:
-                slowdown_s += max(0.0, launch.short_s - launch.short_samples * step_s / samples)
-        return slowdown_s
+        short = [(count, x) for count, x in self._launches.items() if x.short_s]
+        return math.fsum(
+            excess_s(x.short_s, x.short_samples, self.healthy_step(n)) for n, x in short
+        )
 
     def _rates(self) -> list[float]:
         """Each launch's healthy rate. One with no healthy step borrows another's, per worker."""

@@ -8,7 +8,7 @@ from collections import defaultdict
 from functools import cache
 
 from ntp.goodput.ledger import Ledger
-from ntp.goodput.rates import Rates
+from ntp.goodput.rates import Rates, excess_s
 from ntp.goodput.workers import WorkerStates
 
 _Sums = tuple[float, float]  # seconds and samples
@@ -49,10 +49,8 @@ class Slowdowns:
     def seconds(self, count: int) -> list[float]:
         """For each of that many incidents. 0 until a healthy step has been timed."""
         found, healthy_step = defaultdict[int, float](float), cache(self._rates.healthy_step)
-        for (incident, launch), (seconds, samples) in self._by_incident().items():
-            step_s, step_samples = healthy_step(launch)
-            if step_s:
-                found[incident] += max(0.0, seconds - samples * step_s / step_samples)
+        for (incident, launch), sums in self._by_incident().items():
+            found[incident] += excess_s(*sums, healthy_step(launch))
         return [found[incident] for incident in range(count)]
 
     def _by_incident(self) -> dict[tuple[int, int], _Sums]:
