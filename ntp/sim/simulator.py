@@ -6,13 +6,14 @@ A loss throws away the step under way. Workers that return wait for the end of a
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ntp.outages.sources import Outage, merged
 from ntp.sim.spec import Change, Engine, JobSpec
 
 CAUSES = ("startup", "recovery", "repeated", "checkpoint", "downtime")
+Timeline = list[tuple[float, bool, set[int]]]  # when, whether they return, and which workers
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,7 @@ class Outcome:
         return self.healthy_s / self.wall_s
 
 
-def _events(outages: Iterable[Outage], join_s: float) -> Iterator[tuple[float, bool, set[int]]]:
-    """When, whether they return, and which workers."""
+def timeline(outages: Iterable[Outage], join_s: float) -> Timeline:
     longer = (
         Outage(o.start_s, None if o.duration_s is None else o.duration_s + join_s, o.workers)
         for o in outages
@@ -45,7 +45,7 @@ def _events(outages: Iterable[Outage], join_s: float) -> Iterator[tuple[float, b
     for outage in merged(longer):
         events[outage.start_s, False].update(outage.workers)
         events[outage.end_s, True].update(outage.workers)
-    return ((*key, events[key]) for key in sorted(events))
+    return [(*key, events[key]) for key in sorted(events)]
 
 
 class Simulator:
@@ -71,8 +71,11 @@ class Simulator:
 
     def run(self, outages: Iterable[Outage], span_s: float, steps: float) -> Outcome:
         """Until either runs out. Outages at time 0 are there before the job starts."""
+        return self.follow(timeline(outages, self._costs.join_s), span_s, steps)
+
+    def follow(self, events: Timeline, span_s: float, steps: float) -> Outcome:
         self._last_step = steps
-        for time_s, returns, workers in _events(outages, self._costs.join_s):
+        for time_s, returns, workers in events:
             if time_s >= span_s or self._advance(time_s):
                 break
             if returns:

@@ -12,7 +12,7 @@ from itertools import product
 from ntp.config.settings import CheckpointConfig, Config
 from ntp.goodput.outages import LaunchOutages, MeasuredCosts
 from ntp.outages.sources import Outage
-from ntp.sim.simulator import Simulator
+from ntp.sim.simulator import Simulator, Timeline, timeline
 from ntp.sim.spec import STOPPED, Change, Costs, JobSpec, Throughput
 
 
@@ -32,10 +32,14 @@ class WholeGroups:
         self._vacant: dict[int, None] = {}  # the seats, oldest first
         self._missing: Counter[int] = Counter()  # by group
         self._whole = [self._replicas] * self._stages
+        self._paces = [self._pace_of(whole) for whole in range(self._replicas + 1)]
 
     @property
     def pace(self) -> Throughput:
-        whole, replicas, batch = min(self._whole), self._replicas, self._batch
+        return self._paces[min(self._whole)]
+
+    def _pace_of(self, whole: int) -> Throughput:
+        replicas, batch = self._replicas, self._batch
         if not whole:
             return STOPPED
         if batch < replicas:  # the log does not count samples
@@ -98,15 +102,15 @@ def estimate(
         costs = Costs(step_s, measured.restart_s, measured.stall_s, measured.regrow_s)
         costs = replace(costs, fixed_s=measured.between_s, save_s=measured.save_s or 0.0)
         unharmed = _healthy_s(launch, costs, [], "drop", own)
-        intervals = {own}
+        events, intervals = timeline(outages, costs.join_s), {own}
         if outages:  # Young's, so that it is no straw man; a save that was never timed is free
             best_s = math.sqrt(2 * costs.save_s * launch.span_s / len(outages))
             intervals.add(max(1, round(best_s / step_s)))
-        drops = (_healthy_s(launch, costs, outages, "drop", every) for every in intervals)
+        drops = (_healthy_s(launch, costs, events, "drop", every) for every in intervals)
         lost_s["drop"] += unharmed - max(drops)
         costs = replace(costs, regrow_s=costs.save_s + costs.restart_s)
         restarts = (
-            _healthy_s(launch, costs, outages, "restart", every, regrows)
+            _healthy_s(launch, costs, events, "restart", every, regrows)
             for every, regrows in product(intervals, (False, True))
         )
         lost_s["restart"] += unharmed - max(restarts)
@@ -116,7 +120,7 @@ def estimate(
 def _healthy_s(
     launch: LaunchOutages,
     costs: Costs,
-    outages: list[Outage],
+    events: Timeline,
     policy: str,
     every: int,
     regrows: bool = False,
@@ -124,4 +128,4 @@ def _healthy_s(
     config = Config(checkpoint=CheckpointConfig(every=every))
     job = JobSpec(config, (), max(1, launch.samples), costs)
     simulator = Simulator(job, WholeGroups(launch), policy, regrows=regrows)
-    return simulator.run(outages, launch.span_s, math.inf).healthy_s
+    return simulator.follow(events, launch.span_s, math.inf).healthy_s
