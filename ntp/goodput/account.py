@@ -43,6 +43,8 @@ class Account:
         self.saved_at: float | None = None
         self._claimed: bool | None = True  # until it is looked at, as for the job's own sinks
         self._listener = listener
+        self._estimated_at: tuple[int, Estimator] | None = None
+        self._estimate: dict[str, Any] | None = None
 
     @property
     def running(self) -> bool | None:
@@ -99,6 +101,14 @@ class Account:
             **self.rates.figures(),
         }
 
+    def estimate(self, estimator: Estimator | None) -> dict[str, Any] | None:
+        """Simulated again only when more of the log has been read."""
+        if estimator is None:
+            return None
+        if self._estimated_at != (at := (self.reader.offset, estimator)):
+            self._estimate, self._estimated_at = self.outages.estimate(estimator), at
+        return self._estimate
+
     def report(
         self, estimator: Estimator | None = None, listed: slice = slice(None)
     ) -> dict[str, Any]:
@@ -108,7 +118,7 @@ class Account:
         return self.figures() | {
             "incidents": [x.describe() | {"slowdown_s": seconds} for x, seconds in pairs],
             "workers": self.failures.by_worker(self.vanished),
-            "estimate": estimator and self.outages.estimate(estimator),
+            "estimate": self.estimate(estimator),
             "corrupt_lines": list(self.reader.corrupt),
         }
 

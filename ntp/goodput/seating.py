@@ -9,7 +9,7 @@ The work for a layout grows with what it changes, and not with the job.
 from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
-from operator import ne
+from operator import is_not
 
 from ntp.goodput.stages import MOST_WORKERS
 
@@ -45,7 +45,8 @@ class GridPlaces:
             raise ValueError("it has more seats than the job")
         rows = [*rows, *[()] * (len(self._rows) - len(rows))]
         changed, before = [], set[int]()
-        for replica in compress(range(len(rows)), map(ne, rows, self._rows)):
+        others = compress(range(len(rows)), map(is_not, rows, self._rows))  # the parser shares rows
+        for replica in (other for other in others if rows[other] != self._rows[other]):
             if len(rows[replica]) > stages * tp:
                 raise ValueError("it has more seats than the job")
             for stage in range(stages):

@@ -98,7 +98,7 @@ class Viewer(Account):
 
     def _summary(self, estimator: Estimator | None) -> dict[str, Any]:
         report, ledger, curves = self.figures(), self.ledger, self.curves
-        estimate = estimator and self.outages.estimate(estimator)
+        estimate = self.estimate(estimator)
         alerts = [
             *text.alerts(self, report),
             *((x, text.ERROR) for x in self.reader.problems()[:5]),

@@ -95,7 +95,8 @@ def change(incident: Mapping[str, Any]) -> str:
 def differences(incident: Mapping[str, Any]) -> str:
     """As `change`, but a large job's names only the replicas that changed."""
     old, new = (incident.get(f"stage_{x}") or incident[x] for x in ("degrees_before", "degrees"))
-    if not (old and new and len(old) == len(new) and len(str(new)) > _SHORT_LIST):
+    long = new and len(str(new[: _SHORT_LIST // 3 + 1])) > _SHORT_LIST  # each takes 3 or more
+    if not (old and long and len(old) == len(new)):
         return change(incident)
     changed = list(compress(range(len(new)), map(ne, old, new)))
     parts = []
