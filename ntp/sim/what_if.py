@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 
 from ntp.config.settings import CheckpointConfig, Config
@@ -32,11 +33,11 @@ class WholeGroups:
         self._vacant: dict[int, None] = {}  # the seats, oldest first
         self._missing: Counter[int] = Counter()  # by group
         self._whole = [self._replicas] * self._stages
-        self._paces = [self._pace_of(whole) for whole in range(self._replicas + 1)]
+        self._pace_at = cache(self._pace_of)
 
     @property
     def pace(self) -> Throughput:
-        return self._paces[min(self._whole)]
+        return self._pace_at(min(self._whole))
 
     def _pace_of(self, whole: int) -> Throughput:
         replicas, batch = self._replicas, self._batch

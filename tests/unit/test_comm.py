@@ -36,6 +36,12 @@ def meshes(count, timeout_s=30):
     return made
 
 
+def pair_in(key):
+    both = meshes(2)
+    each(lambda mesh: mesh.form([key]), both)
+    return both
+
+
 def summed(mesh, key, size=3):
     tensor = torch.full((size,), 1.0 + mesh.worker)
     mesh[key].all_reduce(tensor).wait()
@@ -112,9 +118,8 @@ def test_a_halt_frees_waiters_and_spares_idle_groups(isolated):
 
 def test_a_halt_that_comes_after_the_report_aborts_nothing(isolated):
     def body():
-        a, b = both = meshes(2)
         key = GroupKey("host", (0, 1))
-        each(lambda mesh: mesh.form([key]), both)
+        a, b = both = pair_in(key)
         a[key].share_bytes(b"sent", 0)  # which waits for nobody
         intact = a.quiesce()
         assert a[key].state()[1] is not None
@@ -130,9 +135,8 @@ def test_a_halt_that_comes_after_the_report_aborts_nothing(isolated):
 
 def test_a_group_that_a_halt_is_about_to_abort_is_not_reported_intact(isolated):
     def body():
-        a, _ = both = meshes(2)
         key = GroupKey("host", (0, 1))
-        each(lambda mesh: mesh.form([key]), both)
+        a, _ = pair_in(key)
         group, abort = a[key], a[key].abort
         group.all_reduce(torch.ones(1))
         chosen, reported = threading.Event(), threading.Event()
@@ -152,9 +156,8 @@ def test_a_group_that_a_halt_is_about_to_abort_is_not_reported_intact(isolated):
 
 def test_a_group_that_is_dropped_while_it_is_checked_has_not_failed(isolated):
     def body():
-        a, _ = both = meshes(2)
         key, alone = GroupKey("side", (0, 1)), GroupKey("side", (0,))
-        each(lambda mesh: mesh.form([key]), both)
+        a, _ = pair_in(key)
         checked, dropped, checked_again = (threading.Event() for _ in range(3))
         a[key].transport.failure = lambda: checked.set() or (dropped.wait(50) and None)
         assert checked.wait(50)
