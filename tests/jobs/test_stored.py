@@ -1,8 +1,8 @@
 """Runs that each released format wrote must go on opening. Add folders, and never rewrite one.
 
-Each has four steps of tests/scripts/stored.py at 2 x 2, with a kill, and in losses.json the losses
-of seven steps of one worker without a fault. From format 2 on, it had `--frozen`. The one with two
-layers is resumed on two stages. Format 3 had `--stream` too, and loader.shuffle_window=3.
+Each has four steps of tests/scripts/stored.py with a kill, and in losses.json the losses of seven
+steps of one worker without a fault. They ran at 2 x 2, and the one in stages at 3 x 2 x 2
+with layout.state_copies=2. Format 3 had loader.shuffle_window=3.
 """
 
 import json
@@ -15,8 +15,16 @@ from safetensors.torch import load_file
 from ntp.state.storage.export import export
 from tests.support.launching import ROOT, command, shape
 
+FLAGS = {
+    "format-1": [],
+    "format-1-two-layers": ["--layers"],
+    "format-2": ["--frozen"],
+    "format-2-stages": ["--frozen", "--layers"],
+    "format-3": ["--frozen", "--stream"],
+}
 
-@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/stored/*")), ids=lambda path: path.name)
+
+@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/stored/format-*")), ids=lambda x: x.name)
 def test_a_stored_run_is_reported_exported_and_resumed(stored):
     shutil.copytree(stored, "run")
     report = json.loads(command("-m", "ntp", "report", "run", "--json").succeeded().output)
@@ -24,8 +32,7 @@ def test_a_stored_run_is_reported_exported_and_resumed(stored):
     assert export(Path("run"), Path("weights"), print)["step"] == 4
     assert load_file("weights/model.safetensors")["lm_head.weight"].shape == (20, 8)
 
-    flags = {"format-1": [], "format-1-two-layers": ["--layers"]}.get(stored.name, ["--frozen"])
-    flags += ["--stream"] * (stored.name == "format-3")
+    flags = FLAGS[stored.name]
     layout = shape(1, 1, 2) if "--layers" in flags else shape(1, 2)
     run = command(ROOT / "tests/scripts/stored.py", 7, *flags, "run.dir=run", *layout).succeeded()
     assert "resuming at step 4" in run.output and run.events("resume")[0]["step"] == 4
