@@ -130,6 +130,12 @@ def command_environment():
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
 
 
+def _heed_signals():
+    """A job ignores what its parent does, and the tests may run under `&` or nohup."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def start(*arguments, python=sys.executable, fresh=False):
     """A command of Python's runs in a fork of this process, unless it must be `fresh`."""
     fresh = fresh or not _STAND_IN.isdisjoint(arguments)
@@ -140,7 +146,7 @@ def start(*arguments, python=sys.executable, fresh=False):
         text=True,
         env=command_environment(),
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=_heed_signals,
     )
     _commands.append(process)
     return process
