@@ -48,16 +48,11 @@ class Sinks:
     def keep(self, wanted: bool, warn: Callable[[str], None]) -> None:
         """Never waits. One that fails is started again, after twice as long each time."""
         now, before = time.monotonic(), self._name
-        self._name = self._folder.present_name()
-        wanted = wanted and not self._name.endswith(" (deleted)")
+        wanted = self._find_folder() and wanted
         for sink in self._sinks:
             if (child := sink.child) is None:
                 if wanted and now >= sink.due:
-                    try:
-                        sink.child = _start(sink, f"{self._name}/{FILE_NAME}")
-                    except OSError as error:
-                        warn(f"the {sink.kind} sink cannot start: {error.strerror}")
-                        sink.due = now + _LONGEST_WAIT_S
+                    self._try_to_start(sink, warn)
             elif child.poll() is not None:
                 if wanted:
                     how = "stopped" if child.exit_code == EXPLAINED else f"ended ({child.fate})"
@@ -70,8 +65,12 @@ class Sinks:
                 child.abandon()
                 sink.child = None
 
-    def finish(self, hurried: Callable[[], bool]) -> None:
+    def finish(self, wanted: bool, hurried: Callable[[], bool]) -> None:
+        """wandb's is started if it is not running, as nothing else would send the last lines."""
         began = time.monotonic()
+        for sink in self._sinks if self._find_folder() and wanted else ():
+            if sink.kind == "wandb" and (sink.child is None or sink.child.poll() is not None):
+                self._try_to_start(sink, lambda text: say(f"warning: {text}"))
         for child in self.children:
             if child.poll() is None:
                 os.kill(child.pid, FINISH)
@@ -81,6 +80,18 @@ class Sinks:
                     late = f"the {sink.kind} sink did not finish in time"
                     say(f"warning: {late}; the log has everything")
                     break
+
+    def _find_folder(self) -> bool:
+        """Notes its present name, and returns whether it still has one."""
+        self._name = self._folder.present_name()
+        return not self._name.endswith(" (deleted)")
+
+    def _try_to_start(self, sink: _Sink, warn: Callable[[str], None]) -> None:
+        try:
+            sink.child = _start(sink, f"{self._name}/{FILE_NAME}")
+        except OSError as error:
+            warn(f"the {sink.kind} sink cannot start: {error.strerror}")
+            sink.due = time.monotonic() + _LONGEST_WAIT_S
 
 
 def _start(sink: _Sink, log: str) -> Child:

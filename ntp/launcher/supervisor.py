@@ -121,8 +121,7 @@ class Supervisor:
                 next_heartbeat = now + self._config.recovery.host_beat_s
                 self._heartbeat()
                 self._keep_monitor()
-            controls = self._agent is not None and record.controller == self._host.first
-            self._sinks.keep(controls, lambda warning: self._channel.send(Remark(warning)))
+            self._sinks.keep(self._controls(record), lambda text: self._channel.send(Remark(text)))
             if (number := self._signal) is not None:
                 if number != announced:
                     announced, give_up_at = number, min(give_up_at, now + self._announce(number))
@@ -130,6 +129,9 @@ class Supervisor:
                     return self._give_up(number)
             for worker in workers:
                 worker.advance(now, record)
+
+    def _controls(self, record: Record) -> bool:
+        return self._agent is not None and record.controller == self._host.first
 
     def _heartbeat(self) -> None:
         if not self._rendezvous.heartbeat():
@@ -225,7 +227,7 @@ class Supervisor:
             while self._signal is None and time.monotonic() < deadline:
                 if child.wait(_POLL_S) is not None:
                     break
-        self._sinks.finish(hurried=lambda: time.monotonic() >= self._grace_ends)
+        self._sinks.finish(self._controls(record), lambda: time.monotonic() >= self._grace_ends)
         return exit_code
 
 

@@ -185,12 +185,35 @@ def test_wandb_logs_offline_and_asks_for_nothing(trouble, monkeypatch, capfd, re
         with hold_folder(log.dir.resolve()) as folder:
             kept = sinks.Sinks(resolve(["wandb.project=p"]), folder)
             kept.keep(True, pytest.fail)
-            kept.finish(hurried=lambda: False)
+            kept.finish(True, hurried=lambda: False)
     assert [child.exit_code for child in kept.children] == [0]
     assert "wandb logs offline" in capfd.readouterr().err
     _, _, last, evaluation, _ = wandb_run(log.dir)[2]
     assert [last[key] for key in ("reward", "metrics/loss", "grad_norm/head")] == [2, 3, 4]
     assert last["loss"] == 1 and (evaluation["step"], evaluation["eval/loss"]) == (3, 5)
+
+
+@pytest.mark.parametrize("state", ["never started", "just died", "waits to start again"])
+def test_wandb_gets_the_last_steps_of_a_job_that_ends_without_its_sink(
+    state, monkeypatch, forked_sinks
+):
+    log, warnings = Log().start().steps(2), []
+    monkeypatch.setattr(sinks, "FINISH_S", TIMEOUT_S)
+    (log.dir / "lock").touch()
+    with hold_folder(log.dir.resolve()) as folder:
+        kept = sinks.Sinks(resolve(["wandb.project=p"]), folder)
+        if state != "never started":
+            kept.keep(True, pytest.fail)
+            kept.children[0].kill()
+            assert kept.children[0].wait(TIMEOUT_S) is not None
+        if state == "waits to start again":
+            kept.keep(True, warnings.append)
+            assert "starts again" in warnings[0]
+        log.steps(1).end()
+        kept.finish(False, hurried=lambda: False)  # as on a host without the controller
+        assert all(child.exit_code for child in kept.children)
+        kept.finish(True, hurried=lambda: False)
+    assert [row["step"] for row in wandb_run(log.dir)[2] if "loss" in row] == [0, 1, 2]
 
 
 def test_training_outlasts_a_frozen_sink_and_a_broken_one():
